@@ -1,0 +1,50 @@
+"""Lightning callbacks that name the rank, sample and line behind a multi-GPU NaN, divergence or hang.
+
+Names load on first use, so importing the package imports neither torch nor Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+    from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
+    from lightning_nanwatch.callbacks.nan_watch import NanWatch
+    from lightning_nanwatch.callbacks.rank_curves import RankCurves
+    from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+    from lightning_nanwatch.records.incident import Incident, NanWatchError
+    from lightning_nanwatch.records.incident_log import read_incidents
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchSplitCheck",
+    "FiniteGuard",
+    "Incident",
+    "NanWatch",
+    "NanWatchError",
+    "RankCurves",
+    "SyncBatchNorm",
+    "read_incidents",
+]
+
+_HOMES = {
+    "BatchSplitCheck": "callbacks.batch_split_check",
+    "FiniteGuard": "callbacks.finite_guard",
+    "Incident": "records.incident",
+    "NanWatch": "callbacks.nan_watch",
+    "NanWatchError": "records.incident",
+    "RankCurves": "callbacks.rank_curves",
+    "SyncBatchNorm": "callbacks.sync_batchnorm",
+    "read_incidents": "records.incident_log",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The public callbacks, and the session through which they share one exchange."""

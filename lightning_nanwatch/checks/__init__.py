@@ -1,0 +1,1 @@
+"""Pure judgements: numbers in, incidents out. No Lightning, collectives or files."""

@@ -1,0 +1,1 @@
+"""Writing what was found: console, JSON Lines, TensorBoard, HTML."""
