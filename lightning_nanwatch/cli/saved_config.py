@@ -1,0 +1,36 @@
+"""Keep each run's resolved config beside its logs."""
+
+import os
+
+import fsspec
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+
+class SaveConfig(SaveConfigCallback):
+    """Writes ``config.yaml`` over an earlier run's, but never over a file that this run was started from.
+
+    Only the TensorBoard and CSV loggers give a run a folder of its own. Otherwise the log folder is often the
+    user's project, where ``config.yaml`` is theirs, so the copy goes to ``nanwatch/config.yaml``.
+    """
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = trainer.log_dir  # a broadcast, so every rank asks
+        if folder is None or not trainer.is_global_zero:
+            return
+        if not isinstance(trainer.logger, TensorBoardLogger | CSVLogger):
+            folder = os.path.join(folder, "nanwatch")
+        path = os.path.join(folder, self.config_filename)
+        sources = {os.path.realpath(source.absolute) for source in self.config.get("config") or () if source}
+        if os.path.realpath(path) in sources:
+            path = os.path.join(folder, "config.rerun.yaml")
+        text = self.parser.dump(self.config, skip_none=False)
+        try:
+            with fsspec.open(path, "w", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            rank_zero_warn(f"The config was not saved to {path}: {error}")
