@@ -2,6 +2,7 @@ import os
 import threading
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["NANWATCH_STRICT"] = "1"
 
 import pytest
 import torch

@@ -8,4 +8,6 @@ import torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook
 import torch.distributed.optim
 import torch.utils.tensorboard
 
+import tests.models  # noqa: F401
+
 torch.set_num_threads(1)

@@ -66,6 +66,7 @@ def launch(function, world=2, timeout=90, nodes=1):
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
                 "WORLD_SIZE": str(world),
+                "TEST_WORLD_SIZE": str(world),
                 "RANK": str(rank),
                 "LOCAL_RANK": str(rank % per_node),
                 "NODE_RANK": str(rank // per_node),

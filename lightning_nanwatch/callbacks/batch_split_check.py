@@ -1,0 +1,135 @@
+"""Verifies how the data is split between the ranks."""
+
+from collections.abc import Sequence
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.checks import batch_split
+from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.reporting.message import split_table
+from lightning_nanwatch.runtime import loops
+from lightning_nanwatch.runtime.batches import structure
+from lightning_nanwatch.runtime.batchnorm import unsynced_layers
+from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.fingerprint import batch_hash, text_hash
+from lightning_nanwatch.runtime.step import Step
+
+_SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared, counting from each epoch's start
+
+
+class BatchSplitCheck(Part):
+    """Checks that ranks get different data, in batches of like form and size, and equally many of them.
+
+    It prints who trains on how much at the first step, and reports ``duplicate_data``, ``batch_mismatch``,
+    ``small_batch`` and ``uneven_batches``.
+
+    Args:
+        min_batch_size: Fewer samples than this on a rank, ahead of unsynced BatchNorm, draw a warning.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        silence: Kinds of incident that are neither reported nor stop the run.
+        fatal: Kinds of incident that stop the run, even as warnings.
+
+    Example:
+        >>> BatchSplitCheck(min_batch_size=8).min_batch_size
+        8
+    """
+
+    def __init__(
+        self,
+        *,
+        min_batch_size: int = 4,
+        dirpath: PathLike | None = None,
+        silence: Sequence[str] = (),
+        fatal: Sequence[str] = (),
+    ) -> None:
+        super().__init__(dirpath, silence, fatal)
+        require(is_count(min_batch_size, 1), "min_batch_size", min_batch_size, "1 or more")
+        self.min_batch_size = min_batch_size
+
+    @override
+    def _monitor(self, session: Session) -> Monitor | None:
+        return _BatchSplit(session, self.min_batch_size) if session.fitting else None
+
+
+class _BatchSplit(Monitor):
+    columns = ("hashed", "data", "structure")
+
+    def __init__(self, session: Session, min_batch_size: int) -> None:
+        super().__init__(session)
+        self._minimum = min_batch_size
+        self._duplicates = batch_split.DuplicateRanks([member.shard for member in self.run.members])
+        self._sizes = batch_split.UnequalSizes(self.run.world_size)
+        self._lengths: dict[int, float] = {}
+        self._steps = self._mismatches = 0
+        self._introduced = False
+        self._unsynced: list[str] | None = None
+
+    @override
+    def epoch_start(self) -> None:
+        trainer = self.run.trainer
+        self._steps, self._unsynced = 0, None
+        self._lengths = self.run.gather("the loaders' lengths", lambda: trainer.num_training_batches)
+        known = {rank: int(length) for rank, length in self._lengths.items() if length != float("inf")}
+        self.responder.stop(batch_split.uneven_batches(known, loops.batches_until_max_steps(trainer)))
+
+    def _structure(self, step: Step) -> set[str]:
+        return structure(step.micros[-1].batch, step.micros[-1].size)
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        batch = step.micros[-1].batch
+        if self.run.world_size > 1 and batch is not None and self._steps % _PERIOD < _SAMPLED:
+            row["data"] = batch_hash(batch, self.run.device)
+            row["structure"] = text_hash("".join(sorted(self._structure(step))))
+            row["hashed"] = 1
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        self._steps += 1
+        if not self._introduced:
+            self._introduce(table)
+        if self.run.world_size == 1:
+            return
+        self.responder.warn(self._duplicates.judge(table))
+        self.responder.warn(self._sizes.judge(table))
+        if table["hashed"].all():
+            self._judge_structure(step, table)
+        if tiny := batch_split.tiny_batches(table, self._minimum):
+            if self._unsynced is None:
+                self._unsynced = self.run.gather("BatchNorm layers", lambda: unsynced_layers(self.run.module)[:1])[0]
+            if self._unsynced:
+                self.responder.warn(batch_split.small_batch(tiny, self._unsynced[0]))
+
+    def _judge_structure(self, step: Step, table: Table) -> None:
+        self._mismatches = self._mismatches + 1 if (table["structure"] != table["structure"][0]).any() else 0
+        if self._mismatches == 2:  # once may be an empty sample or an optional field
+            look = lambda: self._structure(step)  # noqa: E731
+            self.responder.warn(self.run.agree("the batches' structure", look, batch_split.structure_mismatch))
+
+    def _introduce(self, table: Table) -> None:
+        self._introduced = True
+        members = self.run.members
+        if self.run.rank == 0:
+            sizes = [round(float(size)) for size in table["batch_size"]]
+            several_hosts = len({member.host for member in members}) > 1
+            say(
+                split_table(
+                    [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
+                    sizes,
+                    [self._lengths.get(each.rank, float("inf")) for each in members],
+                    sum({each.shard: sizes[each.rank] for each in members}.values()),
+                    self.run.trainer.accumulate_grad_batches,
+                )
+            )
+
+    @override
+    def failed(self, error: BaseException) -> None:
+        """BatchNorm refuses a single value, so that step never reaches the exchange."""
+        step = self.session.watcher.step
+        refused = isinstance(error, ValueError) and "more than 1 value per channel" in str(error)
+        if refused and step is not None and (layers := unsynced_layers(self.run.module)):
+            self.responder.tell(batch_split.small_batch({self.run.rank: step.micros[-1].size or 1}, layers[0]))

@@ -1,0 +1,114 @@
+"""Stops, or skips, the step at which a NaN or an Inf would reach the model's state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_number, require
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.checks.nonfinite import judge_evaluation
+from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, NonfinitePolicy
+from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime import loops
+from lightning_nanwatch.runtime.buffers import Buffers
+from lightning_nanwatch.runtime.evaluation_watch import EvaluationWatch
+from lightning_nanwatch.runtime.step import Step
+
+
+class FiniteGuard(Part):
+    """Checks each rank's loss, gradients, buffers and weights at every step, and names the rank where a fault began.
+
+    Args:
+        on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
+            every rank and goes on. ``"warn"`` only reports.
+        max_consecutive_skips: One more failing step in a row than this stops the run.
+        max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        silence: Kinds of incident that are neither reported nor stop the run.
+        fatal: Kinds of incident that stop the run, even as warnings.
+
+    Raises:
+        ValueError: If an option has a value that it cannot take.
+
+    Example:
+        >>> FiniteGuard(on_nonfinite="skip").settings.on_nonfinite
+        'skip'
+    """
+
+    def __init__(
+        self,
+        on_nonfinite: str = "raise",
+        *,
+        max_consecutive_skips: int = 10,
+        max_skip_share: float = 0.25,
+        dirpath: PathLike | None = None,
+        silence: Sequence[str] = (),
+        fatal: Sequence[str] = (),
+    ) -> None:
+        super().__init__(dirpath, silence, fatal)
+        require(on_nonfinite in ACTIONS, "on_nonfinite", on_nonfinite, f"one of {', '.join(map(repr, ACTIONS))}")
+        require(is_count(max_consecutive_skips, 1), "max_consecutive_skips", max_consecutive_skips, "1 or more")
+        share = max_skip_share
+        require(is_number(share) and 0.01 <= share <= 1, "max_skip_share", share, "between 0.01 and 1")
+        self.settings = GuardSettings(on_nonfinite, max_consecutive_skips, max_skip_share)
+
+    @override
+    def _monitor(self, session: Session) -> Monitor | None:
+        return _TrainingGuard(session, self.settings) if session.fitting else _EvaluationGuard(session)
+
+
+class _EvaluationGuard(Monitor):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._watch = EvaluationWatch(self.run.device)
+        if (loop := loops.evaluation_loop(self.run.trainer)) is not None:
+            loops.on_log(loop, self.run.patches, lambda name, value, _: self._watch.logged(name, value))
+
+    @override
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        self._watch.begin_batch(batch_idx, dataloader_idx)
+
+    @override
+    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
+        self._watch.returned(output, batch)
+
+    @override
+    def evaluation_batches_end(self) -> None:
+        self._watch.end_batches()
+
+    @override
+    def evaluation_end(self) -> None:
+        def look() -> Any:
+            faults = self._watch.take()
+            return faults, Buffers(self.run.module, self.run.device).damage() if faults else {}
+
+        if incident := self.run.agree("the evaluation", look, judge_evaluation):
+            self.responder.report(incident, key=(self.run.progress.stage, incident.path, *incident.ranks[:8]))
+
+
+class _TrainingGuard(_EvaluationGuard):
+    def __init__(self, session: Session, settings: GuardSettings) -> None:
+        super().__init__(session)
+        self.policy = NonfinitePolicy(self.run, session.watcher, self.responder, settings, session.lasting)
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        self.policy.judge(step, table)
+
+    @override
+    def evaluation_start(self) -> None:
+        if not self.run.trainer.sanity_checking:
+            self.policy.check_state()
+
+    @override
+    def epoch_end(self) -> None:
+        self.policy.check_state()
+
+    @override
+    def close(self, error: BaseException | None) -> None:
+        self.policy.close(error)
+        if self.policy.overflows and self.run.rank == 0:
+            say(f"NanWatch: the GradScaler left out {self.policy.overflows} steps on overflow.")

@@ -1,0 +1,62 @@
+"""The whole pack as one callback."""
+
+from collections.abc import Sequence
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import PackCallback, Part, PathLike, require
+from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
+from lightning_nanwatch.callbacks.rank_curves import RankCurves
+from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+
+
+class NanWatch(PackCallback):
+    """Runs every check of the pack, with one small all-reduce a step between them.
+
+    A part that is listed beside it, such as ``BatchSplitCheck(min_batch_size=8)``, takes the place of its own.
+
+    Args:
+        on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
+            every rank and goes on. ``"warn"`` only reports.
+        sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        track: More to draw for each rank: keys of ``self.log``, or attribute names of torchmetrics metrics.
+        silence: Kinds of incident that are neither reported nor stop the run.
+        fatal: Kinds of incident that stop the run, even as warnings.
+        max_consecutive_skips: One more failing step in a row than this stops the run.
+        max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+
+    Raises:
+        ValueError: If an option has a value that it cannot take.
+
+    Example:
+        >>> NanWatch(on_nonfinite="ignore")  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: `on_nonfinite` must be one of 'raise', 'skip', ..., got 'ignore'.
+    """
+
+    def __init__(
+        self,
+        on_nonfinite: str = "raise",
+        sync_batchnorm: bool = False,
+        *,
+        dirpath: PathLike | None = None,
+        track: Sequence[str] = (),
+        silence: Sequence[str] = (),
+        fatal: Sequence[str] = (),
+        max_consecutive_skips: int = 10,
+        max_skip_share: float = 0.25,
+    ) -> None:
+        super().__init__(dirpath, silence, fatal)
+        require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
+        self._own_parts: list[Part] = [
+            FiniteGuard(on_nonfinite, max_consecutive_skips=max_consecutive_skips, max_skip_share=max_skip_share),
+            RankCurves(track),
+            BatchSplitCheck(),
+            *([SyncBatchNorm()] if sync_batchnorm else []),
+        ]
+
+    @override
+    def _parts(self) -> Sequence[Part]:
+        return self._own_parts

@@ -1,0 +1,201 @@
+"""Each rank's own curves, overlaid in TensorBoard."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import Part, PathLike, require
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.reporting.curves import Curves, Point, Values
+from lightning_nanwatch.runtime import loops
+from lightning_nanwatch.runtime.batches import UnreadableBatchError, batch_size, leaves
+from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.metrics import Means
+from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.tracked import Tracked
+
+_TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
+_LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
+
+
+class RankCurves(Part):
+    """Writes a TensorBoard run ``rank_N`` for each rank under the trainer's log folder. Rank 0 does all the writing.
+
+    Tags: ``nanwatch/train_loss``, ``val_loss``, ``test_loss``, ``grad_norm``, ``batch_size``, ``step_time``, and
+    ``nanwatch/logged/NAME`` for what is tracked. The run ``all_ranks`` has ``nanwatch_spread/...`` for each of them,
+    and the incidents as text.
+
+    Args:
+        track: More to draw for each rank: keys of ``self.log``, or attribute names of torchmetrics metrics.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+
+    Example:
+        >>> RankCurves(track=["train_acc", "val_acc"]).track
+        ('train_acc', 'val_acc')
+    """
+
+    def __init__(self, track: Sequence[str] = (), *, dirpath: PathLike | None = None) -> None:
+        super().__init__(dirpath)
+        names = (track,) if isinstance(track, str) else track
+        valid = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
+        require(valid, "track", track, "a list of names: keys of `self.log`, or attribute names of metrics")
+        self.track = tuple(dict.fromkeys(names))
+
+    @override
+    def _monitor(self, session: Session) -> Monitor | None:
+        trainer = session.run.trainer
+        return None if trainer.fast_dev_run or trainer.predicting else _Curves(session, self.track)
+
+
+def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
+    tags = dict.fromkeys(tag for each in results.values() for tag in each)
+    rows = [results.get(rank, {}) for rank in range(world_size)]
+    return {tag: np.ma.array([r.get(tag, 0.0) for r in rows], mask=[tag not in r for r in rows]) for tag in tags}
+
+
+class _Curves(Monitor):
+    def __init__(self, session: Session, names: tuple[str, ...]) -> None:
+        super().__init__(session)
+        run, self._names = self.run, names
+        self._manual = not run.module.automatic_optimization
+        values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
+        self.columns = (*values, *(f"has {name}" for name in values))
+        self._training, self._evaluation = Tracked(names, run.module), Tracked(names, run.module)
+        self._losses = Means()
+        self._logged_losses: dict[str, Tensor] = {}
+        self._weight, self._loader = 1, 0
+        self._returned: Tensor | None = None
+        self._awaiting_loss: Point | None = None
+        self._curves = Curves(run.log_dir, run.world_size) if run.rank == 0 else None
+        if self._curves is not None and self.responder.reporter is not None:
+            self.responder.reporter.sinks.append(self._curves.add_incident)
+        if (loop := loops.evaluation_loop(run.trainer)) is not None:
+            loops.on_log(loop, run.patches, self._logged_in_evaluation)
+        if names and session.fitting:
+            loops.on_log(run.trainer.fit_loop.epoch_loop, run.patches, self._logged_in_training)
+
+    def _logged_in_training(self, name: str, value: Any, size: int | None) -> None:
+        self._training.logged(name, value, size or self._weight)
+
+    def _logged_in_evaluation(self, name: str, value: Any, size: int | None) -> None:
+        self._evaluation.logged(name, value, size or self._weight, self._suffix)
+        if isinstance(value, Tensor) and "loss" in name.lower():
+            self._logged_losses[name] = value.detach().clone()
+
+    @property
+    def _suffix(self) -> str:
+        return f"/dataloader_idx_{self._loader}" if self._loader else ""
+
+    @override
+    def epoch_start(self) -> None:
+        self._training.begin()
+
+    @override
+    def batch_start(self, step: Step) -> None:
+        self._weight = step.micros[-1].size or 1
+
+    @override
+    def batch_end(self, step: Step, loss: Tensor | None) -> None:
+        self._returned = loss if self._manual else None
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        values = {}
+        if self._names:
+            tracked = self._training.step_values(with_metrics=loops.is_logging_step(self.run.trainer))
+            values = {f"logged/{name}": value for name, value in tracked.items() if name in self._names}
+        if self._returned is not None:
+            values["returned"], self._returned = self._returned, None
+        for name, value in values.items():
+            row[name], row[f"has {name}"] = value.to(self.run.device, non_blocking=True), 1
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        if self._curves is None:
+            return
+        suffix = f"/optimizer_{step.optimizer_index}" if step.optimizer_index else ""
+        values = {tag + suffix: table[column] for tag, column in _TAGS.items()}
+        for name in self.columns[: len(self.columns) // 2]:
+            if table[f"has {name}"].any():
+                values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
+        self._amend_loss(values.pop("returned", None))
+        point = Point(step.number, values, loops.is_logging_step(self.run.trainer))
+        self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
+        self._curves.add_step(point)
+
+    def _amend_loss(self, returned: np.ndarray | None) -> None:
+        """Under manual optimization ``training_step`` returns after the update, so its loss comes an exchange late."""
+        if returned is not None and self._awaiting_loss is not None:
+            self._awaiting_loss.values = self._awaiting_loss.values | {"train_loss": returned}
+            self._awaiting_loss = None
+
+    @override
+    def epoch_end(self) -> None:
+        if self._names or self._manual:
+            self._write_results("the epoch's curves", self._epoch_results)
+
+    def _epoch_results(self) -> dict[str, float]:
+        self._training.read_metrics()
+        results = {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
+        returned, self._returned = self._returned, None
+        return results if returned is None else results | {"returned": float(returned)}
+
+    @override
+    def evaluation_start(self) -> None:
+        self._evaluation.begin()
+
+    @override
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        self._weight, self._loader, self._logged_losses = 1, dataloader_idx, {}
+        with suppress(UnreadableBatchError):
+            leaves(batch)
+            self._weight = batch_size(batch) or 1
+
+    @override
+    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
+        """The loss is what is named so among the outputs and logged values, or else a scalar output."""
+        named = self._logged_losses | (dict(output) if isinstance(output, Mapping) else {})
+        found = [value for key, value in named.items() if _LOSS_KEY.fullmatch(str(key))]
+        for loss in [*found, output, *self._logged_losses.values()]:
+            if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+                tag = "test_loss" if self.run.trainer.testing else "val_loss"
+                return self._losses.add(tag + self._suffix, loss, self._weight)
+
+    @override
+    def evaluation_batches_end(self) -> None:
+        self._weight, self._loader = 1, 0
+        self._evaluation.read_metrics()
+
+    @override
+    def evaluation_end(self) -> None:
+        def results() -> dict[str, float]:
+            found = self._losses.take() | {f"logged/{name}": v for name, v in self._evaluation.take().items()}
+            return {} if self.run.trainer.sanity_checking else found
+
+        self._write_results("the evaluation's curves", results)
+
+    def _write_results(self, label: str, results: Any) -> None:
+        def write(everyone: dict[int, dict[str, float]]) -> None:
+            assert self._curves is not None
+            values = _by_tag(everyone, self.run.world_size)
+            self._amend_loss(values.pop("returned", None))
+            self._curves.write(Point(loops.logging_step(self.run.trainer), values, wanted=True))
+
+        self.run.agree(label, results, write)
+
+    @override
+    def close(self, error: BaseException | None) -> None:
+        if self._curves is None:
+            return
+        self._curves.close(failed=error is not None)
+        missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
+        if missing and error is None and self.session.fitting:
+            text = f"`track` names {missing}, which this run neither logged nor has as a metric."
+            self.run.failures.warn_once("track", text)

@@ -1,0 +1,23 @@
+"""What it means when the table itself arrives damaged."""
+
+from lightning_nanwatch.records.incident import Incident, name_ranks
+
+LINK_REMEDY = "run `nanwatch doctor`; on CUDA try NCCL_P2P_DISABLE=1, and look at the IOMMU and PCIe ACS settings"
+
+
+def damaged_table(seen: dict[int, list[int]], world_size: int) -> Incident:
+    """``seen`` gives the invalid rows in the copy of each rank that found any."""
+    rows = sorted({row for each in seen.values() for row in each})
+    return Incident(
+        "link_fault",
+        "An all-reduce delivered wrong values",
+        sorted(seen) if len(seen) < world_size else rows,
+        origin="reduction",
+        cause="link",
+        details={
+            "Found": f"on {name_ranks(sorted(seen))}, the rows of {name_ranks(rows)} failed their checksum or "
+            "belonged to another step",
+            "State": "this rank did not apply the step; earlier gradients crossed the same link",
+            "Next": f"{LINK_REMEDY}. Ranks that step their optimizers at different times also cause this",
+        },
+    )

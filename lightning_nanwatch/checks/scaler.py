@@ -1,0 +1,21 @@
+"""Telling a ``GradScaler`` that is finding its scale from one that never will."""
+
+import numpy as np
+
+from lightning_nanwatch.records.table import Table
+
+#: Gradients that overflow below this scale would overflow with no scaler at all.
+SUSPECT_SCALE = 1.0
+#: Below this, float16 gradients have lost most of their range, and the run has stopped learning.
+HOPELESS_SCALE = 2.0**-10
+
+
+def is_ordinary_overflow(table: Table, compressed: bool) -> bool:
+    """Whether only scaled gradients are non-finite, so that the scaler will leave out the step on every rank.
+
+    Args:
+        compressed: A communication hook may narrow the gradients, so finite ones can overflow on the way.
+    """
+    if not (table["scale"] > 0).all() or not table.finite("loss", "buffers", "weights"):
+        return False
+    return not np.isfinite(table["reduced_norm"]).any() and (compressed or not table.finite("grad_norm"))

@@ -1,0 +1,151 @@
+"""Acting on a NaN or an Inf. All ranks run this in step, on the same table and the same evidence."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lightning_nanwatch.checks import scaler
+from lightning_nanwatch.checks.nonfinite import Finding, judge_state, judge_step
+from lightning_nanwatch.policy.checkpoints import CheckpointGuard
+from lightning_nanwatch.policy.responder import Responder
+from lightning_nanwatch.policy.skips import SkipBudget
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime.examine import examine_state, examine_step
+from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.step_watcher import StepWatcher
+
+ACTIONS = ("raise", "skip", "warn")
+FLAGS = ("loss", "reduced_norm", "buffers", "weights")
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    on_nonfinite: str
+    max_consecutive_skips: int
+    max_skip_share: float
+
+
+def _with(incident: Incident, action: str, **details: str) -> Incident:
+    return replace(incident, action=action, details=incident.details | details)
+
+
+class NonfinitePolicy:
+    def __init__(
+        self, run: Run, watcher: StepWatcher, responder: Responder, settings: GuardSettings, lasting: Patches
+    ) -> None:
+        self._run, self._watcher, self._responder = run, watcher, responder
+        self._action = "raise" if "nonfinite" in responder.rules.fatal else settings.on_nonfinite
+        self.skips = SkipBudget(settings.max_consecutive_skips, settings.max_skip_share)
+        self.checkpoints = CheckpointGuard(run, lasting, self.check_state)
+        self.overflows = 0
+        self._ongoing: tuple[str, int] | None = None  # under "warn", the incident whose damage is still there
+
+    def judge(self, step: Step, table: Table) -> None:
+        """Decide on an optimizer step: let it go ahead, drop it, or raise."""
+        if table.finite(*FLAGS):
+            self._ongoing = None
+        else:
+            step.sound = table.finite("reduced_norm")
+            if scaler.is_ordinary_overflow(table, self._watcher.tap.has_comm_hook):
+                self._overflow(step, float(table["scale"][0]))
+            elif not (self._ongoing and self._responder.has_seen(self._ongoing)):
+                self._failure(step, self._examine(step, bool(table["scale"].any())))
+        self.skips.note(step.dropped)
+
+    def _examine(self, step: Step, scaled: bool) -> Finding | None:
+        look = partial(examine_step, self._run, self._watcher, step)
+        return self._run.agree("the failed step", look, partial(judge_step, scaled=scaled))
+
+    def _overflow(self, step: Step, scale: float) -> None:
+        self.overflows += 1
+        if scale >= scaler.SUSPECT_SCALE:
+            return
+        stop = scale < scaler.HOPELESS_SCALE and self._action != "warn"
+        if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, scaled=True)):
+            return
+        found = f"gradients overflow even at a loss scale of {scale:g}, after {self.overflows} overflows in all"
+        incident = replace(finding.incident, summary="Collapsing loss scale", severity="error" if stop else "warning")
+        incident = _with(incident, "raise" if stop else "warn", Scale=found)
+        self._responder.report(incident, key=None if stop else "scale")
+
+    def _failure(self, step: Step, finding: Finding | None) -> None:
+        if finding is None:
+            step.sound = True
+            return
+        incident = finding.incident
+        if incident.severity == "warning":
+            self._responder.report(incident, key=(incident.summary, *incident.ranks[:8]))
+        elif self._action == "warn":
+            self._let_through(incident, step.number)
+        else:
+            self._drop(step, finding)
+
+    def _let_through(self, incident: Incident, number: int) -> None:
+        self._ongoing = ("damage", number)
+        self._responder.report(_with(incident, "warn", State='not protected, as on_nonfinite="warn"'), self._ongoing)
+
+    def _drop(self, step: Step, finding: Finding) -> None:
+        incident = finding.incident
+        if incident.cause != "state" or not finding.skippable:
+            self._watcher.buffers.restore()
+        step.dropped = True
+        if not finding.skippable:
+            return self._stop_damaged(incident)
+        state = self._state_before(step)
+        refusal = self.skips.refusal() or (step.moved_midway and "this optimizer moves weights between evaluations")
+        if self._action == "raise":
+            remedy = incident.details.get("Next")
+            remedy = (
+                f'{remedy}, or pass on_nonfinite="skip"' if remedy else 'fix the cause, or pass on_nonfinite="skip"'
+            )
+            self._responder.report(_with(incident, "raise", State=state, Next=remedy))
+        elif refusal:
+            self._responder.report(_with(incident, "raise", State=state, Limit=f"not skipped: {refusal}"))
+        else:
+            self._responder.report(_with(incident, "skip", State=state))
+
+    def _state_before(self, step: Step) -> str:
+        if step.moved_midway:
+            return "weights are finite, but part of the way through this step's update"
+        if step.number == 0:
+            return "weights and buffers are as at the start"
+        if step.updates:
+            return f"weights are as after step {step.number - 1}, buffers as before this batch"
+        return f"weights and buffers are as after step {step.number - 1}"
+
+    def _stop_damaged(self, incident: Incident) -> None:
+        self.checkpoints.damaged = True
+        state = "damaged, which skipping a step cannot undo; no checkpoint was written from it"
+        self._responder.report(_with(incident, "raise", State=state))
+
+    def check_state(self) -> None:
+        """Collective. Looks at the weights and buffers between steps, before anything relies on them."""
+        run, step = self._run, self._watcher.step
+        if step is not None and not step.decided and self._action != "warn":
+            self._repair_buffers(step)
+        finding = run.agree("the model's state", partial(examine_state, run, self._watcher), judge_state)
+        self.checkpoints.damaged = finding is not None
+        if finding is None:
+            return
+        if self._action != "warn":
+            self._stop_damaged(finding.incident)
+        elif self._ongoing is None:
+            self._let_through(finding.incident, run.progress.step)
+
+    def _repair_buffers(self, step: Step) -> None:
+        """Part of the way through an accumulation window. Its flags stay raised, so the step fails when it is due."""
+        with self._run.failures.tolerated("restore buffers"):
+            if damage := self._watcher.buffers.damage():
+                step.repaired_buffers |= damage
+                self._watcher.buffers.restore()
+
+    def close(self, error: BaseException | None) -> None:
+        self.checkpoints.running = False
+        if error is None:
+            self.checkpoints.damaged = False  # what the user saves after the run is up to them
+        elif not self._run.sharded:
+            with self._run.failures.tolerated("examine the model's state"):
+                state = examine_state(self._run, self._watcher)
+                self.checkpoints.damaged |= bool(state.parameters or state.buffers)

@@ -1,0 +1,110 @@
+"""From a finding to its consequence: silenced, written and passed over, or written and raised."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lightning_nanwatch.records.incident import SEVERITIES, Incident, NanWatchError
+from lightning_nanwatch.reporting.message import render
+from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.runtime.run import Run
+
+_MOST_DEVICES = 64  # listed in one incident
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The kinds of incident that the user has silenced or made fatal."""
+
+    silence: frozenset[str] = frozenset()
+    fatal: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, silence: Iterable[str] | str, fatal: Iterable[str] | str) -> "Rules":
+        quiet, deadly = (frozenset([each] if isinstance(each, str) else each) for each in (silence, fatal))
+        for option, kinds in (("silence", quiet), ("fatal", deadly)):
+            if unknown := kinds - SEVERITIES.keys():
+                raise ValueError(f"`{option}` got {sorted(unknown)}. The kinds are: {', '.join(SEVERITIES)}.")
+        if both := quiet & deadly:
+            raise ValueError(f"{sorted(both)} cannot be in both `silence` and `fatal`.")
+        return cls(quiet, deadly)
+
+
+def incident_folder(run: Run, dirpath: str | None) -> Path:
+    """Incidents need a file system that can append and rename, so a remote log folder does not get them."""
+    if dirpath is not None:
+        return Path(dirpath).expanduser().absolute()
+    return Path("nanwatch").absolute() if "://" in run.log_dir else Path(run.log_dir, "nanwatch").absolute()
+
+
+class Responder:
+    def __init__(self, run: Run, rules: Rules, folder: Path) -> None:
+        self._run, self.rules, self.folder = run, rules, folder
+        self.reporter = Reporter(folder) if run.rank == 0 else None
+        self._known: set[Hashable] = set()
+        run.pulse.record = self._record_posted
+
+    def complete(self, incident: Incident) -> Incident:
+        """Fill in when and where it happened, unless the check has said so, and write the message."""
+        run, progress = self._run, self._run.progress
+        members = [run.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
+        incident = replace(
+            incident,
+            severity=incident.severity or SEVERITIES[incident.kind],
+            stage=incident.stage or progress.stage,
+            step=progress.step if incident.step is None else incident.step,
+            epoch=progress.epoch if incident.epoch is None else incident.epoch,
+            batch_idx=progress.batch_idx if incident.batch_idx is None else incident.batch_idx,
+            world_size=run.world_size,
+            devices=[{"rank": each.rank, "host": each.host, "device": each.device} for each in members],
+            action="raise" if incident.kind in self.rules.fatal else incident.action,
+        )
+        return replace(incident, message=render(incident))
+
+    def wants(self, kind: str) -> bool:
+        return kind not in self.rules.silence
+
+    def has_seen(self, key: Hashable) -> bool:
+        """Whether this was reported before. If so, it is counted again."""
+        if key in self._known and self.reporter is not None:
+            self.reporter.repeat(key)
+        return key in self._known
+
+    def first_finding(self, incident: Incident) -> None:
+        if self.reporter is not None and self.wants(incident.kind):
+            self.reporter.first_finding(self.complete(incident))
+
+    def report(self, incident: Incident, key: Hashable = None) -> None:
+        """Every rank calls this with the same incident. It raises if the action is to raise."""
+        if not self.wants(incident.kind) or (key is not None and self.has_seen(key)):
+            return
+        if key is not None:
+            self._known.add(key)
+        incident = self.complete(incident)
+        if self.reporter is not None:
+            self.reporter.record(incident, key)
+        if incident.action == "raise":
+            raise NanWatchError(incident)
+
+    def warn(self, incident: Incident | None) -> None:
+        """Report a kind of warning once, and count it after that."""
+        if incident is not None:
+            self.report(incident, key=(incident.kind, incident.summary))
+
+    def stop(self, incident: Incident | None) -> None:
+        if incident is not None:
+            self.report(replace(incident, action="raise"))
+
+    def tell(self, incident: Incident) -> None:
+        """Report from one rank alone, while the others may be anywhere."""
+        if self.wants(incident.kind):
+            self._run.tell(self.complete(incident))
+
+    def abort(self, incident: Incident) -> None:
+        """Stop the run from one rank alone."""
+        if self.wants(incident.kind):
+            self._run.abort(self.complete(replace(incident, action="raise")))
+
+    def _record_posted(self, incident: Incident) -> None:
+        assert self.reporter is not None
+        self.reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step))

@@ -1,0 +1,44 @@
+"""What one rank finds when it looks closely at a step whose flags were raised."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A measurement within a step that was not finite.
+
+    ``era`` counts the collectives that came before it. What a flag that ``spreads`` saw has reached the other
+    ranks by the next era.
+    """
+
+    place: str  # forward, loss, backward or buffer
+    micro: int
+    era: int
+    spreads: bool = False
+    in_collective: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Tensors are given as ``{name: "NaN" or "Inf"}``, and only those that are not finite."""
+
+    rank: int
+    flags: list[Flag] = field(default_factory=list)
+    batch_indices: list[int] = field(default_factory=list)  # the batch_idx of each micro-batch
+    inputs: list[dict[str, str]] = field(default_factory=list)  # for each micro-batch, by path
+    loss: str | None = None
+    gradients: dict[str, str] = field(default_factory=dict)  # as the optimizer would get them
+    buffers: dict[str, str] = field(default_factory=dict)
+    buffers_before: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, str] = field(default_factory=dict)
+    broken_by_update: tuple[int, int, int] | None = None  # that update's step, epoch and batch_idx
+
+
+@dataclass(frozen=True)
+class EvaluationFault:
+    """A non-finite output or logged value. ``batch_idx`` is None for a value logged after the last batch."""
+
+    key: str
+    batch_idx: int | None
+    dataloader_idx: int
+    count: int = 1

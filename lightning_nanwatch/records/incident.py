@@ -1,0 +1,112 @@
+"""One finding, and the exception that carries it."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+SCHEMA = 1
+
+#: Every kind of incident, with its usual severity. ``nonfinite`` is a warning where no state would be damaged.
+SEVERITIES = {
+    "nonfinite": "error",
+    "uneven_batches": "error",
+    "hang": "error",
+    "device_fault": "error",
+    "link_fault": "error",
+    "duplicate_data": "warning",
+    "batch_mismatch": "warning",
+    "small_batch": "warning",
+    "split_mismatch": "warning",
+    "repeated_order": "warning",
+    "rank_outlier": "warning",
+    "loss_spike": "warning",
+    "replica_drift": "warning",
+    "padded_eval": "note",
+    "shared_rng": "note",
+}
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One line of ``incidents.jsonl``. The fields are described in ``docs/incidents.md``."""
+
+    schema: int = field(default=SCHEMA, kw_only=True)
+    kind: str
+    summary: str = ""
+    ranks: list[int] = field(default_factory=list)
+    severity: str = ""
+    stage: str = ""
+    step: int | None = None
+    epoch: int | None = None
+    batch_idx: int | None = None
+    world_size: int = 1
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    origin: str | None = None
+    cause: str = "unknown"
+    path: str | None = None
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    module: str | None = None
+    source: str | None = None
+    action: str = "warn"
+    count: int = 1
+    details: dict[str, str] = field(default_factory=dict)
+    message: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Incident":
+        """Fields that a later release has added are passed over."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+
+class NanWatchError(RuntimeError):
+    """Raised on every rank when a run is stopped. The whole report is ``incident.message``."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident)
+        self.incident = incident
+
+    def __str__(self) -> str:
+        # Every rank's traceback ends with this, so it is one line; rank 0 has printed the rest.
+        incident = self.incident
+        where = f" on {name_ranks(incident.ranks)}" if incident.ranks else ""
+        line = f", {incident.source}" if incident.source else ""
+        cause = f", cause: {incident.cause}" if incident.cause != "unknown" else ""
+        return f"{incident.summary}{where} at step {incident.step} ({incident.kind}{cause}{line})"
+
+
+def listed(items: Any, most: int = 8) -> str:
+    """Join items for a message, cutting a long list short.
+
+    >>> listed(range(5), most=3)
+    '0, 1, 2 and 2 more'
+    """
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def name_ranks(ranks: Any) -> str:
+    """
+    >>> name_ranks([1]), name_ranks([0, 2])
+    ('rank 1', 'ranks 0, 2')
+    """
+    ranks = list(ranks)
+    return f"rank{'s' if len(ranks) != 1 else ''} {listed(ranks)}"
+
+
+def by_rank(values: dict[int, Any]) -> str:
+    """Say which ranks hold which value.
+
+    >>> by_rank({0: 8, 1: 7, 2: 8})
+    '8 on ranks 0, 2; 7 on rank 1'
+    """
+    groups: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        groups.setdefault(str(value), []).append(rank)
+    parts = [f"{value} on {name_ranks(ranks)}" for value, ranks in groups.items()]
+    return "; ".join(parts[:6]) + ("; ..." if len(parts) > 6 else "")

@@ -1,0 +1,55 @@
+"""Reading ``incidents.jsonl``: one strict JSON object a line."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+from lightning_nanwatch.records.incident import SCHEMA, Incident
+
+FILE_NAME = "incidents.jsonl"
+
+
+def find_logs(path: str | os.PathLike[str]) -> list[Path]:
+    """The file itself, or every incident log under a folder, oldest first."""
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no incident log or log folder at {path}.")
+    if not path.is_dir():
+        return [path]
+    return sorted(path.rglob(FILE_NAME), key=lambda log: (log.stat().st_mtime_ns, log))
+
+
+def parse_log(log: Path) -> tuple[list[Incident], list[str]]:
+    """Every readable incident in one file, and a sentence for each line that is not."""
+    incidents, problems = [], []
+    for number, line in enumerate(log.read_bytes().decode("utf-8-sig", "replace").split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            values = json.loads(line)
+            incident = Incident.from_dict(values)
+            if values["schema"] > SCHEMA:
+                problems.append(f"{log}, line {number}, is from a newer release; upgrade to read all of it.")
+            incidents.append(incident)
+        except (ValueError, TypeError, KeyError):
+            problems.append(f"{log}, line {number}, is truncated or is not an incident, and was left out.")
+    return incidents, problems
+
+
+def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
+    """Read the incidents of a run, in the order in which they happened.
+
+    Args:
+        path: An ``incidents.jsonl``, or any folder above one. A folder without one gives an empty list.
+
+    Raises:
+        FileNotFoundError: If ``path`` does not exist. A damaged line only draws a warning.
+    """
+    incidents = []
+    for log in find_logs(path):
+        readable, problems = parse_log(log)
+        incidents += readable
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+    return incidents

@@ -1,0 +1,27 @@
+"""Writing ``incidents.jsonl``. What earlier runs wrote there stays."""
+
+import os
+from pathlib import Path
+
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.reporting.files import replacing
+
+
+def append(path: Path, incident: Incident) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+", buffering=0) as log:
+        size = log.seek(0, os.SEEK_END)
+        log.seek(max(0, size - 1))
+        line = (b"" if log.read(1) in (b"", b"\n") else b"\n") + incident.to_json().encode() + b"\n"
+        if log.write(line) != len(line):
+            log.truncate(size)
+            raise OSError(f"the disk that holds {path} is full")
+
+
+def amend(path: Path, old: Incident, new: Incident) -> None:
+    """Replace the line of an incident of which more is known now."""
+    before, found, after = (path.read_bytes() if path.exists() else b"").rpartition(old.to_json().encode())
+    if not found:
+        return append(path, new)
+    with replacing(path) as scratch:
+        scratch.write_bytes(before + new.to_json().encode() + after)

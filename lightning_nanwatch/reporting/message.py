@@ -1,0 +1,86 @@
+"""The text that someone reads at 3 a.m.: plain, and short enough for one screen."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+
+_OUTCOMES = {"skip": "Step skipped.", "rollback": "Rolled back."}
+_LAST = ["Cause", "Tested", "Reached", "State", "Next", "Replay", "Resume"]
+_UNWRAPPED = {"Replay", "Resume"}  # to be copied
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_WIDTH = 104
+
+
+def plain(text: str) -> str:
+    """Users' names and paths cannot move the cursor or recolour a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+def headline(incident: Incident) -> str:
+    prefix = (
+        "NanWatch" if incident.severity == "error" or incident.action != "warn" else f"NanWatch {incident.severity}"
+    )
+    if incident.stage == "setup":
+        when = "before the first step"
+    else:
+        batch = "" if incident.batch_idx is None else f", batch {incident.batch_idx}"
+        stage = {"validate": "in validation ", "test": "in testing ", "predict": "in prediction "}.get(
+            incident.stage, ""
+        )
+        when = f"{stage}at step {incident.step} (epoch {incident.epoch}{batch})"
+    stopped = "Training stopped." if incident.stage in ("setup", "train") else "Run stopped."
+    outcome = stopped if incident.action == "raise" else _OUTCOMES.get(incident.action, "")
+    return plain(f"{prefix}: {incident.summary} {when}. {outcome}".rstrip())
+
+
+def where(incident: Incident) -> str:
+    if len(incident.ranks) == incident.world_size > 1:
+        return f"all {incident.world_size} ranks"
+    places = listed(dict.fromkeys(f"{each['host']}, {each['device']}" for each in incident.devices), 3)
+    return f"{name_ranks(incident.ranks)} of {incident.world_size} ({places})"
+
+
+def render(incident: Incident) -> str:
+    rows = {"Where": where(incident)} if incident.ranks else {}
+    rows |= {label: text for label, text in incident.details.items() if label not in _LAST}
+    rows |= {label: incident.details[label] for label in _LAST if label in incident.details}
+    lines = [headline(incident), ""]
+    for label, text in rows.items():
+        body = plain(text).split("\n")
+        if label not in _UNWRAPPED:
+            options = {"break_long_words": False, "break_on_hyphens": False}
+            body = [part for line in body for part in textwrap.wrap(line, _WIDTH - 11, **options)]  # type: ignore[arg-type]
+        lines += [f"  {label if index == 0 else '':<8} {line}" for index, line in enumerate(body)]
+    return "\n".join(lines).rstrip()
+
+
+def one_line(incident: Incident) -> str:
+    facts = [name_ranks(incident.ranks)] if incident.ranks else []
+    facts += [f"dataset index {each['index']}" for each in incident.samples[:3] if each["index"] is not None]
+    return f"{headline(incident)} [{', '.join([*facts, incident.kind])}]"
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    """
+    >>> print(columns([("rank", "device"), (0, "cpu")]))
+      rank  device
+      0     cpu
+    """
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(f"{cell!s:<{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def split_table(devices: list[str], sizes: list[int], batches: list[float], global_batch: int, accumulate: int) -> str:
+    """Who trains on how much. Past eight ranks, only the first, the last and those that differ are listed."""
+    rows = [
+        (rank, device, size or "?", "?" if count == float("inf") else int(count))
+        for rank, (device, size, count) in enumerate(zip(devices, sizes, batches, strict=True))
+    ]
+    shown = rows if len(rows) <= 8 else [rows[0], *[row for row in rows[1:-1] if row[2:] != rows[0][2:]][:6], rows[-1]]
+    total = f"global batch {global_batch * accumulate or 'unknown'}"
+    total += f" ({accumulate} micro-batches of {global_batch})" if accumulate > 1 and global_batch else ""
+    title = f"NanWatch: {len(rows)} rank{'s' * (len(rows) > 1)}, {total}"
+    return plain(f"{title}\n{columns([('rank', 'device', 'batch size', 'batches'), *shown])}")

@@ -1,0 +1,101 @@
+"""Rank 0's record of a run's incidents: on disk first, then on the console, then wherever else they are shown."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from pathlib import Path
+
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.incident_log import FILE_NAME
+from lightning_nanwatch.records.own_failure import OwnFailures, say
+from lightning_nanwatch.reporting import incident_file
+from lightning_nanwatch.reporting.message import headline, one_line, plain
+
+MAX_LINES = 1000  # in the log for one run; later incidents are counted in the last line of their kind
+MAX_BRIEF = 20  # one-line messages of one kind on the console
+
+
+class Reporter:
+    """Safe to call from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        self.sinks: list[Callable[[Incident], None]] = []
+        self._failures = OwnFailures()
+        self._lock = threading.RLock()
+        self._lines = 0
+        self._provisional: Incident | None = None
+        self._written: dict[Hashable, Incident] = {}
+        self._repeats: Counter[Hashable] = Counter()
+        self._shown: Counter[Hashable] = Counter()
+        self._totals: Counter[str] = Counter()
+
+    def first_finding(self, incident: Incident) -> None:
+        """Put what is known so far on disk. The next ``record`` replaces it."""
+        with self._lock:
+            if self._lines < MAX_LINES:
+                self._write(incident)
+                self._provisional = incident
+
+    def record(self, incident: Incident, key: Hashable = None) -> None:
+        """Write an incident. One with the ``key`` of an earlier one only adds to that one's count."""
+        with self._lock:
+            if key is None and self._lines >= MAX_LINES and incident.action != "raise":
+                key = incident.kind
+            if key is not None and key in self._written:
+                return self.repeat(key)
+            replaced = self._provisional if self._provisional and self._provisional.kind == incident.kind else None
+            self._write(incident, replaced)
+            self._provisional = None if replaced else self._provisional
+            self._lines += 1
+            self._totals[incident.kind] += 1
+            if key is not None:
+                self._written[key] = incident
+            self._show(incident)
+            for sink in self.sinks:
+                with self._failures.tolerated("show an incident in TensorBoard"):
+                    sink(incident)
+
+    def repeat(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._written:
+                self._repeats[key] += 1
+                self._totals[self._written[key].kind] += 1
+
+    def _write(self, incident: Incident, replaced: Incident | None = None) -> None:
+        with self._failures.tolerated(f"write to {self.path}"):
+            if replaced is None:
+                incident_file.append(self.path, incident)
+            else:
+                incident_file.amend(self.path, replaced, incident)
+
+    def _show(self, incident: Incident) -> None:
+        """In full when it says something new, and otherwise in a line."""
+        indices = tuple(sample["index"] for sample in incident.samples)
+        news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
+        self._shown[news] += 1
+        self._shown[incident.kind] += 1
+        if incident.severity == "note" and incident.action == "warn":
+            say(plain(f"{headline(incident)} {' '.join(text + '.' for text in incident.details.values())}"))
+        elif incident.action == "raise" or (self._shown[news] == 1 and self._shown[incident.kind] <= 5):
+            say(f"\n{incident.message}\n")
+        elif self._shown[incident.kind] <= MAX_BRIEF:
+            say(one_line(incident))
+        elif self._shown[incident.kind] == MAX_BRIEF + 1:
+            say(f"NanWatch: further {incident.kind} incidents go only to {self.path}")
+
+    def flush(self) -> None:
+        """Bring the counts on disk up to date."""
+        with self._lock:
+            repeats, self._repeats = self._repeats, Counter()
+            for key, more in repeats.items():
+                old = self._written[key]
+                self._written[key] = replace(old, count=old.count + more)
+                self._write(self._written[key], old)
+
+    def close(self) -> None:
+        self.flush()
+        if any(incident.severity != "note" for incident in self._written.values()) or self._lines > len(self._written):
+            totals = ", ".join(f"{kind} ({count})" for kind, count in self._totals.items())
+            say(plain(f"NanWatch: {totals}" + (f", written to {self.path}" if self.path.exists() else "")))

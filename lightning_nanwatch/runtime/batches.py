@@ -1,0 +1,165 @@
+"""Reading batches of any shape: nested tuples, dicts, dataclasses, objects, detection-style lists."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+MAX_DEPTH = 32
+_SCALARS = (str, bytes, Number)
+
+
+class UnreadableBatchError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"it contains itself or is nested more than {MAX_DEPTH} levels deep")
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """``(key, child)`` for each part of a container, or None for a leaf. A list of strings or numbers is a leaf."""
+    if node is None or isinstance(node, (Tensor, np.ndarray, *_SCALARS, type, nn.Module)):
+        return None
+    if isinstance(node, (list, tuple)):
+        flat = node and isinstance(node[0], _SCALARS) and all(isinstance(item, _SCALARS) for item in node[:64])
+        return None if flat else list(enumerate(node))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if dataclasses.is_dataclass(node):
+        return [(each.name, getattr(node, each.name, None)) for each in dataclasses.fields(node)]
+    attributes = getattr(node, "__dict__", {})
+    if attributes and (hasattr(node, "to") or any(isinstance(value, Tensor) for value in attributes.values())):
+        return list(attributes.items())
+    return None
+
+
+def _label(node: Any, key: Any) -> str:
+    return f"[{key!r}]" if isinstance(node, (list, tuple, Mapping)) else f".{key}"
+
+
+def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
+    """A container like ``node`` that holds ``parts``."""
+    if isinstance(node, (list, tuple)):
+        values = [value for _, value in parts]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return dict(parts)
+    twin = copy.copy(node)
+    if isinstance(twin, MutableMapping):
+        for name, held in getattr(twin, "__dict__", {}).items():
+            if type(held) is dict:  # a wrapper's copy would otherwise write into the original's dict
+                vars(twin)[name] = dict(held)
+        for key, value in parts:
+            twin[key] = value
+    else:
+        for key, value in parts:
+            object.__setattr__(twin, key, value)
+    return twin
+
+
+def leaves(batch: Any, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
+    """Every leaf with its path.
+
+    >>> leaves((1.5, {"boxes": None}))
+    [('[0]', 1.5), ("[1]['boxes']", None)]
+    """
+    parts = children(batch)
+    if parts is None:
+        return [(path, batch)]
+    if depth >= MAX_DEPTH:
+        raise UnreadableBatchError
+    return [leaf for key, child in parts for leaf in leaves(child, path + _label(batch, key), depth + 1)]
+
+
+def tensors_of(batch: Any) -> list[tuple[str, Tensor]]:
+    return [(path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(batch: Any, change: Callable[[str, Tensor], Any], path: str = "", depth: int = 0) -> Any:
+    """New containers around ``change(path, tensor)`` for each tensor."""
+    parts = children(batch)
+    if parts is None:
+        return change(path, batch) if isinstance(batch, Tensor) else batch
+    if depth >= MAX_DEPTH:
+        raise UnreadableBatchError
+    return rebuild(batch, [(k, map_tensors(v, change, path + _label(batch, k), depth + 1)) for k, v in parts])
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        return (leaf.size(0),)
+    if isinstance(leaf, (Tensor, np.ndarray)):
+        return tuple(leaf.shape)
+    return (len(leaf),) if isinstance(leaf, (list, tuple)) else ()
+
+
+def _sort(node: Any) -> Any:
+    if isinstance(node, (Tensor, np.ndarray)):
+        return node.dtype, node.ndim
+    return frozenset(node) if isinstance(node, Mapping) else type(node)
+
+
+def _uniform(node: Any) -> bool:
+    """Whether this is a plain sequence of like things, and so may hold one entry a sample."""
+    return type(node) in (list, tuple) and len({_sort(item) for item in node}) == 1
+
+
+def _like_images(node: Any) -> bool:
+    return all(len(shape := _shape(item)) == 3 and shape[0] in (1, 3) for item in node)
+
+
+def _sizes(node: Any, top: bool = False) -> list[int]:
+    """The batch sizes that this part is consistent with, likeliest first."""
+    parts = children(node)
+    if parts is None:
+        return list(_shape(node)[:1])
+    votes = Counter(size for _, child in parts for size in _sizes(child))
+    most = max(votes.values(), default=0)
+    inner = [size for size, count in votes.items() if count == most]
+    if not _uniform(node):
+        return inner
+    if isinstance(node[0], Tensor) and top and inner and len(node) <= 3:
+        return [*inner, len(node)]  # such as (input, target)
+    if most < len(node) or _like_images(node) or not isinstance(node[0], (Tensor, list, tuple, Mapping)):
+        return [len(node), *inner[: 1 if most == len(node) else 0]]
+    return [*inner, len(node)]
+
+
+def batch_size(batch: Any, drawn: int | None = None) -> int:
+    """The number of samples, or 0 if the batch does not show it.
+
+    ``drawn`` is how many indices the loader drew. It settles layouts such as time-first sequences.
+
+    >>> import torch
+    >>> images = [torch.zeros(3, 8, 8), torch.zeros(3, 9, 9)]
+    >>> batch_size((images, [{"image_id": torch.tensor(7)}, {"image_id": torch.tensor(8)}]))
+    2
+    """
+    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+        return graphs
+    sizes = _sizes(batch, top=True)
+    if drawn and (drawn in sizes or any(drawn in _shape(leaf)[:2] for _, leaf in leaves(batch))):
+        return drawn
+    return sizes[0] if sizes else 0
+
+
+def structure(batch: Any, size: int, path: str = "") -> set[str]:
+    """Each tensor's path, dtype and number of axes. Lengths, of tensors and of lists of samples, are left out."""
+    parts = children(batch)
+    if parts is None:
+        if not isinstance(batch, Tensor) or 0 in _shape(batch):
+            return set()
+        return {f"batch{path}: {str(batch.dtype).removeprefix('torch.')} with {batch.ndim} axes"}
+    repeated = _uniform(batch) if path else holds_samples(batch, size)
+    repeated |= bool(path) and isinstance(batch, list) and len(batch) == size and isinstance(batch[0], Mapping)
+    return set().union(*(structure(v, size, path + ("[*]" if repeated else _label(batch, k))) for k, v in parts))
+
+
+def holds_samples(node: Any, size: int) -> bool:
+    """Whether ``node`` is a list with one entry a sample, and not, say, two views of a batch of two."""
+    if not (_uniform(node) and len(node) == size):
+        return False
+    return _like_images(node) or any(_shape(leaf)[:1] != (size,) for _, leaf in leaves(node))

@@ -1,0 +1,126 @@
+"""A copy of the model's buffers from the start of the step, to measure against and to go back to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanwatch.runtime.batchnorm import running_statistics
+from lightning_nanwatch.runtime.tensors import flaw, flaws, has_values, is_float, is_sharded, suspicion, total_norm
+
+
+def _copyable(tensor: Tensor | None) -> bool:
+    if tensor is None or not has_values(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_sharded(tensor))
+
+
+class Buffers:
+    """Buffers are looked up by name at every step, because models rebind and resize them.
+
+    Running statistics must always be finite. Any other buffer that is not finite when first seen is taken to be so
+    by design, as masks and quantization observers are.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
+        self._lenient: set[str] = set()  # may hold infinities
+        self._ignored: set[str] = set()  # may hold anything
+        self._seen: set[str] = set()
+        self._originals: list[Tensor | None] = []
+        self._layout: list[Any] | None = None
+        self.saved: dict[str, Tensor] = {}
+        self.rescan()
+        with torch.no_grad():
+            self.save()
+
+    def rescan(self) -> None:
+        """Find buffers that were registered since the last scan."""
+        self.statistics = running_statistics(self._module)
+        slots = {
+            f"{prefix}.{key}" if prefix else key: (layer._buffers, key)
+            for prefix, layer in self._module.named_modules()
+            for key in layer._buffers
+        }
+        if list(slots) != list(self._slots):
+            self._layout = None
+        self._slots = slots
+
+    def _current(self) -> list[Tensor | None]:
+        return [owner.get(key) for owner, key in self._slots.values()]
+
+    def named(self) -> Iterator[tuple[str, Tensor]]:
+        """The buffers whose values are watched."""
+        for name, tensor in zip(self._slots, self._current(), strict=True):
+            if tensor is not None and name not in self._ignored and is_float(tensor) and _copyable(tensor):
+                yield name, tensor
+
+    def _lay_out(self, current: list[Any]) -> None:
+        named = {name: tensor for name, tensor in zip(self._slots, current, strict=True) if _copyable(tensor)}
+        for name in named.keys() - self._seen - self.statistics.keys():
+            if kind := flaw(named[name]):
+                (self._ignored if kind == "NaN" else self._lenient).add(name)
+        self._seen |= named.keys()
+        self.saved = {name: torch.empty_like(tensor) for name, tensor in named.items()}
+        groups: dict[Any, tuple[list[Tensor], list[int]]] = {}
+        self._strict_at: list[int] = []
+        self._lenient_at: list[int] = []
+        for index, name in enumerate(self._slots):
+            if name in named:
+                copies, indices = groups.setdefault((named[name].device, named[name].dtype), ([], []))
+                copies.append(self.saved[name])
+                indices.append(index)
+                if is_float(named[name]) and name not in self._ignored:
+                    (self._lenient_at if name in self._lenient else self._strict_at).append(index)
+        self._groups = list(groups.values())
+
+    def save(self) -> None:
+        """Copy the buffers. Call it with gradients off, like ``measure``."""
+        self._originals = current = self._current()
+        layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
+        if layout != self._layout:
+            self._lay_out(current)
+            self._layout = layout
+        for copies, indices in self._groups:
+            torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
+
+    def measure(self) -> Tensor | None:
+        """A number on the device that is not finite if a buffer may be damaged; None if there are none to watch."""
+        if not (self._strict_at or self._lenient_at):
+            return None
+        current = self._current()
+        strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
+        lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
+        return suspicion(strict, lenient, self._device)
+
+    def restore(self) -> None:
+        """Put back the buffers as they were at ``save``."""
+        for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
+            owner[key] = original
+            if original is not None and name in self.saved:
+                if original.shape == self.saved[name].shape:
+                    original.data.copy_(self.saved[name])
+                else:
+                    original.data = self.saved[name].clone()
+
+    def damage(self, before: bool = False) -> dict[str, str]:
+        """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good."""
+        named = {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
+        found = flaws(named.items(), self._lenient)
+        for name in named.keys() - self._lenient - self.statistics.keys():
+            if self._by_design(name, named[name], found.get(name)):
+                self._lenient.add(name)
+                self._layout = None
+                found.pop(name, None)
+        return found
+
+    def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
+        if kind is None:  # huge, like a mask filled with the dtype's minimum
+            return is_float(tensor) and not total_norm([tensor], self._device).isfinite()
+        if kind == "Inf":
+            owner = self._module.get_submodule(name.rpartition(".")[0])
+            fresh = name not in self.saved or self.saved[name].shape != tensor.shape
+            return fresh or hasattr(owner, "calculate_qparams")
+        return kind == "-Inf" and bool(tensor.eq(0).any())  # an additive mask

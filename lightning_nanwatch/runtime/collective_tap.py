@@ -1,0 +1,60 @@
+"""A look at what this rank puts into the collectives that the model itself makes.
+
+Synced BatchNorm, torch's or ours, and a user's ``all_gather`` hand one rank's NaN to every rank. What went in tells
+who had it first. Every function of ``torch.distributed`` ends in a method of ``ProcessGroup``, however it was
+imported, so those methods are wrapped while anyone listens. DDP's own reduction is in C++ and does not pass here.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+# Each method that mixes ranks' values, and the position of the argument that this rank contributes.
+_CONTRIBUTION = {
+    "allreduce": 0,
+    "allgather": 1,
+    "all_gather_single": 1,
+    "_allgather_base": 1,
+    "reduce_scatter": 1,
+    "reduce_scatter_single": 1,
+    "_reduce_scatter_base": 1,
+    "alltoall": 1,
+    "alltoall_base": 1,
+    "all_to_all_single": 1,
+}
+
+_listeners: list[Callable[[list[Tensor]], None]] = []
+_originals: dict[str, Any] = {}
+
+
+def _flatten(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in _flatten(item)]
+
+
+def _tapped(original: Callable[..., Any], position: int) -> Callable[..., Any]:
+    def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            for listener in _listeners:
+                listener(_flatten(args[position]))
+        return original(group, *args, **kwargs)
+
+    return method
+
+
+@contextmanager
+def listening(listener: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    if not _listeners:
+        for name, position in _CONTRIBUTION.items():
+            if name in vars(dist.ProcessGroup):
+                _originals[name] = vars(dist.ProcessGroup)[name]
+                setattr(dist.ProcessGroup, name, _tapped(getattr(dist.ProcessGroup, name), position))
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+        while _originals and not _listeners:
+            setattr(dist.ProcessGroup, *_originals.popitem())

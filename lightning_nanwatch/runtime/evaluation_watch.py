@@ -1,0 +1,64 @@
+"""Non-finite outputs and logged values in validation and test, noted on this rank with no collective."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.records.evidence import EvaluationFault
+from lightning_nanwatch.runtime.batches import UnreadableBatchError, tensors_of
+from lightning_nanwatch.runtime.tensors import dense
+
+_READ_EVERY = 1024  # flags held on the device between host syncs
+
+
+def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    try:
+        return [(path, dense(tensor)) for path, tensor in tensors_of(value) if tensor.is_floating_point()]
+    except UnreadableBatchError:
+        return []
+
+
+class EvaluationWatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: list[tuple[EvaluationFault, Tensor]] = []
+        self._faults: dict[tuple[str, int], EvaluationFault] = {}
+        self._where: tuple[int | None, int] = None, 0
+
+    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._where = batch_idx, dataloader_idx
+
+    def end_batches(self) -> None:
+        self._where = None, 0
+
+    def logged(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            self._note(f"logged value {name!r}", dense(value).sum())
+
+    def returned(self, output: Any, batch: Any) -> None:
+        """Parts of the batch that are handed back, such as targets with NaN for "no label", are not outputs."""
+        outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
+        given = {tensor.untyped_storage().data_ptr() for _, tensor in _float_tensors(batch)} if outputs else set()
+        for path, tensor in outputs:
+            if tensor.numel() and tensor.untyped_storage().data_ptr() not in given:
+                self._note(f"output{path}", tensor.max())  # a masked logit's -Inf does not show in the maximum
+
+    def _note(self, key: str, value: Tensor) -> None:
+        self._pending.append((EvaluationFault(key, *self._where), value.to(self._device, non_blocking=True)))
+        if len(self._pending) >= _READ_EVERY:
+            self._read()
+
+    def _read(self) -> None:
+        pending, self._pending = self._pending, []
+        finite = torch.stack([value for _, value in pending]).isfinite().tolist() if pending else []
+        for fault in (fault for (fault, _), ok in zip(pending, finite, strict=True) if not ok):
+            first = self._faults.get((fault.key, fault.dataloader_idx))
+            self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
+
+    def take(self) -> list[EvaluationFault]:
+        """The first fault of each key in this pass, in the order in which they happened."""
+        self._read()
+        faults, self._faults = self._faults, {}
+        return list(faults.values())

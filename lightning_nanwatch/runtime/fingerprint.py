@@ -1,0 +1,48 @@
+"""Hashes that tell whether two ranks hold the same thing."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.records.table import EXACT
+from lightning_nanwatch.runtime.batches import leaves
+from lightning_nanwatch.runtime.tensors import dense
+
+_CHUNK = 1 << 22  # words hashed at once, which bounds the scratch memory
+_WORDS = {1: torch.int8, 2: torch.int16}
+_MIX = 0x2C1B3C6D
+
+
+def text_hash(text: str) -> int:
+    """Fits a column of the table, and is the same in every process."""
+    return zlib.crc32(text.encode(errors="replace")) % EXACT
+
+
+def tensor_hash(tensor: Tensor) -> Tensor:
+    """A 32-bit hash of the bits, on the tensor's device. Any change to one 32-bit word changes it."""
+    flat = dense(tensor).contiguous().view(-1)
+    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
+    total = torch.zeros((), dtype=torch.int32, device=words.device)
+    for chunk in words.split(_CHUNK):
+        # Each stage is invertible for a given position; the shifts keep changes in different words from cancelling.
+        mixed = torch.arange(len(chunk), dtype=torch.int32, device=chunk.device).mul_(_MIX).add_(chunk)
+        for _ in range(2):
+            mixed = mixed.bitwise_xor_((mixed >> 15).bitwise_and_(0x1FFFF)).mul_(_MIX)
+        total = total * 31 + mixed.sum(dtype=torch.int32)
+    return total
+
+
+def batch_hash(batch: Any, device: torch.device) -> Tensor:
+    """A hash of all of a batch that fits a column of the table, computed without waiting for the device."""
+    total = torch.zeros((), dtype=torch.int32, device=device)
+    for _, leaf in leaves(batch):
+        if isinstance(leaf, Tensor):
+            total = total * 31 + tensor_hash(leaf).to(device, non_blocking=True)
+        elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            total = total * 31 + zlib.crc32(leaf.tobytes()) % EXACT
+        elif isinstance(leaf, (str, bytes, int, float, list, tuple)):
+            total = total * 31 + text_hash(repr(leaf))
+    return (total >> 8).float()

@@ -1,0 +1,106 @@
+"""Each rank's own gradients, measured before they are averaged.
+
+DDP reduces copies of the gradients, and writes the means back in a callback that it queues during the backward
+pass. A callback queued earlier therefore finds every ``.grad`` still local, and reads them all in one fused op while
+the all-reduce is in flight. That takes no communication hook, so the user keeps theirs and DDP's arithmetic is
+untouched.
+
+Where the reduction happens in place or early, each gradient is read by a parameter hook instead:
+``gradient_as_bucket_view``, sparse gradients, reentrant checkpointing, compiled reducers and FSDP.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from lightning_nanwatch.runtime.sharding import unsharded_parameters
+from lightning_nanwatch.runtime.tensors import total_norm
+from lightning_nanwatch.runtime.weights import gradients_of
+
+
+def _reduces_copies(ddp: DistributedDataParallel) -> bool:
+    sparse = any(getattr(m, "sparse", False) for m in ddp.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+    unusual = ("gradient_as_bucket_view", "_use_python_reducer", "_delay_all_reduce_params", "mixed_precision")
+    return not (sparse or any(getattr(ddp, name, None) for name in unusual))
+
+
+class GradientTap:
+    def __init__(self, model: nn.Module, device: torch.device, sharded: bool) -> None:
+        self._model, self._device, self._sharded = model, device, sharded
+        self.ddp = model if isinstance(model, DistributedDataParallel) else None
+        # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
+        self._use_hooks = True
+        self._may_drop_hooks = self.ddp is not None and _reduces_copies(self.ddp)
+        self._handles: dict[int, RemovableHandle] = {}
+        self._hooked: dict[int, Tensor] | None = None
+        self._passes: set[int] = set()
+
+    @property
+    def synchronises(self) -> bool:
+        """Whether the coming backward pass averages the gradients."""
+        return self._sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
+
+    @property
+    def has_comm_hook(self) -> bool:
+        return self.ddp is not None and bool(self.ddp._get_ddp_logging_data().get("comm_hook"))
+
+    def backward(
+        self, run: Callable[[], Any], loss: Tensor, groups: list[list[Tensor]], computed: Callable[[], None]
+    ) -> tuple[Any, list[Tensor]]:
+        """Run a backward pass. Returns its result and the norm of this rank's own gradients in each group.
+
+        ``computed`` is called when this rank has done its part, before it waits for the others.
+        """
+        hooks = self._use_hooks and self.synchronises
+        norms: list[Tensor] = []
+
+        def on_end() -> None:
+            computed()
+            norms[:] = [] if hooks else self._read(groups)
+
+        def on_start(_: Tensor) -> None:
+            self._passes = {torch._C._current_graph_task_id()}
+            torch.autograd.Variable._execution_engine.queue_callback(on_end)
+
+        with loss.register_hook(on_start) if loss.requires_grad else nullcontext():
+            if hooks:
+                return self._backward_with_hooks(run, groups)
+            result = run()
+        return result, norms or self._read(groups)
+
+    def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
+        with torch.no_grad():
+            return [total_norm(gradients_of(group), self._device) for group in groups]
+
+    def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
+        stand_ins = unsharded_parameters(self._model) if self._sharded else {}
+        groups = [[stand_ins.get(id(parameter), parameter) for parameter in group] for group in groups]
+        for parameter in (p for group in groups for p in group if p.requires_grad and id(p) not in self._handles):
+            self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        hooked: dict[int, Tensor] = {}
+        self._hooked = hooked
+        try:
+            result = run()
+        finally:
+            self._hooked = None
+        if self._may_drop_hooks and len(self._passes) == 1:
+            self._use_hooks = False
+            self.close()
+        self._may_drop_hooks = False
+        with torch.no_grad():
+            return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if self._hooked is not None and parameter.grad is not None:
+            self._passes.add(torch._C._current_graph_task_id())
+            with torch.no_grad():
+                self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()

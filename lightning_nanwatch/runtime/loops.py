@@ -1,0 +1,62 @@
+"""The places in Lightning's loops that every rank passes, whatever its data.
+
+Callback hooks will not do. A rank with no validation batch skips them, a resumed epoch has no start, a spawned rank
+never sees ``on_exception``, and a weights-only checkpoint has no ``on_save_checkpoint``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_nanwatch.runtime.patches import Patches
+
+Around = Callable[..., Any]
+
+
+def around_run(trainer: Any, patches: Patches, around: Around) -> None:
+    """After the strategy is set up and a checkpoint restored, until just before they are torn down."""
+    patches.wrap(trainer, "_run_stage", around)
+
+
+def around_epoch(trainer: Any, patches: Patches, around: Around) -> None:
+    patches.wrap(trainer.fit_loop.epoch_loop, "run", around)
+
+
+def evaluation_loop(trainer: Any) -> Any:
+    loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    return loops.get(trainer.state.fn.value)
+
+
+def around_evaluation(trainer: Any, patches: Patches, around: Around) -> None:
+    if (loop := evaluation_loop(trainer)) is not None:
+        patches.wrap(loop, "run", around)
+
+
+def on_log(loop: Any, patches: Patches, listener: Callable[[str, Any, int | None], None]) -> None:
+    """Hear the name, value and batch size of each ``self.log`` in a loop, before the value is synced."""
+
+    @torch.compiler.disable
+    def log(original: Around, hook: str, name: str, value: Any, **options: Any) -> None:
+        listener(name, value, options.get("batch_size"))
+        original(hook, name, value, **options)
+
+    patches.wrap(loop._results, "log", log)
+
+
+def is_logging_step(trainer: Any) -> bool:
+    every = trainer.log_every_n_steps
+    return every > 0 and (logging_step(trainer) + 1) % every == 0
+
+
+def logging_step(trainer: Any) -> int:
+    """The step at which the trainer's loggers would put a value now."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def batches_until_max_steps(trainer: Any) -> float:
+    """An upper bound on the position in this epoch at which ``max_steps`` ends the run."""
+    if trainer.max_steps < 0 or not trainer.lightning_module.automatic_optimization:
+        return float("inf")
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.completed if trainer.fit_loop.restarting else 0
+    return done + (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches

@@ -1,0 +1,42 @@
+"""Finding and ending the processes of a run."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+
+def is_running(pid: int) -> bool | None:
+    """Whether a process on this host is alive and no zombie; None where the system does not say."""
+    if not Path("/proc/self/stat").exists():
+        return None
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (OSError, IndexError):
+        return False
+
+
+def _descendants(pid: int) -> list[int]:
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            for child in map(int, listing.read_text().split()):
+                found += [child, *_descendants(child)]
+    return found
+
+
+def end_process(trainer: Any) -> NoReturn:
+    """Exit with code 1 from any thread, taking along this rank's loader workers and the ranks that it launched."""
+    launched = [process.pid for process in getattr(trainer.strategy.launcher, "procs", [])]
+    launched = launched if hasattr(trainer.strategy.launcher, "_call_children_scripts") else []
+    workers = [process.pid for process in multiprocessing.active_children() if process.pid]
+    for pid in {*_descendants(os.getpid()), *launched, *workers}:
+        with suppress(OSError):
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(1)

@@ -1,0 +1,130 @@
+"""The one thread of each rank: it publishes the rank's progress, and hears from ranks that cannot use a collective.
+
+It has its own connection to the store, and never touches CUDA or the process group.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.runtime.channel import Channel
+
+BRIEF_WAIT = 10.0  # seconds that a rank on its way out waits for the others
+
+
+@dataclass
+class Progress:
+    """Where a rank is. The training thread writes it; ``moves`` goes up with every change."""
+
+    moves: int = 0
+    phase: str = "setup"
+    stage: str = "setup"
+    step: int = 0
+    epoch: int = 0
+    batch_idx: int | None = None
+    passes: int = 0  # over the training data, since this run began
+    batches: int = 0  # begun in this pass
+    ending: bool = False  # no batch follows in this pass
+    beat: int = 0
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        self.moves += 1
+
+    def begin_pass(self, step: int, epoch: int) -> None:
+        self.batches, self.ending, self.batch_idx = 0, False, None
+        self.passes += 1
+        self.step, self.epoch = step, epoch
+        self.enter("start of epoch")
+
+
+class Pulse(threading.Thread):
+    """Args:
+    give_up: Ends the process, when the training thread has not come back to raise a verdict.
+    """
+
+    GRACE = 20.0
+
+    def __init__(
+        self,
+        channel: Channel,
+        rank: int,
+        progress: Progress,
+        interval: float,
+        give_up: Callable[[], None],
+    ) -> None:
+        super().__init__(name="nanwatch", daemon=True)
+        self.channel, self._rank, self._progress, self.interval = channel, rank, progress, interval
+        self._give_up = give_up
+        self.record: Callable[[Incident], None] = lambda _: None  # how rank 0 writes what a rank has posted
+        self._stopping, self._lock = threading.Event(), threading.RLock()
+        self._heard = 0
+        self._deadline = float("inf")
+        self.verdict: Incident | None = None  # the first posted incident that stops the run
+        self.lost: str | None = None  # why a rank has left
+        self.chores: list[Callable[[], None]] = []
+
+    @property
+    def over(self) -> bool:
+        """Once the run is known to be over the store is left alone, since its host is about to exit."""
+        return self.verdict is not None or self.lost is not None
+
+    def run(self) -> None:
+        while not self._stopping.wait(self.interval):
+            try:
+                if not self.over:
+                    self._progress.beat += 1
+                    self.channel.put(f"progress/{self._rank}", replace(self._progress))
+                    self.listen()
+            except RuntimeError:
+                self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
+            for chore in self.chores:
+                chore()
+            if time.monotonic() > self._deadline:
+                self._give_up()
+
+    def stop(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self.join()
+            if not self.over:
+                with suppress(RuntimeError):
+                    self._sign_off()
+
+    def _sign_off(self) -> None:
+        self.channel.store.add("signed off", 1)
+
+    def signed_off(self) -> int:
+        """How many ranks no longer use the store."""
+        return self.channel.store.add("signed off", 0)
+
+    def post(self, news: Incident | str) -> int:
+        """Tell every rank of an incident, or why this rank is leaving. Returns the post's number."""
+        number = self.channel.store.add("posts", 1)
+        self.channel.put(f"post/{number}", news)
+        return number
+
+    def written(self, number: int) -> bool:
+        return self.channel.store.check([f"written/{number}"])
+
+    def listen(self) -> None:
+        with self._lock:
+            while not self.over and (news := self.channel.peek(f"post/{self._heard + 1}")) is not None:
+                self._heard += 1
+                if isinstance(news, str):
+                    self.lost = news
+                else:
+                    self._take(news)
+                if self.over:
+                    self._sign_off()
+
+    def _take(self, incident: Incident) -> None:
+        if self._rank == 0:
+            self.record(incident)
+            self.channel.store.set(f"written/{self._heard}", "")
+        if incident.action == "raise":
+            self.channel.wait(lambda: self.written(self._heard), BRIEF_WAIT)
+            self.verdict, self._deadline = incident, time.monotonic() + self.GRACE

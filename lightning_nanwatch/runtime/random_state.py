@@ -1,0 +1,46 @@
+"""The random state of torch, the rank's accelerator, Python and NumPy. Taking it does not wait for the device."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def device_state(device: torch.device) -> Tensor:
+    """The state of the generator that ops on this device draw from."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+@dataclass(frozen=True)
+class RandomState:
+    cpu: Tensor
+    accelerator: Tensor | None
+    device_type: str
+    python: tuple[Any, ...]
+    numpy: Any
+
+    @classmethod
+    def take(cls, device: torch.device) -> "RandomState":
+        accelerator = None if device.type == "cpu" else device_state(device)
+        return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
+
+    def apply(self, device: torch.device) -> None:
+        torch.set_rng_state(self.cpu)
+        if self.accelerator is not None and device.type == self.device_type:
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    state = RandomState.take(device)
+    try:
+        yield
+    finally:
+        state.apply(device)

@@ -1,0 +1,186 @@
+"""One rank's view of one ``fit``, ``validate``, ``test`` or ``predict``, and how it reaches the other ranks."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+import torch.distributed as dist
+
+from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.own_failure import OwnFailures, RankLostError
+from lightning_nanwatch.runtime.channel import Channel, default_store
+from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.runtime.processes import end_process, is_running
+from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Progress, Pulse
+from lightning_nanwatch.runtime.sharding import data_shard, model_is_sharded
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SILENCE = 300.0  # seconds without a heartbeat after which a rank on another host counts as lost
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: int
+    host: str
+    device: str
+    pid: int
+    shard: int
+
+
+class Run:
+    """Creating one is collective. ``patches`` undoes everything when the run ends."""
+
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        self.trainer, self.module, self.patches = trainer, trainer.lightning_module, patches
+        self.device = trainer.strategy.root_device
+        connected = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+        self.rank: int = trainer.global_rank if connected else 0
+        self.world_size: int = trainer.world_size if connected else 1
+        self.sharded = model_is_sharded(trainer, self.module)
+        self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
+        self.failures = OwnFailures()
+        self.progress = Progress(step=trainer.global_step, epoch=trainer.current_epoch)
+        self.members: list[Member] = []
+        self._last_beats: dict[int, tuple[int, float]] = {}
+        self._next_roll_call = 0.0
+
+        prefix = f"nanwatch/{trainer.strategy.broadcast(uuid.uuid4().hex)}"
+        stores = [default_store(prefix) for _ in range(2)] if connected else [dist.HashStore()] * 2
+        self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
+        self.pulse = Pulse(
+            Channel(stores[1], self.rank, self.world_size, lambda: None),
+            self.rank,
+            self.progress,
+            interval=0.25 + self.world_size / 500,
+            give_up=lambda: end_process(trainer),
+        )
+        self.pulse.start()
+        patches.callback(self.pulse.stop)
+        own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), data_shard(trainer))
+        self.members = self.channel.agree("members", own, list)
+        # Containers can share a host name and not their process ids, so only those seen alive now are checked later.
+        self._neighbours = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
+
+    def agree(self, label: str, look: Callable[[], T], decide: Callable[[dict[int, T]], R]) -> R | None:
+        """All ranks call this. Each looks at its own state, rank 0 decides from what they saw, all get the decision.
+
+        A rank whose look fails is left out, and a decision that fails is None, so no rank is left waiting.
+        """
+        seen = []
+        with self.failures.tolerated(f"examine {label}"):
+            seen.append(look())
+
+        def decide_safely(everyone: list[list[T]]) -> R | None:
+            with self.failures.tolerated(f"judge {label}"):
+                return decide({rank: each[0] for rank, each in enumerate(everyone) if each})
+            return None
+
+        self.check()
+        if self.world_size == 1:
+            return decide_safely([seen])
+        try:
+            return self.channel.agree(label, seen, decide_safely)
+        except dist.DistError as error:
+            raise RankLostError(f"Rank {self.rank} lost contact with rank 0: {error}") from error
+
+    def gather(self, label: str, look: Callable[[], T]) -> dict[int, T]:
+        return self.agree(label, look, dict) or {}
+
+    def check(self) -> None:
+        """Raise if another rank has stopped the run."""
+        if self.pulse.verdict is not None:
+            raise NanWatchError(self.pulse.verdict)
+
+    def compare_notes(self, label: str, note: T) -> dict[int, T]:
+        """The notes of the ranks that have come here, when this one cannot know whether the others will."""
+        self.channel.put(f"{label}/{self.rank}", note)
+        self.channel.wait(lambda: None not in self.channel.peek_ranks(label), 2.0)
+        return {rank: each for rank, each in enumerate(self.channel.peek_ranks(label)) if each is not None}
+
+    def begin_evaluation_batch(self, batch_idx: int) -> None:
+        self.check()
+        self.progress.batch_idx = batch_idx
+        self.progress.enter("evaluation")
+
+    @staticmethod
+    def is_communication_error(error: BaseException) -> bool:
+        """Whether this is what a rank sees when another has gone. gloo raises a plain ``RuntimeError``."""
+        signs = ("gloo", "nccl", "connection", "process group", "aborted")
+        plain = isinstance(error, (RuntimeError, ValueError)) and any(sign in str(error).lower() for sign in signs)
+        return plain or isinstance(error, (dist.DistError, RankLostError))
+
+    def dead_neighbours(self) -> list[int]:
+        return [member.rank for member in self._neighbours if not is_running(member.pid)]
+
+    def _keep_waiting(self) -> None:
+        self.check()
+        if self.pulse.lost:
+            raise RankLostError(f"Rank {self.rank} cannot go on: {self.pulse.lost}.")
+        now = time.monotonic()
+        if not self.members or now < self._next_roll_call:
+            return
+        self._next_roll_call = now + 2
+        silent = self.dead_neighbours()
+        for rank, progress in enumerate(self.channel.peek_ranks("progress") if self.rank == 0 else []):
+            beat = progress.beat if progress else 0
+            if self._last_beats.get(rank, (None,))[0] != beat:
+                self._last_beats[rank] = beat, now
+            elif now - self._last_beats[rank][1] > _SILENCE:
+                silent.append(rank)
+        if silent:
+            raise RankLostError(f"Rank {self.rank} cannot go on: rank {silent[0]} has died.")
+
+    def tell(self, news: Incident | str) -> None:
+        """From this rank alone, have rank 0 write an incident, or tell every rank why this one is leaving."""
+        pulse = self.pulse
+        with suppress(RuntimeError):  # the store may have gone with rank 0
+            if not pulse.over:
+                number = pulse.post(news)
+                pulse.listen()
+                self.channel.wait(lambda: pulse.over or pulse.written(number), BRIEF_WAIT, interruptible=False)
+
+    def abort(self, incident: Incident) -> NoReturn:
+        """Stop every rank from this one alone, even those that are waiting in a collective."""
+        self.tell(incident)
+        self._await_sign_offs()
+        self.break_collectives()
+        raise NanWatchError(self.pulse.verdict or incident)
+
+    def break_collectives(self) -> None:
+        """Make the collectives that other ranks wait in fail, which they then report as the posted verdict."""
+        if self.world_size > 1 and dist.is_initialized():
+            group: Any = dist.group.WORLD
+            with suppress(RuntimeError, AttributeError):
+                group.abort()
+            with suppress(RuntimeError):
+                dist.destroy_process_group()
+
+    def _await_sign_offs(self) -> None:
+        def all_gone() -> bool:
+            return self.pulse.signed_off() >= self.world_size - len(self.dead_neighbours())
+
+        with suppress(RuntimeError):
+            self.channel.wait(all_gone, BRIEF_WAIT, interruptible=False)
+
+    def leave(self, after_report: bool) -> None:
+        """Every rank's last call. Rank 0 hosts the store, so it leaves last.
+
+        With ``after_report`` the others first wait for it to finish writing, since a launcher kills every rank soon
+        after one has failed.
+        """
+        store, pulse = self.channel.store, self.pulse
+        with suppress(RuntimeError):
+            if after_report and not pulse.over:
+                if self.rank == 0:
+                    store.set("reported", "")
+                self.channel.wait(lambda: pulse.over or store.check(["reported"]), 6 * BRIEF_WAIT, interruptible=False)
+        pulse.stop()
+        if self.rank == 0:
+            self._await_sign_offs()

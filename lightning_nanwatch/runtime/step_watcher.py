@@ -1,0 +1,268 @@
+"""Follows each training step on this rank, and holds the optimizer until the ranks have decided.
+
+The strategy's methods are wrapped because no callback hook gives the unscaled loss, the moment before the gradients
+are averaged, or a way to call off an update. The decision comes after every ``on_before_optimizer_step`` hook, so it
+sees the gradients that the optimizer would get, and before clipping smears a NaN over all of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.runtime import collective_tap
+from lightning_nanwatch.runtime.buffers import Buffers
+from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.gradient_tap import GradientTap
+from lightning_nanwatch.runtime.loaders import Loaders
+from lightning_nanwatch.runtime.random_state import RandomState
+from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.step import BatchKeeper, Micro, Step
+from lightning_nanwatch.runtime.stopwatch import Stopwatch
+from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
+from lightning_nanwatch.runtime.weights import Weights, gradients_of, parameters_of
+
+COLUMNS = ("loss", "grad_norm", "reduced_norm", "buffers", "weights", "scale", "batch_size", "last", "step_time")
+_LONGEST_MANUAL_STEP = 256  # micro-batches kept when manual optimization never steps an optimizer
+
+
+class _Dropped(BaseException):
+    """Unwinds from the decision to just outside ``optimizer.step``, past any ``except Exception``."""
+
+
+class Listener(Protocol):
+    def is_watching(self) -> bool: ...
+    def on_batch_start(self, step: Step) -> None: ...
+    def on_batch_end(self, step: Step, loss: Tensor | None) -> None: ...
+    def on_update(self, step: Step, row: Row) -> None: ...
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what a step returned, as a detached scalar of its own."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        return None
+    return dense(loss).mean(dtype=torch.float32)
+
+
+class StepWatcher:
+    def __init__(self, run: Run, loaders: Loaders, listener: Listener) -> None:
+        self._run, self._loaders, self._listener = run, loaders, listener
+        trainer, patches = run.trainer, run.patches
+        self.buffers = Buffers(run.module, run.device)
+        self.weights = Weights(run.module, run.device)
+        self.tap = GradientTap(trainer.strategy.model, run.device, run.sharded)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.step: Step | None = None
+        self.paused = False  # during a replay
+        self._stopwatch = Stopwatch(run.device)
+        self._automatic = run.module.automatic_optimization
+        self._in_forward = self._in_backward = self._in_optimizer = False
+        self._keeper = BatchKeeper()
+        self._unreported = 0  # index of the first loss that no decision has covered
+        self._decisions = 0  # within one call of the optimizer
+
+        patches.callback(self.tap.close)
+        patches.wrap(trainer.strategy, "training_step", self._training_step)
+        patches.wrap(trainer.strategy, "backward", self._backward)
+        patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
+        patches.wrap(trainer.precision_plugin, "_clip_gradients", self._before_clipping)
+        if not self._automatic:
+            for optimizer in filter(lambda each: hasattr(each, "register_step_pre_hook"), trainer.optimizers):
+                patches.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
+                patches.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
+        if run.world_size > 1:
+            patches.enter_context(collective_tap.listening(self._on_collective))
+
+    def _live_step(self) -> Step | None:
+        return self.step if not self.paused and self._listener.is_watching() else None
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._listener.is_watching():
+            return original(*args, **kwargs)
+        run = self._run
+        run.check()
+        step = self.step if self._in_optimizer and self._decisions else None  # LBFGS evaluates one batch many times
+        if step is None:
+            step = self._begin_batch(args)
+            self._listener.on_batch_start(step)
+        run.progress.enter("forward")
+        self._stopwatch.start()
+        self._in_forward = True
+        try:
+            output = original(*args, **kwargs)
+        finally:
+            self._in_forward = False
+        loss = loss_of(output)
+        if self._automatic and loss is not None:
+            self._note_loss(step, loss)
+        if step.dropped:
+            self.buffers.restore()  # manual optimization went on after the decision
+        self._listener.on_batch_end(step, loss)
+        return output
+
+    def _begin_batch(self, args: tuple[Any, ...]) -> Step:
+        run, step = self._run, self.step
+        trainer, epoch_loop = run.trainer, run.trainer.fit_loop.epoch_loop
+        if step is None or step.decided or (not self._automatic and len(step.micros) >= _LONGEST_MANUAL_STEP):
+            if run.progress.batches < 2:
+                self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
+            ddp = self.tap.ddp
+            self.step = step = Step(
+                trainer.global_step, trainer.current_epoch, bool(ddp and ddp.will_sync_module_buffers())
+            )
+            self._unreported = 0
+            with torch.no_grad():
+                self.buffers.save()
+                if (norm := self.buffers.measure()) is not None:
+                    step.buffer_norms.append(norm)
+        last = epoch_loop._num_ready_batches_reached()
+        micro = Micro(
+            None, epoch_loop.batch_idx, args[1:], 0, last, RandomState.take(run.device), self._loaders.drawn()
+        )
+        step.micros.append(micro)
+        if not isinstance(args[0], Iterator):
+            self._keep_batch(micro, args[0])
+        progress = run.progress
+        progress.step, progress.epoch, progress.batch_idx = trainer.global_step, step.epoch, micro.batch_idx
+        progress.stage, progress.ending = "train", last
+        progress.batches += 1
+        return step
+
+    def _keep_batch(self, micro: Micro, batch: Any) -> None:
+        try:
+            self._keeper.keep(micro, batch)
+        except Exception as error:
+            micro.batch = None
+            if self._run.rank == 0:
+                text = f"the batch cannot be read ({error}). Checks that need it are off; the rest go on."
+                self._run.failures.warn_once("batch", text)
+
+    def _note_loss(self, step: Step, loss: Tensor) -> None:
+        step.losses.append(loss.to(self._run.device, non_blocking=True))
+        step.mark("loss", step.losses[-1])
+
+    def _note_buffers(self, step: Step) -> None:
+        if (norm := self.buffers.measure()) is not None:
+            step.buffer_norms.append(norm)
+            step.mark("buffer", norm)
+
+    def _on_collective(self, tensors: list[Tensor]) -> None:
+        step = self.step
+        if step is None or self.paused or not (self._in_forward or self._in_backward):
+            return
+        if floats := [tensor for tensor in tensors if is_float(tensor)]:
+            with torch.no_grad():
+                norm = total_norm(floats, self._run.device)
+            step.mark("backward" if self._in_backward else "forward", norm, spreads=True, in_collective=True)
+            step.era += 1
+
+    def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        step = self._live_step()
+        if step is None:
+            return original(loss, *args, **kwargs)
+        if not self._automatic and (scalar := loss_of(loss)) is not None:
+            self._note_loss(step, scalar)
+        self._run.progress.enter("backward")
+        groups = [parameters_of(optimizer) for optimizer in self._run.trainer.optimizers]
+        spreads = self.tap.synchronises
+        self._in_backward = True
+        try:
+            result, step.local_norms = self.tap.backward(
+                lambda: original(loss, *args, **kwargs), loss, groups, self._stopwatch.stop
+            )
+        finally:
+            self._in_backward = False
+        for index, norm in enumerate(step.local_norms):
+            step.mark("backward", norm, index, spreads=spreads)
+        with torch.no_grad():
+            self._note_buffers(step)
+        step.era += spreads
+        if not self._automatic:
+            self._stopwatch.start()
+        return result
+
+    def _optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.paused or not self._listener.is_watching():
+            return original(optimizer, *args, **kwargs)
+        self._in_optimizer, self._decisions = True, 0
+        try:
+            result = original(optimizer, *args, **kwargs)
+        except _Dropped:
+            optimizer._opt_called = True  # or the scheduler warns that it was stepped before the optimizer
+            if self.scaler is not None:
+                self.scaler._per_optimizer_states.pop(id(optimizer), None)
+            return None
+        finally:
+            self._in_optimizer = False
+        self._note_update(optimizer)
+        return result
+
+    def _note_update(self, optimizer: Any) -> None:
+        if (step := self.step) is not None and not step.dropped:
+            step.updates += 1
+            when = (step.number, step.epoch, step.micros[-1].batch_idx)
+            with torch.no_grad():
+                self.weights.updated(optimizer, when if step.sound else None)
+        self._run.progress.enter("between steps")
+
+    def _before_clipping(self, original: Callable[..., Any], model: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
+        if (step := self._live_step()) is not None and self._in_optimizer:
+            step.moved_midway = self._decisions > 0
+            self._decisions += 1
+            self._decide(step, optimizer)
+            if step.dropped:
+                raise _Dropped
+        return original(model, optimizer, *a, **k)
+
+    def _before_bare_step(self, optimizer: Any, *_: Any) -> None:
+        """For ``optimizers(use_pl_optimizer=False)``: the step runs, on no gradients if it is dropped."""
+        if (step := self._live_step()) is not None and not self._in_optimizer:
+            self._decide(step, optimizer)
+
+    def _after_bare_step(self, optimizer: Any, *_: Any) -> None:
+        if self._live_step() is not None and not self._in_optimizer:
+            self._note_update(optimizer)
+
+    def _decide(self, step: Step, optimizer: Any) -> None:
+        run = self._run
+        in_forward, self._in_forward = self._in_forward, False  # our own collective is not the model's
+        try:
+            if not step.dropped:
+                run.progress.enter("optimizer")
+                optimizers = run.trainer.optimizers
+                step.number, step.optimizer, step.decided, step.sound = run.trainer.global_step, optimizer, True, True
+                step.optimizer_index = next((i for i, each in enumerate(optimizers) if each is optimizer), 0)
+                run.progress.step = step.number
+                with torch.no_grad():
+                    self._listener.on_update(step, self._measure(step))
+        finally:
+            self._in_forward = in_forward
+            if step.dropped:
+                for parameter in run.module.parameters():
+                    parameter.grad = None
+
+    def _measure(self, step: Step) -> Row:
+        self._stopwatch.stop()
+        if not (self._automatic and step.local_norms):
+            self._note_buffers(step)
+        row: Row = {
+            "reduced_norm": total_norm(gradients_of(parameters_of(step.optimizer)), self._run.device),
+            "weights": self.weights.measure(),
+            "batch_size": sum(micro.size for micro in step.micros) / len(step.micros),
+            "last": step.micros[-1].last,
+            "step_time": self._stopwatch.read(),
+        }
+        if losses := step.losses[self._unreported :] or step.losses[-1:]:
+            row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+            self._unreported = len(step.losses)
+        if step.buffer_norms:
+            row["buffers"] = torch.stack(step.buffer_norms).sum()
+        if step.local_norms:
+            row["grad_norm"] = step.local_norms[step.optimizer_index]
+            if self.scaler is not None and (scale := self.scaler._get_scale_async()) is not None:
+                row["scale"] = scale = scale.reshape(()).to(self._run.device, non_blocking=True)
+                row["grad_norm"] = row["grad_norm"] / scale
+        return row

@@ -1,0 +1,78 @@
+"""Measuring tensors. ``total_norm`` is for every step and never waits for the device; the rest is for failures."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) not in _PLAIN and hasattr(tensor, "to_local")
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """This rank's own values as an ordinary tensor: a shard's local part, a sparse tensor's stored entries."""
+    tensor = tensor.detach()
+    if is_sharded(tensor):
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    elif tensor.is_nested or tensor.layout != torch.strided:
+        tensor = tensor.values()
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()  # float8 has next to no kernels
+    return tensor
+
+
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The L2 norm of all the tensors together, in a number of ops that does not depend on how many there are.
+
+    It is NaN or Inf if any element is. It also overflows for elements above 1e19, so it raises a suspicion
+    and proves nothing. Call it with gradients off.
+    """
+    if not tensors:
+        return torch.zeros((), device=device)
+    plain: Any = [t if type(t) in _PLAIN and not t.is_sparse and t.element_size() > 1 else dense(t) for t in tensors]
+    norms = []
+    for (_, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([plain], False).items():
+        each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
+        norms.append(torch.linalg.vector_norm(torch.stack(each)).to(device, non_blocking=True))
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def suspicion(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Not finite if a ``strict`` tensor holds a NaN or an Inf, or a ``lenient`` one a NaN."""
+    norm = total_norm(strict, device)
+    return norm + total_norm(lenient, device).nan_to_num(math.nan, 0.0) if lenient else norm
+
+
+def flaw(tensor: Tensor) -> str | None:
+    """``"NaN"``, ``"Inf"``, ``"-Inf"`` (when there is no other kind) or None. Waits for the device."""
+    if not (is_float(tensor) and has_values(tensor)):
+        return None
+    values = dense(tensor)
+    if values.sum().isfinite() or values.isfinite().all():
+        return None
+    if values.isnan().any():
+        return "NaN"
+    return "Inf" if values.is_complex() or values.isposinf().any() else "-Inf"
+
+
+def flaws(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = ()) -> dict[str, str]:
+    """The flaw of each tensor that has one. Those named in ``lenient`` may hold infinities."""
+    found = {name: flaw(tensor) for name, tensor in named if tensor is not None}
+    allowed = set(lenient)
+    return {name: kind for name, kind in found.items() if kind and (kind == "NaN" or name not in allowed)}

@@ -1,0 +1,58 @@
+"""The parameters that each optimizer updates, and whether its last update left them finite."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.runtime.tensors import flaws, has_values, is_float, suspicion
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+
+
+class Weights:
+    """Parameters that start with -Inf, like forbidden transitions, or frozen with any Inf, may keep infinities."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        named = dict(module.named_parameters())
+        found = flaws(named.items())
+        self._lenient = {
+            name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
+        }
+        self._lenient_ids = {id(named[name]) for name in self._lenient}
+        self._broken_at_start = bool(found.keys() - self._lenient)
+        self._after_update: Tensor | None = None
+        self._last_update: tuple[int, int, int] | None = None
+
+    def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
+        """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
+        strict = [p for p in parameters_of(optimizer) if is_float(p) and has_values(p)]
+        lenient = []
+        if self._lenient_ids:
+            lenient = [p for p in strict if id(p) in self._lenient_ids]
+            strict = [p for p in strict if id(p) not in self._lenient_ids]
+        self._after_update, self._last_update = suspicion(strict, lenient, self._device), when
+
+    def forget_update(self) -> None:
+        self._after_update = self._last_update = None
+
+    def measure(self) -> Tensor | float:
+        """Not finite if the weights may be damaged."""
+        if self._after_update is None:
+            return float("nan") if self._broken_at_start else 0.0
+        return self._after_update
+
+    def damage(self) -> dict[str, str]:
+        return flaws(self._module.named_parameters(), self._lenient)
+
+    def broken_by_update(self) -> tuple[int, int, int] | None:
+        """The step, epoch and batch of the last update, if it is what broke the weights."""
+        if self._after_update is None or self._broken_at_start or self._after_update.isfinite():
+            return None
+        return self._last_update
