@@ -49,6 +49,7 @@ class Incident:
     source: str | None = None
     action: str = "warn"
     count: int = 1
+    bundle: str | None = None
     details: dict[str, str] = field(default_factory=dict)
     message: str = ""
 

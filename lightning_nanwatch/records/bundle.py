@@ -1,0 +1,54 @@
+"""The replay bundle: a folder with one ``bundle.pt`` that holds only tensors and plain containers."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FORMAT = 1
+FILE_NAME = "bundle.pt"
+
+
+class BundleError(ValueError):
+    """The bundle is missing, damaged, or does not fit the model."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    incident: dict[str, Any]
+    rank: int
+    batch: dict[str, Tensor]  # by path, such as "[1]['boxes']"
+    layout: Any  # the containers around those tensors
+    batch_size: int
+    arguments: list[Any]  # of training_step, after the batch
+    parameters: dict[str, Tensor]  # empty if they would have made the bundle too large
+    buffers: dict[str, Tensor]
+    frozen: list[str]  # parameters that took no gradient
+    in_eval_mode: list[str]  # modules
+    random: dict[str, Any]
+    model_class: str
+    hyperparameters: dict[str, Any]
+    device_type: str
+    precision: str
+    versions: dict[str, str]
+
+    def write(self, file: Path) -> None:
+        torch.save({"format": FORMAT, **vars(self)}, file)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Bundle":
+        """Read a bundle's folder or file. No code in it is run."""
+        file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+        if not file.is_file():
+            raise BundleError(f"There is no replay bundle at {path}.")
+        try:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+            version = int(stored["format"])
+            if version <= FORMAT:
+                return cls(**{each.name: stored[each.name] for each in fields(cls)})
+        except Exception as error:
+            raise BundleError(f"{file} is truncated, or is not a replay bundle ({type(error).__name__}).") from error
+        raise BundleError(f"{file} has format {version}, and this release reads up to {FORMAT}. Upgrade to open it.")
