@@ -25,6 +25,7 @@ def test_demo_names_the_rank_skips_and_learns(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert "Warning:" not in result.stderr
+    assert "GPU available" not in result.stderr
     (accuracy,) = re.findall(r"Final validation accuracy: ([\d.]+)%", result.stdout)
     assert float(accuracy) > 95
     folder = tmp_path / shlex.split(re.search(r"tensorboard --logdir .*", result.stdout)[0])[-1]
