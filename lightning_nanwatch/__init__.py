@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.nan_watch import NanWatch
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+    from lightning_nanwatch.diagnosis.offline import replay_bundle
     from lightning_nanwatch.records.incident import Incident, NanWatchError
     from lightning_nanwatch.records.incident_log import read_incidents
 
@@ -26,6 +27,7 @@ __all__ = [
     "RankCurves",
     "SyncBatchNorm",
     "read_incidents",
+    "replay_bundle",
 ]
 
 _HOMES = {
@@ -37,6 +39,7 @@ _HOMES = {
     "RankCurves": "callbacks.rank_curves",
     "SyncBatchNorm": "callbacks.sync_batchnorm",
     "read_incidents": "records.incident_log",
+    "replay_bundle": "diagnosis.offline",
 }
 
 

@@ -33,6 +33,7 @@ def test_demo_names_the_rank_skips_and_learns(tmp_path):
     incidents = read_incidents(folder / "nanwatch/incidents.jsonl")
     found = [(each.kind, each.origin, each.action, list(each.ranks)) for each in incidents]
     assert found == [("nonfinite", "input", "skip", [holder(1000, epoch)]) for epoch in range(3)]
+    assert "dataset index 1000" in result.stderr
 
 
 def test_demo_names_the_missing_extra(monkeypatch, capsys):

@@ -2,24 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning.pytorch import Callback
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.policy.responder import Rules
+from lightning_nanwatch.runtime.both_lightnings import EitherCallback
 from lightning_nanwatch.runtime.patches import Patches
-
-if TYPE_CHECKING:
-    _EitherCallback = Callback
-else:
-    import pytorch_lightning
-
-    class _EitherCallback(Callback, pytorch_lightning.Callback):
-        """Lightning ships under two names, and each trainer knows only its own base class."""
-
 
 PathLike = str | os.PathLike
 
@@ -40,7 +31,7 @@ def is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
-class PackCallback(_EitherCallback):
+class PackCallback(EitherCallback):
     """Of the pack's callbacks in a trainer, the first holds the session and the others only give it settings."""
 
     def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:

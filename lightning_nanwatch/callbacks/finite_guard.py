@@ -9,6 +9,7 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_numbe
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.nonfinite import judge_evaluation
+from lightning_nanwatch.policy.inquest import DiagnosisSettings
 from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, NonfinitePolicy
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.table import Table
@@ -26,6 +27,12 @@ class FiniteGuard(Part):
             every rank and goes on. ``"warn"`` only reports.
         max_consecutive_skips: One more failing step in a row than this stops the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
+            the step has side effects outside the module.
+        diagnosis_timeout: Seconds that the reruns for one incident may take.
+        max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
+        watch_layers: Also flag every module's output, to name the layer of a NaN that does not come again. This
+            costs an op for each module at every step.
         dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
@@ -44,6 +51,10 @@ class FiniteGuard(Part):
         *,
         max_consecutive_skips: int = 10,
         max_skip_share: float = 0.25,
+        diagnose: bool = True,
+        diagnosis_timeout: float = 120.0,
+        max_bundles: int = 3,
+        watch_layers: bool = False,
         dirpath: PathLike | None = None,
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
@@ -53,11 +64,20 @@ class FiniteGuard(Part):
         require(is_count(max_consecutive_skips, 1), "max_consecutive_skips", max_consecutive_skips, "1 or more")
         share = max_skip_share
         require(is_number(share) and 0.01 <= share <= 1, "max_skip_share", share, "between 0.01 and 1")
-        self.settings = GuardSettings(on_nonfinite, max_consecutive_skips, max_skip_share)
+        seconds = diagnosis_timeout
+        require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a number of seconds above 0")
+        require(is_count(max_bundles, 0), "max_bundles", max_bundles, "0 or more")
+        diagnosis = DiagnosisSettings(bool(diagnose), seconds, max_bundles)
+        self.settings = GuardSettings(on_nonfinite, max_consecutive_skips, max_skip_share, diagnosis)
+        self.watch_layers = watch_layers
 
     @override
     def _monitor(self, session: Session) -> Monitor | None:
-        return _TrainingGuard(session, self.settings) if session.fitting else _EvaluationGuard(session)
+        if not session.fitting:
+            return _EvaluationGuard(session)
+        if self.watch_layers:
+            session.watcher.watch_layers()
+        return _TrainingGuard(session, self.settings)
 
 
 class _EvaluationGuard(Monitor):

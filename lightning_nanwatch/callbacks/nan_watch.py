@@ -26,6 +26,12 @@ class NanWatch(PackCallback):
         fatal: Kinds of incident that stop the run, even as warnings.
         max_consecutive_skips: One more failing step in a row than this stops the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
+            the step has side effects outside the module.
+        diagnosis_timeout: Seconds that the reruns for one incident may take.
+        max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
+        watch_layers: Also flag every module's output, to name the layer of a NaN that does not come again. This
+            costs an op for each module at every step.
 
     Raises:
         ValueError: If an option has a value that it cannot take.
@@ -47,11 +53,23 @@ class NanWatch(PackCallback):
         fatal: Sequence[str] = (),
         max_consecutive_skips: int = 10,
         max_skip_share: float = 0.25,
+        diagnose: bool = True,
+        diagnosis_timeout: float = 120.0,
+        max_bundles: int = 3,
+        watch_layers: bool = False,
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
         self._own_parts: list[Part] = [
-            FiniteGuard(on_nonfinite, max_consecutive_skips=max_consecutive_skips, max_skip_share=max_skip_share),
+            FiniteGuard(
+                on_nonfinite,
+                max_consecutive_skips=max_consecutive_skips,
+                max_skip_share=max_skip_share,
+                diagnose=diagnose,
+                diagnosis_timeout=diagnosis_timeout,
+                max_bundles=max_bundles,
+                watch_layers=watch_layers,
+            ),
             RankCurves(track),
             BatchSplitCheck(),
             *([SyncBatchNorm()] if sync_batchnorm else []),

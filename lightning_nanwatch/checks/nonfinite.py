@@ -127,7 +127,7 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
         details["Origin"] += f", in micro-batch {flag.micro + 1} of {len(own_evidence.batch_indices)}"
     if damaged := next((each.buffers for each in [own_evidence, *evidence.values()] if each.buffers), None):
         details["Reached"] = f"buffer {_some(damaged)}"
-    elif bad_gradients and origin != "backward":
+    elif bad_gradients:
         details["Reached"] = f"the gradient of {_some(bad_gradients)}"
     harmless = not (bad_gradients or bad_buffers)
     if harmless:
@@ -160,7 +160,7 @@ def _origin(
     if flag.place == "loss":
         return ("forward", buffer, "the forward pass") if buffer else ("loss", None, "the loss, or the forward pass")
     if flag.place == "backward" and gradients:
-        return "backward", next(iter(gradients)), f"the backward pass, reaching the gradient of {_some(gradients)}"
+        return "backward", next(iter(gradients)), "the backward pass, with the loss finite"
     return "buffer", buffer, f"buffer {_some(evidence.buffers)}, with loss and gradients finite"
 
 

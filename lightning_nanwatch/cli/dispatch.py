@@ -16,6 +16,7 @@ COMMANDS = {
     "fit": "train a model from config files, with NanWatch on",
     "validate": "run a model's validation loop, with NanWatch on",
     "test": "run a model's test loop, with NanWatch on",
+    "replay": "run a failed step again, from its replay bundle",
     "demo": "train a small CNN on 2 ranks, with one corrupt sample to catch",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }

@@ -6,6 +6,7 @@ from functools import partial
 from lightning_nanwatch.checks import scaler
 from lightning_nanwatch.checks.nonfinite import Finding, judge_state, judge_step
 from lightning_nanwatch.policy.checkpoints import CheckpointGuard
+from lightning_nanwatch.policy.inquest import DiagnosisSettings, Inquest
 from lightning_nanwatch.policy.responder import Responder
 from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.incident import Incident
@@ -25,6 +26,7 @@ class GuardSettings:
     on_nonfinite: str
     max_consecutive_skips: int
     max_skip_share: float
+    diagnosis: DiagnosisSettings
 
 
 def _with(incident: Incident, action: str, **details: str) -> Incident:
@@ -39,6 +41,7 @@ class NonfinitePolicy:
         self._action = "raise" if "nonfinite" in responder.rules.fatal else settings.on_nonfinite
         self.skips = SkipBudget(settings.max_consecutive_skips, settings.max_skip_share)
         self.checkpoints = CheckpointGuard(run, lasting, self.check_state)
+        self._inquest = Inquest(run, watcher, responder, settings.diagnosis)
         self.overflows = 0
         self._ongoing: tuple[str, int] | None = None  # under "warn", the incident whose damage is still there
 
@@ -48,63 +51,72 @@ class NonfinitePolicy:
             self._ongoing = None
         else:
             step.sound = table.finite("reduced_norm")
-            if scaler.is_ordinary_overflow(table, self._watcher.tap.has_comm_hook):
-                self._overflow(step, float(table["scale"][0]))
+            if scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook)):
+                self._overflow(step, table)
             elif not (self._ongoing and self._responder.has_seen(self._ongoing)):
-                self._failure(step, self._examine(step, bool(table["scale"].any())))
+                self._failure(step, table, self._examine(step, bool(table["scale"].any())))
         self.skips.note(step.dropped)
 
     def _examine(self, step: Step, scaled: bool) -> Finding | None:
         look = partial(examine_step, self._run, self._watcher, step)
         return self._run.agree("the failed step", look, partial(judge_step, scaled=scaled))
 
-    def _overflow(self, step: Step, scale: float) -> None:
+    def _diagnose(self, step: Step, table: Table, finding: Finding, action: str) -> Incident:
+        """The first finding goes to disk first, so that it survives whatever the reruns do."""
+        if not self._responder.wants("nonfinite"):
+            return finding.incident
+        self._responder.first_finding(replace(finding.incident, action=action))
+        with self._run.failures.tolerated("diagnose a failure"):
+            return self._inquest.hold(step, table, finding, final=action == "raise")
+        return finding.incident
+
+    def _overflow(self, step: Step, table: Table) -> None:
         self.overflows += 1
+        scale = float(table["scale"][0])
         if scale >= scaler.SUSPECT_SCALE:
             return
         stop = scale < scaler.HOPELESS_SCALE and self._action != "warn"
         if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, scaled=True)):
             return
+        action = "raise" if stop else "warn"
         found = f"gradients overflow even at a loss scale of {scale:g}, after {self.overflows} overflows in all"
-        incident = replace(finding.incident, summary="Collapsing loss scale", severity="error" if stop else "warning")
-        incident = _with(incident, "raise" if stop else "warn", Scale=found)
-        self._responder.report(incident, key=None if stop else "scale")
+        incident = _with(replace(finding.incident, summary="Collapsing loss scale"), action, Scale=found)
+        incident = self._diagnose(step, table, replace(finding, incident=incident), action)
+        self._responder.report(replace(incident, severity="error" if stop else "warning"), None if stop else "scale")
 
-    def _failure(self, step: Step, finding: Finding | None) -> None:
+    def _failure(self, step: Step, table: Table, finding: Finding | None) -> None:
         if finding is None:
             step.sound = True
-            return
-        incident = finding.incident
-        if incident.severity == "warning":
-            self._responder.report(incident, key=(incident.summary, *incident.ranks[:8]))
+        elif finding.incident.severity == "warning":
+            key = (finding.incident.summary, *finding.incident.ranks[:8])
+            if not self._responder.has_seen(key):
+                self._responder.report(self._diagnose(step, table, finding, "warn"), key)
         elif self._action == "warn":
-            self._let_through(incident, step.number)
+            self._let_through(self._diagnose(step, table, finding, "warn"), step.number)
         else:
-            self._drop(step, finding)
+            self._drop(step, table, finding)
 
     def _let_through(self, incident: Incident, number: int) -> None:
         self._ongoing = ("damage", number)
         self._responder.report(_with(incident, "warn", State='not protected, as on_nonfinite="warn"'), self._ongoing)
 
-    def _drop(self, step: Step, finding: Finding) -> None:
-        incident = finding.incident
-        if incident.cause != "state" or not finding.skippable:
-            self._watcher.buffers.restore()
+    def _drop(self, step: Step, table: Table, finding: Finding) -> None:
+        refusal = self.skips.refusal() or (step.moved_midway and "this optimizer moves weights between evaluations")
+        skip = self._action != "raise" and finding.skippable and not refusal
         step.dropped = True
+        try:
+            incident = self._diagnose(step, table, finding, "skip" if skip else "raise")
+        finally:
+            if finding.incident.cause != "state" or not finding.skippable:
+                self._watcher.buffers.restore()
         if not finding.skippable:
             return self._stop_damaged(incident)
-        state = self._state_before(step)
-        refusal = self.skips.refusal() or (step.moved_midway and "this optimizer moves weights between evaluations")
+        details = {"State": self._state_before(step)}
         if self._action == "raise":
-            remedy = incident.details.get("Next")
-            remedy = (
-                f'{remedy}, or pass on_nonfinite="skip"' if remedy else 'fix the cause, or pass on_nonfinite="skip"'
-            )
-            self._responder.report(_with(incident, "raise", State=state, Next=remedy))
+            details["Next"] = f'{incident.details.get("Next", "fix the cause")}, or pass on_nonfinite="skip"'
         elif refusal:
-            self._responder.report(_with(incident, "raise", State=state, Limit=f"not skipped: {refusal}"))
-        else:
-            self._responder.report(_with(incident, "skip", State=state))
+            details["Limit"] = f"not skipped: {refusal}"
+        self._responder.report(_with(incident, "skip" if skip else "raise", **details))
 
     def _state_before(self, step: Step) -> str:
         if step.moved_midway:

@@ -10,7 +10,7 @@ _OUTCOMES = {"skip": "Step skipped.", "rollback": "Rolled back."}
 _LAST = ["Cause", "Tested", "Reached", "State", "Next", "Replay", "Resume"]
 _UNWRAPPED = {"Replay", "Resume"}  # to be copied
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_WIDTH = 104
+_WIDTH = 96
 
 
 def plain(text: str) -> str:
@@ -42,6 +42,11 @@ def where(incident: Incident) -> str:
     return f"{name_ranks(incident.ranks)} of {incident.world_size} ({places})"
 
 
+def _wrapped(line: str) -> list[str]:
+    """An indented line is the user's code, and stays whole."""
+    return [line] if line[:1] == " " else textwrap.wrap(line, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
 def render(incident: Incident) -> str:
     rows = {"Where": where(incident)} if incident.ranks else {}
     rows |= {label: text for label, text in incident.details.items() if label not in _LAST}
@@ -50,8 +55,7 @@ def render(incident: Incident) -> str:
     for label, text in rows.items():
         body = plain(text).split("\n")
         if label not in _UNWRAPPED:
-            options = {"break_long_words": False, "break_on_hyphens": False}
-            body = [part for line in body for part in textwrap.wrap(line, _WIDTH - 11, **options)]  # type: ignore[arg-type]
+            body = [part for line in body for part in _wrapped(line)]
         lines += [f"  {label if index == 0 else '':<8} {line}" for index, line in enumerate(body)]
     return "\n".join(lines).rstrip()
 

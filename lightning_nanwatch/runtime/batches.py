@@ -8,6 +8,7 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 MAX_DEPTH = 32
@@ -36,7 +37,7 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _label(node: Any, key: Any) -> str:
+def label(node: Any, key: Any) -> str:
     return f"[{key!r}]" if isinstance(node, (list, tuple, Mapping)) else f".{key}"
 
 
@@ -71,7 +72,7 @@ def leaves(batch: Any, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
         return [(path, batch)]
     if depth >= MAX_DEPTH:
         raise UnreadableBatchError
-    return [leaf for key, child in parts for leaf in leaves(child, path + _label(batch, key), depth + 1)]
+    return [leaf for key, child in parts for leaf in leaves(child, path + label(batch, key), depth + 1)]
 
 
 def tensors_of(batch: Any) -> list[tuple[str, Tensor]]:
@@ -85,7 +86,7 @@ def map_tensors(batch: Any, change: Callable[[str, Tensor], Any], path: str = ""
         return change(path, batch) if isinstance(batch, Tensor) else batch
     if depth >= MAX_DEPTH:
         raise UnreadableBatchError
-    return rebuild(batch, [(k, map_tensors(v, change, path + _label(batch, k), depth + 1)) for k, v in parts])
+    return rebuild(batch, [(k, map_tensors(v, change, path + label(batch, k), depth + 1)) for k, v in parts])
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
@@ -133,7 +134,6 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
 
     ``drawn`` is how many indices the loader drew. It settles layouts such as time-first sequences.
 
-    >>> import torch
     >>> images = [torch.zeros(3, 8, 8), torch.zeros(3, 9, 9)]
     >>> batch_size((images, [{"image_id": torch.tensor(7)}, {"image_id": torch.tensor(8)}]))
     2
@@ -153,13 +153,29 @@ def structure(batch: Any, size: int, path: str = "") -> set[str]:
         if not isinstance(batch, Tensor) or 0 in _shape(batch):
             return set()
         return {f"batch{path}: {str(batch.dtype).removeprefix('torch.')} with {batch.ndim} axes"}
-    repeated = _uniform(batch) if path else holds_samples(batch, size)
-    repeated |= bool(path) and isinstance(batch, list) and len(batch) == size and isinstance(batch[0], Mapping)
-    return set().union(*(structure(v, size, path + ("[*]" if repeated else _label(batch, k))) for k, v in parts))
+    repeated = holds_samples(batch, size) or (bool(path) and _uniform(batch))
+    return set().union(*(structure(v, size, path + ("[*]" if repeated else label(batch, k))) for k, v in parts))
 
 
 def holds_samples(node: Any, size: int) -> bool:
     """Whether ``node`` is a list with one entry a sample, and not, say, two views of a batch of two."""
-    if not (_uniform(node) and len(node) == size):
+    if type(node) not in (list, tuple) or len(node) != size:
+        return False
+    if not (_uniform(node) or all(isinstance(item, Mapping) for item in node)):
         return False
     return _like_images(node) or any(_shape(leaf)[:1] != (size,) for _, leaf in leaves(node))
+
+
+def select(batch: Any, positions: list[int], size: int) -> Any:
+    """The batch with only these samples. Samples lie along a tensor's first axis, or failing that its second."""
+    parts = children(batch)
+    if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):
+        return type(batch)(batch[position] for position in positions)
+    if parts is not None:
+        return rebuild(batch, [(key, select(child, positions, size)) for key, child in parts])
+    if not isinstance(batch, (Tensor, np.ndarray)) or size not in batch.shape[:2]:
+        return batch
+    axis = batch.shape.index(size)
+    if isinstance(batch, np.ndarray):
+        return batch.take(positions, axis)
+    return batch.index_select(axis, torch.tensor(positions, dtype=torch.long, device=batch.device))

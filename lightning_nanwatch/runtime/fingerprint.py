@@ -1,6 +1,7 @@
 """Hashes that tell whether two ranks hold the same thing."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lightning_nanwatch.records.table import EXACT
 from lightning_nanwatch.runtime.batches import leaves
-from lightning_nanwatch.runtime.tensors import dense
+from lightning_nanwatch.runtime.tensors import dense, has_values
 
 _CHUNK = 1 << 22  # words hashed at once, which bounds the scratch memory
 _WORDS = {1: torch.int8, 2: torch.int16}
@@ -46,3 +47,13 @@ def batch_hash(batch: Any, device: torch.device) -> Tensor:
         elif isinstance(leaf, (str, bytes, int, float, list, tuple)):
             total = total * 31 + text_hash(repr(leaf))
     return (total >> 8).float()
+
+
+def tensor_hashes(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
+    """One hash for each tensor, read from the device in one go."""
+    hashes = [tensor_hash(tensor).to(device) for tensor in tensors]
+    return torch.stack(hashes).tolist() if hashes else []
+
+
+def weights_hash(module: Any) -> int:
+    return text_hash(str(tensor_hashes(filter(has_values, module.parameters()), module.device)))

@@ -46,8 +46,9 @@ class GradientTap:
         return self._sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
 
     @property
-    def has_comm_hook(self) -> bool:
-        return self.ddp is not None and bool(self.ddp._get_ddp_logging_data().get("comm_hook"))
+    def comm_hook(self) -> str | None:
+        """The name of the user's communication hook."""
+        return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
 
     def backward(
         self, run: Callable[[], Any], loss: Tensor, groups: list[list[Tensor]], computed: Callable[[], None]

@@ -17,7 +17,7 @@ class _Wrapper:
         self._owner, self._name, self._around = owner, name, around
         self.__wrapped__ = getattr(owner, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -93,6 +93,16 @@ class Run:
     def gather(self, label: str, look: Callable[[], T]) -> dict[int, T]:
         return self.agree(label, look, dict) or {}
 
+    def share(self, label: str, source: int, make: Callable[[], T], readers: list[int]) -> T | None:
+        """All ranks call this. ``readers`` get what ``source`` makes, which may be large, or None if it could not."""
+        key = f"shared/{label}"
+        self.agree(label, lambda: self.channel.put(key, make()) if self.rank == source else None, len)
+        received: list[Any] = []
+        self.agree(label, lambda: received.append(self.channel.peek(key) if self.rank in readers else None), len)
+        if self.rank == source:
+            self.channel.delete(key)
+        return received[0] if received else None
+
     def check(self) -> None:
         """Raise if another rank has stopped the run."""
         if self.pulse.verdict is not None:

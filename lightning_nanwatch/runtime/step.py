@@ -68,6 +68,7 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     buffer_norms: list[Tensor] = field(default_factory=list)
     local_norms: list[Tensor] = field(default_factory=list)  # for each optimizer, after the last backward pass
+    layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # only under watch_layers
     repaired_buffers: dict[str, str] = field(default_factory=dict)
     optimizer: Any = None
     optimizer_index: int = 0

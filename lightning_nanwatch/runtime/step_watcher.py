@@ -6,6 +6,8 @@ sees the gradients that the optimizer would get, and before clipping smears a Na
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -48,7 +50,7 @@ def loss_of(output: Any) -> Tensor | None:
 
 class StepWatcher:
     def __init__(self, run: Run, loaders: Loaders, listener: Listener) -> None:
-        self._run, self._loaders, self._listener = run, loaders, listener
+        self._run, self.loaders, self._listener = run, loaders, listener
         trainer, patches = run.trainer, run.patches
         self.buffers = Buffers(run.module, run.device)
         self.weights = Weights(run.module, run.device)
@@ -56,7 +58,7 @@ class StepWatcher:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.step: Step | None = None
-        self.paused = False  # during a replay
+        self._paused = False  # during a replay
         self._stopwatch = Stopwatch(run.device)
         self._automatic = run.module.automatic_optimization
         self._in_forward = self._in_backward = self._in_optimizer = False
@@ -76,8 +78,33 @@ class StepWatcher:
         if run.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
 
+    @contextmanager
+    def paused_for(self, phase: str) -> Iterator[None]:
+        """Nothing that runs inside is taken for part of the step."""
+        self._paused = True
+        self._run.progress.enter(phase)
+        try:
+            yield
+        finally:
+            self._paused = False
+            self._run.progress.enter("optimizer")
+
+    def watch_layers(self) -> None:
+        """Flag the output of every module, hooks included, at the cost of an op each."""
+        for name, layer in self._run.module.named_modules():
+            if name:
+                self._run.patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
+
+    def _call_layer(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        first = output[0] if isinstance(output, tuple) and output else output
+        watched = self._in_forward and not self._paused and self.step is not None
+        if watched and isinstance(first, Tensor) and first.is_floating_point() and first.numel():
+            self.step.layer_flags.append((name, dense(first).max()))  # type: ignore[union-attr]
+        return output
+
     def _live_step(self) -> Step | None:
-        return self.step if not self.paused and self._listener.is_watching() else None
+        return self.step if not self._paused and self._listener.is_watching() else None
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._listener.is_watching():
@@ -119,9 +146,7 @@ class StepWatcher:
                 if (norm := self.buffers.measure()) is not None:
                     step.buffer_norms.append(norm)
         last = epoch_loop._num_ready_batches_reached()
-        micro = Micro(
-            None, epoch_loop.batch_idx, args[1:], 0, last, RandomState.take(run.device), self._loaders.drawn()
-        )
+        micro = Micro(None, epoch_loop.batch_idx, args[1:], 0, last, RandomState.take(run.device), self.loaders.drawn())
         step.micros.append(micro)
         if not isinstance(args[0], Iterator):
             self._keep_batch(micro, args[0])
@@ -151,7 +176,7 @@ class StepWatcher:
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.step
-        if step is None or self.paused or not (self._in_forward or self._in_backward):
+        if step is None or self._paused or not (self._in_forward or self._in_backward):
             return
         if floats := [tensor for tensor in tensors if is_float(tensor)]:
             with torch.no_grad():
@@ -185,7 +210,7 @@ class StepWatcher:
         return result
 
     def _optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.paused or not self._listener.is_watching():
+        if self._paused or not self._listener.is_watching():
             return original(optimizer, *args, **kwargs)
         self._in_optimizer, self._decisions = True, 0
         try:

@@ -1,0 +1,1 @@
+"""Finding out why, after a failure: replay, op tracer, sample search, verdict and parity."""

@@ -1,0 +1,209 @@
+"""Rerunning a failed step to learn its cause.
+
+All ranks take part, in three rounds: each failed rank reruns its own batch; a few peers rerun the first guilty rank's;
+the guilty ranks try float32 and look for the samples. Within a round a rank works alone, and between rounds the ranks
+talk through the store, so one that throws strands no other.
+"""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from lightning_nanwatch.checks.nonfinite import Finding
+from lightning_nanwatch.diagnosis import lost_layer, samples, verdict
+from lightning_nanwatch.diagnosis.replay import Case, Replayer, Result
+from lightning_nanwatch.diagnosis.verdict import Experiments, Sample
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.runtime.dataset_index import dataset_indices
+from lightning_nanwatch.runtime.fingerprint import weights_hash
+from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.sandbox import is_compiled
+from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.step_watcher import StepWatcher
+
+WITNESSES = 3
+_MOST_SAMPLES = 64  # named for one rank
+
+
+@dataclass(frozen=True)
+class _Testimony:
+    result: Result
+    size: int
+    doubt: str | None
+    bracket: lost_layer.Bracket | None
+
+
+def obstacle(run: Run, step: Step) -> str | None:
+    """Why this rank's step cannot be rerun, if it cannot."""
+    if run.sharded:
+        return "a sharded model cannot be rerun on one rank"
+    return "the batch was not kept" if any(micro.batch is None for micro in step.micros) else None
+
+
+def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
+    micro = step.micros[index]
+    return Case(micro.batch, micro.arguments, micro.size, micro.random, watcher.buffers.saved)
+
+
+def second_opinions(
+    run: Run, replayer: Replayer, lead: int, case: Case | None, witnesses: list[int]
+) -> dict[int, Result]:
+    """Collective. The results of the lead's case on these other ranks, provided that they hold the same weights."""
+
+    def parcel() -> tuple[Case, int]:
+        assert case is not None
+        return case.on_host(), weights_hash(run.module)
+
+    received = run.share("the batch", lead, parcel, witnesses)
+
+    def testify() -> Result | None:
+        if run.rank not in witnesses:
+            return None
+        if received is None:
+            return Result("threw", error="the batch could not be sent")
+        if received[1] != weights_hash(run.module):
+            return Result("threw", error="their weights differ")
+        return replayer.run(received[0])
+
+    results = run.gather("the batch on other ranks", testify)
+    return {rank: results.get(rank) or Result("threw", error="no answer") for rank in witnesses}
+
+
+class CrossExamination:
+    """Args:
+    thorough: Also try float32 and search for samples. Without it, a rank reruns once or twice.
+    """
+
+    def __init__(
+        self, run: Run, watcher: StepWatcher, step: Step, finding: Finding, seconds: float, thorough: bool
+    ) -> None:
+        self._run, self._watcher, self._step, self._finding, self._thorough = run, watcher, step, finding, thorough
+        loss_suffices = finding.incident.severity == "warning"
+        self._replayer = Replayer(run.module, run.device, time.monotonic() + seconds, loss_suffices)
+        self._index = finding.micros.get(run.rank, len(step.micros) - 1)
+        #: This rank's step as it began. ``_case`` may be cleaned of harmless NaN.
+        self.case = self._case = case_of(watcher, step, self._index)
+        self._own = Result("threw")
+        self.lead = finding.incident.ranks[0]  # the rank whose batch the verdict is about
+
+    def conduct(self) -> Incident:
+        run, incident = self._run, self._finding.incident
+        failed = sorted(self._finding.micros)
+        if self._step.buffers_broadcast:
+            state = run.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
+            self.case = self._case = replace(self.case, state=state or self.case.state)
+        heard = run.gather("a rerun", lambda: self._testify() if run.rank in failed else None)
+        testimony = {rank: each for rank, each in heard.items() if each is not None}
+        ranks = self._guilty(incident.ranks, testimony)
+        lead = next(
+            (rank for rank in ranks if rank in testimony and testimony[rank].result.status == "failed"), ranks[0]
+        )
+        if lead not in testimony:
+            return verdict.undiagnosed(incident, "the step could not be rerun")
+        self.lead, first = lead, testimony[lead]
+        doubt = first.doubt
+        if first.result.collectives and len(ranks) == run.world_size > 1:
+            doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
+        tried = Experiments(lead, first.result, first.size, doubt)
+
+        if first.result.status == "failed" and not tried.from_input:
+            others = sorted(set(range(run.world_size)) - {lead}, key=lambda rank: (rank in ranks, rank))
+            witnesses = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:WITNESSES]
+            tried = replace(tried, peers=second_opinions(run, self._replayer, lead, self._case, witnesses))
+        if first.result.status == "failed" and tried.fails_on_peers:
+            found = run.gather("the samples", lambda: self._look_closer(lead) if run.rank in ranks else None)
+            if (own := found.get(lead)) is not None:
+                named = [sample for each in found.values() if each is not None for sample in each.samples]
+                tried = replace(tried, float32=own.float32, samples=named[: 4 * _MOST_SAMPLES], confirmed=own.confirmed)
+
+        incident = verdict.conclude(replace(incident, ranks=ranks), tried)
+        if first.bracket is not None:
+            details = incident.details | {"Origin": first.bracket.words}
+            incident = replace(incident, origin="forward", module=first.bracket.module, path=None, details=details)
+        return incident
+
+    @staticmethod
+    def _guilty(suspects: list[int], testimony: dict[int, _Testimony]) -> list[int]:
+        """A rank that passes once its collectives are answered locally only caught the failure from another."""
+        again = [rank for rank, each in testimony.items() if each.result.status == "failed"]
+        if not again or not any(each.result.collectives for each in testimony.values()):
+            return suspects
+        return [rank for rank in again if rank in suspects] or again
+
+    def _testify(self) -> _Testimony:
+        step, buffers = self._step, self._watcher.buffers
+        if reason := obstacle(self._run, step):
+            return _Testimony(Result("threw", error=reason), 0, None, None)
+        self._catch_up()
+        self._own = result = self._separate_inputs(self._replayer.run(self._case))
+        bracket = lost_layer.locate(step, buffers, result.modules) if result.status == "passed" else None
+        return _Testimony(replace(result, modules=[]), self._case.size, self._doubt(result), bracket)
+
+    def _catch_up(self) -> None:
+        """Buffers were saved when the window began, so a queue or the like needs the earlier micro-batches again."""
+        buffers = self._watcher.buffers
+        moving = (n for n, t in buffers.named() if n not in buffers.statistics and n in buffers.saved)
+        current = dict(buffers.named())
+        if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
+            state = self._case.state
+            for index in range(self._index):
+                earlier = replace(case_of(self._watcher, self._step, index), state=state)
+                if self._replayer.run(earlier, keep_buffers=True).status == "passed":
+                    state = self._replayer.buffers_after
+            self.case = self._case = replace(self._case, state=state)
+
+    def _separate_inputs(self, result: Result) -> Result:
+        """A masked NaN in the batch can mingle with the real failure. Cleaning inputs shows which of them matter."""
+        inputs = [birth for birth in result.births if birth.kind == "input"]
+        paths = [birth.name for birth in inputs]
+        if inputs and len(inputs) < len(result.births):
+            without = self._replayer.run(clean := samples.cleaned(self._case, paths))
+            if without.status == "failed" and without.births:
+                self._case = clean
+                return without
+        if 1 < len(inputs) <= 3 and self._thorough:
+            alone = [samples.cleaned(self._case, [path for path in paths if path != each]) for each in paths]
+            inputs = [b for b, case in zip(inputs, alone, strict=True) if self._replayer.run(case).births] or inputs
+        return replace(result, births=inputs or result.births)
+
+    def _doubt(self, result: Result) -> str | None:
+        step = self._step
+        if step.micros[self._index].overwritten:
+            return "the step had changed its batch in place"
+        if step.updates or step.moved_midway:
+            return "an optimizer had already moved the weights within this batch"
+        if result.own_generator:
+            return "the model has a random generator of its own, whose state was not saved"
+        if is_compiled(self._run.module):
+            return "the rerun is not compiled, and the step was"
+        if self._run.module.automatic_optimization and not result.collectives:
+            was = float(step.losses[self._index])
+            if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
+                return f"its loss was {was:.4g} and is now {result.loss:.4g}"
+        return None
+
+    def _look_closer(self, lead: int) -> Experiments:
+        own, case, run = self._own, self._case, self._run
+        tried = Experiments(run.rank, own)
+        if own.birth is None:
+            return tried
+        paths = [birth.name for birth in own.births if birth.kind == "input"]
+        hint = samples.holders(case, paths) if paths else list(own.birth.rows)
+        if self._thorough and own.narrow and not paths and run.rank == lead:
+            tried = replace(tried, float32=self._replayer.run(case, float32=True))
+        found = samples.search(case.size, partial(self._trial, own), hint) if self._thorough and case.size > 1 else []
+        positions = (found or (hint if paths else []))[:_MOST_SAMPLES]
+        micro, loaders = self._step.micros[self._index], self._watcher.loaders.training
+        indices = dataset_indices(run.trainer, loaders, micro, positions, next(iter(paths), None)) if positions else []
+        named = [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]
+        return replace(tried, samples=named, confirmed=bool(found))
+
+    def _trial(self, original: Result, positions: list[int]) -> bool | None:
+        result, birth = self._replayer.run(self._case.only(positions)), original.birth
+        if result.status == "passed":
+            return False
+        assert birth is not None
+        same = any(each.place == birth.place or each.kind == birth.kind == "input" for each in result.births)
+        return True if same else None

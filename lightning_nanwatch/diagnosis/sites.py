@@ -1,0 +1,52 @@
+"""Where in the user's model an op runs, read from the Python stack. A module's hooks count as that module."""
+
+import linecache
+import sys
+from dataclasses import dataclass
+from types import CodeType
+
+from torch import nn
+
+from lightning_nanwatch.records.user_code import short, user_line
+
+_CALL = nn.Module.__call__.__code__
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str | None = None
+    file: str | None = None
+    line: int = 0
+    in_model: bool = False  # within a forward pass, and not in the loss
+
+    @property
+    def source(self) -> str | None:
+        return short(self.file, self.line) if self.file else None
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.line).strip()[:200] if self.file else ""
+
+
+class Sites:
+    """Args:
+    entry: The function that starts the replay. Frames above it belong to the run that failed.
+    """
+
+    def __init__(self, module: nn.Module, entry: CodeType) -> None:
+        self._names = {id(layer): name for name, layer in module.named_modules()}
+        self._entry = entry
+
+    def here(self) -> Site:
+        stack, layers = [], []
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_code is not self._entry:
+            code = frame.f_code
+            stack.append((code.co_filename, frame.f_lineno))
+            if (code is _CALL or code.co_name == "forward") and id(layer := frame.f_locals.get("self")) in self._names:
+                layers.append(layer)
+            frame = frame.f_back
+        name = self._names[id(layers[0])] if layers else ""
+        in_loss = any(word in type(layer).__name__ for layer in layers[:1] for word in ("Loss", "Criterion"))
+        file, line = user_line(stack) or (None, 0)
+        return Site(name or None, file, line, in_model=bool(layers) and not in_loss)

@@ -1,0 +1,172 @@
+"""From the experiments' results to a cause, worded as the evidence that it is."""
+
+from dataclasses import dataclass, field, replace
+
+from lightning_nanwatch.checks.exchange import LINK_REMEDY
+from lightning_nanwatch.diagnosis.replay import Result
+from lightning_nanwatch.diagnosis.tracer import Birth
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+
+_FLOAT16_MAX = 65504.0
+_VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    rank: int
+    position: int
+    index: int | None
+    underlying: int | None = None  # in the dataset under a Subset
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """What was tried with the batch of ``rank``, the first of those where the failure began."""
+
+    rank: int
+    own: Result
+    batch_size: int = 0
+    doubt: str | None = None  # why a rerun may differ from the step that failed
+    peers: dict[int, Result] = field(default_factory=dict)
+    float32: Result | None = None
+    samples: list[Sample] = field(default_factory=list)
+    confirmed: bool = False  # it passes without those samples
+
+    @property
+    def from_input(self) -> bool:
+        return self.own.birth is not None and self.own.birth.kind == "input"
+
+    @property
+    def fails_on_peers(self) -> bool:
+        return all(each.status == "failed" for each in self.peers.values())
+
+
+def cause_of(tried: Experiments) -> tuple[str, str]:
+    """The cause, and the reason for saying so."""
+    own, birth = tried.own, tried.own.birth
+    if own.status == "threw":
+        return "unknown", f"the step could not be rerun ({own.error})"
+    if own.status == "passed":
+        if tried.doubt:
+            return "unknown", f"it passes when rerun, but {tried.doubt}"
+        return "transient", "the same batch, weights and random state pass when rerun on the same device"
+    if tried.from_input:
+        return "data", "non-finite values in the batch reach the failure"
+    if birth is not None and birth.kind == "attribute":
+        return "unknown", f"the attribute {birth.name} is not finite, and what it held before the step was not saved"
+    statuses = {each.status for each in tried.peers.values()}
+    if statuses == {"passed"}:
+        if own.own_generator:
+            return "unknown", "it passes on other ranks, but the model has a random generator of its own"
+        return "device", "this device fails where its peers pass, on the same weights, batch and random state"
+    if not tried.fails_on_peers:
+        error = next((each.error for each in tried.peers.values() if each.error), "the other ranks disagree")
+        return "unknown", f"it fails again here, but the comparison with other ranks is not clear ({error})"
+    what = f": {birth.pattern[0]}" if birth is not None and birth.pattern else ""
+    if own.narrow and (tried.float32 is None or tried.float32.status == "threw"):
+        return "unknown", f"it fails everywhere, and was not rerun in float32{what}"
+    if tried.float32 is not None and tried.float32.status == "passed":
+        return "precision", f"the same step passes in float32{what}"
+    subject = "this sample" if len(tried.samples) == 1 else "this batch"
+    if not what:
+        return "computation", f"the code gives this from the finite values of {subject}"
+    return "computation", f"{subject} meets{what[1:]}"
+
+
+_REMEDIES = {
+    "data": "repair or remove this data",
+    "transient": "suspect the device's memory, power or heat, or a race in a kernel; run `nanwatch doctor --soak 60`",
+    "device": "run `nanwatch doctor` and try without this device; code that depends on the rank looks the same",
+    "precision": "use bf16-mixed, or run this layer in float32",
+}
+
+
+def origin_of(birth: Birth) -> tuple[str, str]:
+    """The ``origin`` field, and the lines that describe it."""
+    if birth.kind in ("input", "attribute"):
+        return ("input", f"{birth.value} in batch{birth.name}") if birth.kind == "input" else ("forward", birth.name)
+    site = birth.site
+    words = [
+        f"backward of {birth.name}" if birth.backward else birth.name,
+        site.source,
+        site.module and f"in {site.module}",
+    ]
+    lines = [
+        ", ".join(filter(None, words)),
+        birth.code and f"    {birth.code}",
+        birth.inputs and f"from {birth.inputs}",
+    ]
+    return "backward" if birth.backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
+
+
+def _tested(tried: Experiments) -> str:
+    again = {"passed": "passes when rerun", "failed": "fails again"}.get(tried.own.status, _VERBS["threw"])
+    parts = [f"{again} on rank {tried.rank}"]
+    for status, verb in _VERBS.items():
+        if ranks := [rank for rank, each in tried.peers.items() if each.status == status]:
+            parts.append(f"{verb} on {name_ranks(ranks)}")
+    if tried.float32 is not None:
+        parts.append(f"{_VERBS[tried.float32.status]} in float32")
+    if tried.confirmed:
+        parts.append(f"passes without {'that sample' if len(tried.samples) == 1 else 'those samples'}")
+    return "; ".join(parts) + ("; collectives were answered locally" if tried.own.collectives else "")
+
+
+def _samples(tried: Experiments) -> str:
+    def words(sample: Sample) -> str:
+        rank = f" on rank {sample.rank}" if sample.rank != tried.rank else ""
+        index = f", dataset index {sample.index}" if sample.index is not None else ""
+        under = f" ({sample.underlying} under the Subset)" if sample.underlying is not None else ""
+        return f"position {sample.position} of the batch{rank}{index}{under}"
+
+    more = [f"and {len(tried.samples) - 4} more"] if len(tried.samples) > 4 else []
+    return "\n".join([*map(words, tried.samples[:4]), *more])
+
+
+def conclude(incident: Incident, tried: Experiments) -> Incident:
+    """The first finding, completed and corrected by the experiments."""
+    cause, reason = cause_of(tried)
+    details = {**incident.details, "Cause": f"{cause}: {reason}", "Tested": _tested(tried)}
+    birth = tried.own.birth
+    if birth is not None and birth.kind != "attribute":
+        origin, details["Origin"] = origin_of(birth)
+        path = incident.path if incident.origin != "input" else None
+        if birth.kind == "input":
+            path = f"batch{birth.name}"
+            details.pop("Reached", None)
+        elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
+            origin = "buffer"
+        incident = replace(incident, origin=origin, path=path, module=birth.site.module, source=birth.site.source)
+    if tried.samples:
+        details["Sample"] = _samples(tried)
+    elif tried.batch_size == 1:
+        details["Sample"] = "this rank's batch had one sample"
+    pattern = birth.pattern if birth is not None and cause in ("computation", "unknown") else None
+    if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
+        details["Next"] = remedy
+    samples = [{"rank": each.rank, "position": each.position, "index": each.index} for each in tried.samples]
+    return replace(incident, cause=cause, samples=samples, details=details)
+
+
+def undiagnosed(incident: Incident, reason: str) -> Incident:
+    return replace(incident, details={**incident.details, "Cause": f"unknown: {reason}"})
+
+
+def failed_reduction(incident: Incident, largest: float, comm_hook: str | None, hooks: list[str]) -> Incident:
+    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow.
+
+    Args:
+        hooks: The user's hooks that run between the backward pass and the optimizer.
+    """
+    if comm_hook and "fp16" in comm_hook.lower() and largest > _FLOAT16_MAX:
+        cause, reason = (
+            "precision",
+            f"the comm hook {comm_hook} sends float16, and gradients of norm {largest:.3g} overflow it",
+        )
+        remedy = "use bf16_compress_hook, or no compression"
+    else:
+        cause, reason = "link", "each rank's own gradients were finite, and the reduced ones were not"
+        suspects = [f"the comm hook {comm_hook}"] * bool(comm_hook) + hooks
+        reason += f". Also a suspect: {listed(suspects)}" if suspects else ""
+        remedy = LINK_REMEDY
+    return replace(incident, cause=cause, details={**incident.details, "Cause": f"{cause}: {reason}", "Next": remedy})

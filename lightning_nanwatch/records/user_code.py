@@ -1,0 +1,34 @@
+"""Telling the user's code from the libraries under it."""
+
+import os
+import sysconfig
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
+OWN, LIBRARY, FRAMEWORK = range(3)
+
+
+@lru_cache(maxsize=4096)
+def distance(file: str) -> int:
+    """``OWN`` for the user's file, ``LIBRARY`` for an installed model, ``FRAMEWORK`` for what is never to blame."""
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
+        return OWN if path.is_relative_to(_PACKAGE / "demo") else FRAMEWORK
+    for folder in ("site-packages", "dist-packages"):
+        if folder in path.parts[:-1]:
+            return FRAMEWORK if path.parts[path.parts.index(folder) + 1] in _FRAMEWORKS else LIBRARY
+    generated = file.startswith(("<frozen", "<eval_with_key"))
+    return FRAMEWORK if generated or path.is_relative_to(sysconfig.get_path("stdlib")) else OWN
+
+
+def user_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    """Of ``(file, line)`` from the innermost frame outwards, the first that is the user's, or else a library's."""
+    nearest = min(stack, key=lambda frame: distance(frame[0]), default=None)
+    return nearest if nearest is not None and distance(nearest[0]) < FRAMEWORK else None
+
+
+def short(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}"
