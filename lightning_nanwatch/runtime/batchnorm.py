@@ -32,7 +32,7 @@ def take_over(trainer: "Trainer", module: nn.Module, patches: Patches) -> None:
     """Keep Lightning from converting the layers, and DDP from refusing torch's ``SyncBatchNorm`` on the CPU."""
     strategy = trainer.strategy
     # A user's own LayerSync plugin stays: it may choose process groups, which `synchronize` honours.
-    if type(getattr(strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
+    if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
         patches.set(strategy, "_layer_sync", None)
 
     def configure_ddp(original: Callable[[], None]) -> None:
