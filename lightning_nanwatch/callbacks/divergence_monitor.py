@@ -1,0 +1,142 @@
+"""Watches for finite numbers that go wrong: one rank leaving its peers, or all of them exploding."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_number, require
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.checks.divergence import Outlier, RankOutliers, readings
+from lightning_nanwatch.checks.spikes import Spikes
+from lightning_nanwatch.diagnosis.outlier import examine_outlier, unexplained
+from lightning_nanwatch.policy.skips import SkipBudget
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime.step import Step
+
+ACTIONS = ("warn", "skip", "raise", "rollback")
+_MOST_DIAGNOSES = 5  # in one run
+
+
+class DivergenceMonitor(Part):
+    """Reports ``rank_outlier`` and ``loss_spike``, from the numbers that the ranks already exchange.
+
+    Args:
+        on_spike: What to do when the loss or the gradient norm explodes on all ranks. ``"warn"`` only reports.
+            ``"skip"`` drops the step on every rank. ``"raise"`` stops with the state as before the step.
+            ``"rollback"`` goes back to an earlier state.
+        diagnose: Rerun an outlier's batch on several ranks, to tell its device from its data. Turn it off if
+            ``training_step`` has side effects outside the module.
+        diagnosis_timeout: Seconds that the reruns for one incident may take.
+        max_consecutive_skips: One more spike in a row than this stops the run.
+        max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        silence: Kinds of incident that are neither reported nor stop the run.
+        fatal: Kinds of incident that stop the run, even as warnings.
+
+    Raises:
+        ValueError: If an option has a value that it cannot take.
+
+    Example:
+        >>> DivergenceMonitor(on_spike="skip", fatal=["rank_outlier"]).on_spike
+        'skip'
+    """
+
+    def __init__(
+        self,
+        on_spike: str = "warn",
+        *,
+        diagnose: bool = True,
+        diagnosis_timeout: float = 120.0,
+        max_consecutive_skips: int = 10,
+        max_skip_share: float = 0.25,
+        dirpath: PathLike | None = None,
+        silence: Sequence[str] = (),
+        fatal: Sequence[str] = (),
+    ) -> None:
+        super().__init__(dirpath, silence, fatal)
+        seconds, in_a_row, share = diagnosis_timeout, max_consecutive_skips, max_skip_share
+        require(on_spike in ACTIONS, "on_spike", on_spike, f"one of {', '.join(map(repr, ACTIONS))}")
+        require(isinstance(diagnose, bool), "diagnose", diagnose, "True or False")
+        require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a positive number of seconds")
+        require(is_count(in_a_row, 0), "max_consecutive_skips", in_a_row, "0 or more")
+        require(is_number(share) and 0 <= share <= 1, "max_skip_share", share, "between 0 and 1")
+        self.on_spike, self.diagnose, self.diagnosis_timeout = on_spike, diagnose, seconds
+        self.max_consecutive_skips, self.max_skip_share = in_a_row, share
+
+    @override
+    def _monitor(self, session: Session) -> Monitor | None:
+        return _Divergence(session, self) if session.fitting else None
+
+
+class _Divergence(Monitor):
+    def __init__(self, session: Session, options: DivergenceMonitor) -> None:
+        super().__init__(session)
+        run, self._options = self.run, options
+        self._action = "raise" if "loss_spike" in self.responder.rules.fatal else options.on_spike
+        # Each of these has one entry for each optimizer.
+        self._outliers: dict[int, RankOutliers] = defaultdict(lambda: RankOutliers(run.world_size, not run.sharded))
+        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(adapt=self._action == "warn"))
+        self._skips: dict[int, SkipBudget] = defaultdict(
+            lambda: SkipBudget(options.max_consecutive_skips, options.max_skip_share)
+        )
+        self._reported: dict[int, tuple[str, int]] = {}  # for each rank, the key of the warning that names it
+        self._diagnoses = 0
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        index, values = step.optimizer_index, readings(table)
+        if self.responder.wants("loss_spike") and (spike := self._spikes[index].judge(table, values)):
+            self._spike(step, spike)
+        elif self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table, values)):
+            self._outlier(step, outlier)
+        self._skips[index].note(step.dropped)
+
+    def _spike(self, step: Step, incident: Incident) -> None:
+        if self._action == "warn":
+            return self.responder.report(incident, key="loss_spike")
+        if self._action == "rollback":
+            # The gaps belong to the steps being undone. The levels have not learnt the spike, so they still hold.
+            self._outliers.clear()
+            return self.session.roll_back(step, incident)
+        refusal = self._skips[step.optimizer_index].refusal()
+        if step.moved_midway:
+            refusal = "this optimizer moves weights between evaluations"
+        details = {"State": "weights and buffers are as before this step"}
+        if step.updates or step.moved_midway:
+            details["State"] = "this update was not made, but the weights had already moved within this batch"
+        if self._action == "skip" and refusal:
+            details["Limit"] = f"not skipped: {refusal}"
+        self._drop(step)
+        action = "raise" if refusal else self._action
+        self.responder.report(replace(incident, action=action, details=incident.details | details))
+
+    def _drop(self, step: Step) -> None:
+        step.dropped = True
+        self.session.watcher.buffers.restore()
+
+    def _outlier(self, step: Step, outlier: Outlier) -> None:
+        if all(rank in self._reported for rank in outlier.ranks):
+            for key in {self._reported[rank] for rank in outlier.ranks}:
+                self.responder.has_seen(key)
+            return
+        incident = self._explain(step, outlier)
+        key = ("rank_outlier", len(self._reported))
+        self._reported = dict.fromkeys([*outlier.ranks, *incident.ranks], key) | self._reported
+        if "rank_outlier" in self.responder.rules.fatal:
+            self._drop(step)
+        self.responder.report(incident, key)
+
+    def _explain(self, step: Step, outlier: Outlier) -> Incident:
+        if not self._options.diagnose:
+            return unexplained(outlier, "diagnose=False, so the batch was not rerun")
+        if self._diagnoses >= _MOST_DIAGNOSES:
+            return unexplained(outlier, f"only a run's first {_MOST_DIAGNOSES} outliers are rerun")
+        self._diagnoses += 1
+        self.responder.first_finding(outlier.incident())
+        with self.run.failures.tolerated("diagnose an outlier"):
+            return examine_outlier(self.run, self.session.watcher, step, outlier, self._options.diagnosis_timeout)
+        return outlier.incident()

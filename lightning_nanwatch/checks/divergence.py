@@ -1,0 +1,175 @@
+"""Whether one rank's loss or local gradient norm has left its peers', judged from the per-step table.
+
+Values are compared on a scale that is logarithmic away from zero, so a gap stands for a ratio. A gap counts when it
+keeps its sign for several steps, is wide, and is far beyond the noise. The noise is taken from how the gaps change
+between steps: a lasting fault does not inflate that, so no healthy past is needed.
+
+Not covered: a fault on more than half of the ranks, or one that comes and goes from step to step.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.table import Table
+
+LOSS, NORM = 0, 1
+NAMES = ("loss", "gradient norm")
+
+_HUGE = float(np.finfo(np.float32).max)
+_EACH_STEP, _ON_AVERAGE = math.log(1.4), math.log(2)  # the least gaps
+_SIGMAS = 6.5
+_SPAN = 10  # steps over which a gap is averaged
+_MEMORY = 64  # steps over which the noise is taken
+
+
+def readings(table: Table) -> np.ndarray:
+    """The losses and the norms, as two rows. What cannot be judged is NaN; a norm that only overflowed is huge.
+
+    >>> readings(Table.of(loss=[1, math.inf], grad_norm=[math.inf, 2], scale=[0, 0])).tolist()
+    [[1.0, nan], [3.4028234663852886e+38, 2.0]]
+    """
+    values = np.array((table["loss"], table["grad_norm"]), dtype=np.float64)
+    if not (finite := np.isfinite(values)).all():
+        overflowed = finite[LOSS] & (values[NORM] == np.inf) & (table["scale"] == 0)
+        values[~finite] = np.nan
+        values[NORM, overflowed] = _HUGE
+    return values
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """``settled`` is False where there are two ranks and their past does not show which of them moved."""
+
+    ranks: list[int]
+    quantity: int
+    steps: int
+    own: float  # the latest value on the first of the ranks
+    peers: float
+    settled: bool = True
+
+    def incident(self) -> Incident:
+        name, shown = NAMES[self.quantity], f"{self.own:.4g} on rank {self.ranks[0]}"
+        others = f"; so is that of {name_ranks(self.ranks[1:])}" if self.ranks[1:] else ""
+        return Incident(
+            "rank_outlier",
+            f"{name.capitalize()} departs from the other ranks'",
+            self.ranks,
+            details={
+                "Found": f"{name} is {shown} against {self.peers:.4g} elsewhere, and has been apart for "
+                f"{self.steps} steps{others}",
+                "Next": f"compare the curves of rank {listed(self.ranks)} with the others' in TensorBoard, then look "
+                "at its data and its device",
+            },
+        )
+
+
+class RankOutliers:
+    """The judge for one optimizer.
+
+    Args:
+        compare_norms: False where ranks hold different parameters, so that their norms differ by design.
+    """
+
+    def __init__(self, world_size: int, compare_norms: bool = True) -> None:
+        self._world = world_size
+        self._quantities = (LOSS, NORM) if compare_norms else (LOSS,)
+        # More ranks have more chances of a streak by luck.
+        self._needed = 5 + (world_size > 16) + (world_size > 128)
+        self._size = np.zeros((2, 1))  # the usual magnitude of each quantity
+        self._linear = np.full((2, 1), 1e-3)  # below this share of it, the scale is no longer logarithmic
+        self._streaks = np.zeros((2, world_size))  # negative while below the peers
+        self._gaps: deque[np.ndarray] = deque(maxlen=_SPAN)
+        self._noise: deque[list[float]] = deque(maxlen=_MEMORY)
+        self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # past readings, when there are two ranks
+        self._steps = 0
+        self._blamed: tuple[int, bool] | None = None
+        self._blamed_at = 0
+
+    def judge(self, table: Table, values: np.ndarray) -> Outlier | None:
+        """``values`` are the table's ``readings``."""
+        if self._world < 2 or math.isnan(values.sum()):
+            return None
+        self._steps += 1
+        middle = self._record(values)
+        lengths = np.abs(self._streaks)
+        if lengths.max() < self._needed:
+            return None
+        for quantity in self._quantities:
+            if not (ranks := self._apart(quantity, lengths[quantity], table["batch_size"])):
+                continue
+            steps = int(lengths[quantity, ranks[0]])
+            if self._world > 2:
+                return Outlier(ranks, quantity, steps, values[quantity, ranks[0]], middle[quantity, 0])
+            if self._blamed is None or self._steps - self._blamed_at > _MEMORY:
+                self._blamed = self._who_moved(quantity, steps)
+            (rank, settled), self._blamed_at = self._blamed, self._steps
+            return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled)
+        return None
+
+    def _record(self, values: np.ndarray) -> np.ndarray:
+        """Note each rank's gap from the median rank, or from rank 0 if there are two, and return that reference."""
+        if self._world == 2:
+            middle = values[:, :1]
+            self._pair.append(values)
+        else:
+            half = (self._world - 1) // 2
+            middle = np.partition(values, half, axis=1)[:, half : half + 1]
+        if middle[LOSS, 0] < 0:
+            self._linear[LOSS] = 0.5  # ratios mean nothing where a loss crosses zero
+        self._size += (np.abs(middle) - self._size) * max(0.1, 1 / self._steps)
+        unit = self._size * self._linear + 1e-20
+        gaps = np.arcsinh(values / unit) - np.arcsinh(middle / unit)
+        if self._gaps:
+            self._noise.append(np.square(gaps - self._gaps[-1]).sum(axis=1).tolist())
+        self._gaps.append(gaps)
+        side = np.sign(gaps) * (np.abs(gaps) > _EACH_STEP)
+        self._streaks = self._streaks * (self._streaks * side > 0) + side
+        return middle
+
+    def _apart(self, quantity: int, lengths: np.ndarray, sizes: np.ndarray) -> list[int]:
+        ranks = np.flatnonzero(lengths >= self._needed)
+        if not len(ranks):
+            return []
+        spans = np.minimum(lengths[ranks], _SPAN)
+        newest_first = np.array([gaps[quantity] for gaps in reversed(self._gaps)])[:, ranks]
+        widths = np.abs(newest_first.cumsum(axis=0)[spans.astype(int) - 1, np.arange(len(ranks))]) / spans
+        clear = widths * np.sqrt(spans) > self._least_evidence(quantity)
+        if not clear.any():
+            return []
+        # A summed loss grows with the batch, and the norm of a mean shrinks with it.
+        usual = sizes[0] if self._world == 2 else np.median(sizes)
+        excused = np.abs(np.log(np.maximum(sizes[ranks], 1) / max(usual, 1)))
+        return ranks[clear & (widths > _ON_AVERAGE + excused)].tolist()
+
+    def _least_evidence(self, quantity: int) -> float:
+        changes = [each[quantity] for each in self._noise]
+        # The largest recent change is left out, since the start of the fault is one.
+        recent = sorted(changes[-_SPAN - 2 :])[:-1]
+        variance = max(fmean(recent), fmean(changes[: -_SPAN - 2] + recent)) / (2 * (self._world - 1))
+        return (_SIGMAS + 20 / (len(changes) * (self._world - 1))) * math.sqrt(variance)
+
+    def _who_moved(self, quantity: int, steps: int) -> tuple[int, bool]:
+        """Which of two ranks to blame, and whether their past shows it."""
+        past = np.array(self._pair)
+        levels = np.arcsinh(past / (self._size * self._linear + 1e-20))
+        before, since = levels[:-steps, quantity][-4:], levels[-steps:]
+        if len(before):
+            moves = since[:3, quantity].mean(axis=0) - before.mean()
+            rank = int(np.abs(moves).argmax())
+            # A loss that falls may be the healthy one, learning while the other cannot.
+            fall = before.min() - since[:3, quantity, rank].mean()
+            learning = quantity == LOSS and moves[rank] < 0 and fall < math.log(4)
+            if abs(moves[rank]) > max(_ON_AVERAGE, 2 * abs(moves[1 - rank])) and not learning:
+                return rank, True
+        losses, norms = since.mean(axis=0)
+        if quantity == NORM and past[-1, NORM].min() == 0:
+            return int(norms.argmin()), False
+        if quantity == LOSS or np.ptp(losses) > _ON_AVERAGE:
+            return int(losses.argmax()), False
+        # Lost activations shrink a gradient a few times over. A wider gap is more often one that has blown up.
+        return int(norms.argmin() if np.ptp(norms) < math.log(5) else norms.argmax()), False

@@ -1,0 +1,120 @@
+"""Running an outlier's batch on several ranks, to tell its device from its data.
+
+All ranks take part. The outlier reruns its last micro-batch, and a few peers run it with the same weights, buffers and
+random state. Numbers that follow the batch blame the data, and numbers that stay with the rank blame the device.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+from lightning_nanwatch.checks.divergence import NORM, Outlier
+from lightning_nanwatch.diagnosis.cross_examination import WITNESSES, case_of, obstacle, second_opinions
+from lightning_nanwatch.diagnosis.replay import Replayer, Result
+from lightning_nanwatch.records.incident import Incident, by_rank
+from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.step_watcher import StepWatcher
+
+_ROUNDING = 0.05  # what two sound devices may differ by, with 16-bit floats and unordered sums
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """The outlier's own rerun. ``doubt`` says why it may not stand for the step."""
+
+    result: Result
+    doubt: str | None = None
+
+
+def examine_outlier(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, seconds: float) -> Incident:
+    """Collective. The outlier's incident with its cause."""
+    lead, apart = outlier.ranks[0], set(outlier.ranks)
+    replayer = Replayer(run.module, run.device, time.monotonic() + seconds)
+    case = case_of(watcher, step, -1)
+
+    def rerun() -> Rerun | None:
+        if run.rank != lead:
+            return None
+        if reason := obstacle(run, step):
+            return Rerun(Result("threw", error=reason))
+        result = replayer.run(case)
+        return Rerun(result, _doubt(run, watcher, step, outlier, result))
+
+    with watcher.paused_for("diagnosis"):
+        own = run.gather("the outlier's rerun", rerun).get(lead) or Rerun(Result("threw", error="no answer"))
+        witnesses = [rank for rank in range(run.world_size) if rank not in apart][:WITNESSES]
+        peers = {} if own.result.status == "threw" else second_opinions(run, replayer, lead, case, witnesses)
+    return conclude(outlier, own, peers, run.world_size)
+
+
+def _doubt(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -> str | None:
+    if step.updates or step.moved_midway:
+        return "an optimizer had already moved the weights within this batch"
+    if step.micros[-1].overwritten:
+        return "the step had changed its batch in place"
+    if not step.losses:
+        return "the step gave no loss"
+    if not _close(was := float(step.losses[-1]), result.loss):
+        return f"the step's loss was {was:.4g}"
+    comparable = len(step.micros) == 1 and len(run.trainer.optimizers) == 1
+    if outlier.quantity == NORM and comparable and not math.isclose(outlier.own, result.grad_norm, rel_tol=0.3):
+        return f"the step's gradient norm was {outlier.own:.4g}"
+    return None
+
+
+def _close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING, abs_tol=1e-9) or (math.isnan(first) and math.isnan(second))
+
+
+def _alike(first: Result, second: Result) -> bool:
+    return _close(first.loss, second.loss) and _close(first.grad_norm, second.grad_norm)
+
+
+def unexplained(outlier: Outlier, reason: str) -> Incident:
+    return _with(outlier.incident(), "unknown", reason)
+
+
+def _with(incident: Incident, cause: str, why: str, **details: str) -> Incident:
+    return replace(incident, cause=cause, details=incident.details | {"Cause": f"{cause}: {why}"} | details)
+
+
+def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size: int) -> Incident:
+    """What the reruns show."""
+    lead = outlier.ranks[0]
+    heard = {rank: result for rank, result in peers.items() if result.status != "threw"}
+    if not heard:
+        error = next(iter(peers.values()), own.result).error
+        return unexplained(outlier, f"the batch could not be rerun on other ranks ({error})")
+    results = {lead: own.result} | heard
+    numbers = by_rank({rank: f"loss {r.loss:.4g} and gradient norm {r.grad_norm:.4g}" for rank, r in results.items()})
+    incident, tested = outlier.incident(), f"rank {lead}'s batch gives {numbers}"
+    witness, other = next(iter(heard.items()))
+
+    if all(_alike(own.result, each) for each in heard.values()):
+        if own.doubt:
+            return _with(incident, "unknown", f"the reruns agree, but {own.doubt}", Tested=tested)
+        advice = f"look at the shard, preprocessing and labels of rank {lead}"
+        return _with(incident, "data", "other ranks get the same numbers from this batch", Tested=tested, Next=advice)
+    if own.result.own_generator:
+        return _with(incident, "unknown", "the model has a random generator of its own", Tested=tested)
+    if not all(_alike(other, each) for each in heard.values()):
+        return _with(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
+
+    guilty, why = lead, "the same batch and weights give other numbers on this rank"
+    if world_size == 2 and not outlier.settled:
+        if _is_worse(other, own.result):
+            guilty = witness
+            incident = replace(outlier, ranks=[guilty], own=outlier.peers, peers=outlier.own).incident()
+        why += "; with two ranks and no healthy past, the one with the worse numbers is named"
+    advice = f"run without rank {guilty}'s device, or swap devices; also look for code that depends on the rank"
+    return _with(incident, "device", why, Tested=tested, Next=advice)
+
+
+def _is_worse(result: Result, than: Result) -> bool:
+    """Broken arithmetic seldom fits the labels better, and sound arithmetic seldom gives no gradient at all."""
+    if (result.status == "failed") != (than.status == "failed"):
+        return result.status == "failed"
+    if (result.grad_norm == 0) != (than.grad_norm == 0):
+        return result.grad_norm == 0
+    return result.loss > than.loss and not _close(result.loss, than.loss)
