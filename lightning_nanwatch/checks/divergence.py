@@ -157,14 +157,14 @@ class RankOutliers:
         """Which of two ranks to blame, and whether their past shows it."""
         past = np.array(self._pair)
         levels = np.arcsinh(past / (self._size * self._linear + 1e-20))
-        before, since = levels[:-steps, quantity][-4:], levels[-steps:]
+        before, since = levels[:-steps, quantity][-6:], levels[-steps:]
         if len(before):
             moves = since[:3, quantity].mean(axis=0) - before.mean()
             rank = int(np.abs(moves).argmax())
             # A loss that falls may be the healthy one, learning while the other cannot.
             fall = before.min() - since[:3, quantity, rank].mean()
             learning = quantity == LOSS and moves[rank] < 0 and fall < math.log(4)
-            if abs(moves[rank]) > max(_ON_AVERAGE, 2 * abs(moves[1 - rank])) and not learning:
+            if abs(moves[rank]) > max(_ON_AVERAGE, 2 * abs(moves[1 - rank]), 2 * before.std()) and not learning:
                 return rank, True
         losses, norms = since.mean(axis=0)
         if quantity == NORM and past[-1, NORM].min() == 0:
