@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+    from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
     from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
+    from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
     from lightning_nanwatch.callbacks.nan_watch import NanWatch
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
+    from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
     from lightning_nanwatch.diagnosis.offline import replay_bundle
+    from lightning_nanwatch.diagnosis.parity import check_parity
+    from lightning_nanwatch.diagnosis.parity_report import ParityError
     from lightning_nanwatch.records.incident import Incident, NanWatchError
     from lightning_nanwatch.records.incident_log import read_incidents
 
@@ -20,24 +25,34 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchSplitCheck",
+    "DivergenceMonitor",
     "FiniteGuard",
+    "HangWatchdog",
     "Incident",
     "NanWatch",
     "NanWatchError",
+    "ParityError",
     "RankCurves",
+    "ReplicaCheck",
     "SyncBatchNorm",
+    "check_parity",
     "read_incidents",
     "replay_bundle",
 ]
 
 _HOMES = {
     "BatchSplitCheck": "callbacks.batch_split_check",
+    "DivergenceMonitor": "callbacks.divergence_monitor",
     "FiniteGuard": "callbacks.finite_guard",
+    "HangWatchdog": "callbacks.hang_watchdog",
     "Incident": "records.incident",
     "NanWatch": "callbacks.nan_watch",
     "NanWatchError": "records.incident",
+    "ParityError": "diagnosis.parity_report",
     "RankCurves": "callbacks.rank_curves",
+    "ReplicaCheck": "callbacks.replica_check",
     "SyncBatchNorm": "callbacks.sync_batchnorm",
+    "check_parity": "diagnosis.parity",
     "read_incidents": "records.incident_log",
     "replay_bundle": "diagnosis.offline",
 }

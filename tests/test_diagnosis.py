@@ -328,7 +328,7 @@ def test_the_first_finding_survives_a_crash_in_diagnosis(tmp_path):
         )
 
     assert [each.code for each in launch(job, timeout=30)] == [1, 9]
-    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).origin) == ([1], "input")
+    assert [(each.kind, each.ranks) for each in alarms(tmp_path)] == [("nonfinite", [1]), ("hang", [1])]
 
 
 def test_the_time_limit_and_the_switches(tmp_path):

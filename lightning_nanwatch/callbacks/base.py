@@ -100,6 +100,9 @@ class Part(PackCallback):
     def _monitor(self, session: Session) -> Monitor | None:
         raise NotImplementedError
 
+    def _monitors(self, session: Session) -> list[Monitor]:
+        return [] if (monitor := self._monitor(session)) is None else [monitor]
+
 
 def _concern(part: Part) -> str:
     """The name of the pack's class that ``part`` is an instance of."""

@@ -7,11 +7,11 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks import batch_split
+from lightning_nanwatch.callbacks.sharding_monitors import EpochLengths, EvaluationPadding, Samplers
+from lightning_nanwatch.checks import batch_split, sharding
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.message import split_table
-from lightning_nanwatch.runtime import loops
 from lightning_nanwatch.runtime.batches import structure
 from lightning_nanwatch.runtime.batchnorm import unsynced_layers
 from lightning_nanwatch.runtime.exchange import Row
@@ -25,7 +25,8 @@ class BatchSplitCheck(Part):
     """Checks that ranks get different data, in batches of like form and size, and equally many of them.
 
     It prints who trains on how much at the first step, and reports ``duplicate_data``, ``batch_mismatch``,
-    ``small_batch`` and ``uneven_batches``.
+    ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval`` and ``shared_rng``.
+    It uses up none of the user's iterators or random numbers.
 
     Args:
         min_batch_size: Fewer samples than this on a rank, ahead of unsynced BatchNorm, draw a warning.
@@ -51,30 +52,30 @@ class BatchSplitCheck(Part):
         self.min_batch_size = min_batch_size
 
     @override
-    def _monitor(self, session: Session) -> Monitor | None:
-        return _BatchSplit(session, self.min_batch_size) if session.fitting else None
+    def _monitors(self, session: Session) -> list[Monitor]:
+        several = session.run.world_size > 1
+        monitors: list[Monitor] = [EvaluationPadding(session)] if several else []
+        if session.fitting:
+            monitors += [_BatchSplit(session, self.min_batch_size), Samplers(session)]
+            monitors += [EpochLengths(session)] if several else []
+        return monitors
 
 
 class _BatchSplit(Monitor):
-    columns = ("hashed", "data", "structure")
+    columns = ("hashed", "data", "structure", "random")
 
     def __init__(self, session: Session, min_batch_size: int) -> None:
         super().__init__(session)
-        self._minimum = min_batch_size
-        self._duplicates = batch_split.DuplicateRanks([member.shard for member in self.run.members])
+        self._minimum, self._speakers = min_batch_size, self.run.speakers()
+        self._duplicates = batch_split.DuplicateRanks(self._speakers)
         self._sizes = batch_split.UnequalSizes(self.run.world_size)
-        self._lengths: dict[int, float] = {}
         self._steps = self._mismatches = 0
         self._introduced = False
         self._unsynced: list[str] | None = None
 
     @override
     def epoch_start(self) -> None:
-        trainer = self.run.trainer
         self._steps, self._unsynced = 0, None
-        self._lengths = self.run.gather("the loaders' lengths", lambda: trainer.num_training_batches)
-        known = {rank: int(length) for rank, length in self._lengths.items() if length != float("inf")}
-        self.responder.stop(batch_split.uneven_batches(known, loops.batches_until_max_steps(trainer)))
 
     def _structure(self, step: Step) -> set[str]:
         return structure(step.micros[-1].batch, step.micros[-1].size)
@@ -85,6 +86,7 @@ class _BatchSplit(Monitor):
         if self.run.world_size > 1 and batch is not None and self._steps % _PERIOD < _SAMPLED:
             row["data"] = batch_hash(batch, self.run.device)
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
+            row["random"] = step.micros[-1].random.hash_if_used(self.run.device)
             row["hashed"] = 1
 
     @override
@@ -98,6 +100,7 @@ class _BatchSplit(Monitor):
         self.responder.warn(self._sizes.judge(table))
         if table["hashed"].all():
             self._judge_structure(step, table)
+            self.responder.warn(sharding.shared_rng({rank: table["random"][rank] for rank in self._speakers}))
         if tiny := batch_split.tiny_batches(table, self._minimum):
             if self._unsynced is None:
                 self._unsynced = self.run.gather("BatchNorm layers", lambda: unsynced_layers(self.run.module)[:1])[0]
@@ -105,7 +108,7 @@ class _BatchSplit(Monitor):
                 self.responder.warn(batch_split.small_batch(tiny, self._unsynced[0]))
 
     def _judge_structure(self, step: Step, table: Table) -> None:
-        self._mismatches = self._mismatches + 1 if (table["structure"] != table["structure"][0]).any() else 0
+        self._mismatches = self._mismatches + 1 if not table.agrees("structure") else 0
         if self._mismatches == 2:  # once may be an empty sample or an optional field
             look = lambda: self._structure(step)  # noqa: E731
             self.responder.warn(self.run.agree("the batches' structure", look, batch_split.structure_mismatch))
@@ -113,6 +116,7 @@ class _BatchSplit(Monitor):
     def _introduce(self, table: Table) -> None:
         self._introduced = True
         members = self.run.members
+        lengths = self.run.gather("the loaders' lengths", lambda: self.run.trainer.num_training_batches)
         if self.run.rank == 0:
             sizes = [round(float(size)) for size in table["batch_size"]]
             several_hosts = len({member.host for member in members}) > 1
@@ -120,7 +124,7 @@ class _BatchSplit(Monitor):
                 split_table(
                     [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
                     sizes,
-                    [self._lengths.get(each.rank, float("inf")) for each in members],
+                    [lengths.get(each.rank, float("inf")) for each in members],
                     sum({each.shard: sizes[each.rank] for each in members}.values()),
                     self.run.trainer.accumulate_grad_batches,
                 )

@@ -42,6 +42,9 @@ class Monitor:
     def judge(self, step: Step, table: Table) -> None:
         """Together, before the optimizer acts. Not called once an earlier monitor has dropped the step."""
 
+    def data_end(self) -> None:
+        """This rank has had the epoch's last batch. The others may have more."""
+
     def epoch_end(self) -> None:
         """Together."""
 

@@ -6,8 +6,11 @@ from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import PackCallback, Part, PathLike, require
 from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
 from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
+from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
 from lightning_nanwatch.callbacks.rank_curves import RankCurves
+from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
 from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
 
 
@@ -20,7 +23,11 @@ class NanWatch(PackCallback):
         on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
             every rank and goes on. ``"warn"`` only reports.
         sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
+        hang_timeout: Seconds without progress after which the run is reported and ended. By default a hang is
+            reported after 10 minutes, and nothing is ended.
         dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        on_spike: What to do when loss or gradients explode while still finite: ``"warn"``, ``"skip"``,
+            ``"rollback"`` or ``"raise"``.
         track: More to draw for each rank: keys of ``self.log``, or attribute names of torchmetrics metrics.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
@@ -46,8 +53,10 @@ class NanWatch(PackCallback):
         self,
         on_nonfinite: str = "raise",
         sync_batchnorm: bool = False,
-        *,
+        hang_timeout: float | None = None,
         dirpath: PathLike | None = None,
+        *,
+        on_spike: str = "warn",
         track: Sequence[str] = (),
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
@@ -72,6 +81,9 @@ class NanWatch(PackCallback):
             ),
             RankCurves(track),
             BatchSplitCheck(),
+            DivergenceMonitor(on_spike, diagnose=diagnose),
+            ReplicaCheck(),
+            HangWatchdog(hang_timeout),
             *([SyncBatchNorm()] if sync_batchnorm else []),
         ]
 

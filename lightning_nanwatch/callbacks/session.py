@@ -92,8 +92,7 @@ class Session:
             loops.around_epoch(self._trainer, patches, self._epoch)
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         for part in self._parts:
-            if (monitor := part._monitor(self)) is not None:
-                self.monitors.append(monitor)
+            self.monitors += part._monitors(self)
         columns = [column for monitor in self.monitors for column in monitor.columns]
         self._exchange = Exchange([*COLUMNS, *columns], run.rank, run.world_size, run.device)
         self.each("start")
@@ -128,6 +127,7 @@ class Session:
         loop(*args)
         self.run.progress.ending = True
         self.run.progress.enter("end of epoch")
+        self.each("data_end")
         self.each("epoch_end")
         if self.responder.reporter is not None:
             self.responder.reporter.flush()

@@ -1,6 +1,7 @@
 """Whether the ranks' batches differ in content and agree in form, judged from the per-step table."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.records.table import Table
 
 
-def odd_ones_out(values: dict[int, object]) -> list[int]:
+def odd_ones_out(values: Mapping[int, object]) -> list[int]:
     """The ranks that differ from the most common value; all of them if there is no one such value.
 
     >>> odd_ones_out({0: "a", 1: "b", 2: "a"}), odd_ones_out({0: "a", 1: "b"}), odd_ones_out({0: "a", 1: "a"})
@@ -25,9 +26,8 @@ class DuplicateRanks:
 
     STEPS = 3
 
-    def __init__(self, shards: list[int]) -> None:
-        # One rank speaks for all those that share its data by design.
-        self._ranks = np.unique(shards, return_index=True)[1]
+    def __init__(self, speakers: list[int]) -> None:
+        self._ranks = np.array(speakers)  # one for all those that share its data by design
         self._recent: list[np.ndarray] = []
 
     def judge(self, table: Table) -> Incident | None:

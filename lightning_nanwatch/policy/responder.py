@@ -89,16 +89,21 @@ class Responder:
     def warn(self, incident: Incident | None) -> None:
         """Report a kind of warning once, and count it after that."""
         if incident is not None:
-            self.report(incident, key=(incident.kind, incident.summary))
+            self.report(incident, key=incident.kind)
 
     def stop(self, incident: Incident | None) -> None:
         if incident is not None:
             self.report(replace(incident, action="raise"))
 
-    def tell(self, incident: Incident) -> None:
-        """Report from one rank alone, while the others may be anywhere."""
-        if self.wants(incident.kind):
-            self._run.tell(self.complete(incident))
+    def tell(self, incident: Incident, rank_0_listens: bool = True) -> None:
+        """Report from one rank alone, on any thread, while the others may be anywhere."""
+        if not self.wants(incident.kind):
+            return
+        incident = self.complete(incident)
+        here = self.reporter is not None or not rank_0_listens or self._run.pulse.lost is not None
+        if here:
+            self._record_posted(incident)
+        self._run.tell(incident, written=here)
 
     def abort(self, incident: Incident) -> None:
         """Stop the run from one rank alone."""
@@ -106,5 +111,5 @@ class Responder:
             self._run.abort(self.complete(replace(incident, action="raise")))
 
     def _record_posted(self, incident: Incident) -> None:
-        assert self.reporter is not None
-        self.reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step))
+        reporter = self.reporter or Reporter(self.folder)
+        reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step))

@@ -46,6 +46,11 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.values[:, self.columns[name]]
 
+    def agrees(self, name: str) -> bool:
+        """Whether every rank has the same value."""
+        column = self[name]
+        return bool((column == column[0]).all())
+
     def finite(self, *names: str) -> bool:
         return bool(np.isfinite(self.values[:, [self.columns[name] for name in names]]).all())
 

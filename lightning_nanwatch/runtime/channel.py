@@ -15,7 +15,7 @@ import torch.distributed as dist
 from lightning_nanwatch.records.own_failure import RankLostError
 
 _CHUNK = 4 << 20  # the store refuses values above 8 MB
-_PATIENCE = 1800.0  # seconds; torch's default for a collective
+PATIENCE = 1800.0  # seconds; torch's default for a collective
 
 
 def default_store(prefix: str) -> dist.Store:
@@ -90,5 +90,5 @@ class Channel:
         return result
 
     def _await(self, label: str, keys: list[str]) -> None:
-        if not self.wait(lambda: self.store.check(keys), _PATIENCE):
-            raise RankLostError(f"Rank {self._rank} waited {_PATIENCE:.0f} s for the other ranks ({label}).")
+        if not self.wait(lambda: self.store.check(keys), PATIENCE):
+            raise RankLostError(f"Rank {self._rank} waited {PATIENCE:.0f} s for the other ranks ({label}).")

@@ -7,6 +7,7 @@ from torch.utils.data import Subset, default_collate
 
 from lightning_nanwatch.runtime.batches import map_tensors, select, tensors_of
 from lightning_nanwatch.runtime.random_state import random_state_kept
+from lightning_nanwatch.runtime.samplers import underlying
 from lightning_nanwatch.runtime.step import Micro
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -69,8 +70,4 @@ def dataset_indices(
 
 
 def _underlying(dataset: Any, index: int) -> int | None:
-    if not isinstance(dataset, Subset):
-        return None
-    while isinstance(dataset, Subset):
-        dataset, index = dataset.dataset, int(dataset.indices[index])
-    return index
+    return underlying(dataset, index)[1] if isinstance(dataset, Subset) else None

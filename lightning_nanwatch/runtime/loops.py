@@ -60,3 +60,10 @@ def batches_until_max_steps(trainer: Any) -> float:
         return float("inf")
     done = trainer.fit_loop.epoch_loop.batch_progress.current.completed if trainer.fit_loop.restarting else 0
     return done + (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+
+
+def evaluation_loaders(trainer: Any) -> list[tuple[Any, float]]:
+    """Each loader of the evaluation loop, with the number of its batches that are used."""
+    loop = evaluation_loop(trainer)
+    loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+    return list(zip(loaders, loop.max_batches, strict=False))

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,12 +29,13 @@ def _descendants(pid: int) -> list[int]:
     return found
 
 
-def end_process(trainer: Any) -> NoReturn:
+def end_process(trainer: Any, others: Sequence[int] = ()) -> NoReturn:
     """Exit with code 1 from any thread, taking along this rank's loader workers and the ranks that it launched."""
     launched = [process.pid for process in getattr(trainer.strategy.launcher, "procs", [])]
     launched = launched if hasattr(trainer.strategy.launcher, "_call_children_scripts") else []
     workers = [process.pid for process in multiprocessing.active_children() if process.pid]
-    for pid in {*_descendants(os.getpid()), *launched, *workers}:
+    roots = [os.getpid(), *filter(is_running, others)]
+    for pid in {*roots, *(pid for root in roots for pid in _descendants(root)), *launched, *workers} - {os.getpid()}:
         with suppress(OSError):
             os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
     for stream in (sys.stdout, sys.stderr):

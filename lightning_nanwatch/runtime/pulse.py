@@ -7,38 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.ranks import Progress
 from lightning_nanwatch.runtime.channel import Channel
 
 BRIEF_WAIT = 10.0  # seconds that a rank on its way out waits for the others
-
-
-@dataclass
-class Progress:
-    """Where a rank is. The training thread writes it; ``moves`` goes up with every change."""
-
-    moves: int = 0
-    phase: str = "setup"
-    stage: str = "setup"
-    step: int = 0
-    epoch: int = 0
-    batch_idx: int | None = None
-    passes: int = 0  # over the training data, since this run began
-    batches: int = 0  # begun in this pass
-    ending: bool = False  # no batch follows in this pass
-    beat: int = 0
-
-    def enter(self, phase: str) -> None:
-        self.phase = phase
-        self.moves += 1
-
-    def begin_pass(self, step: int, epoch: int) -> None:
-        self.batches, self.ending, self.batch_idx = 0, False, None
-        self.passes += 1
-        self.step, self.epoch = step, epoch
-        self.enter("start of epoch")
 
 
 class Pulse(threading.Thread):
@@ -65,6 +40,7 @@ class Pulse(threading.Thread):
         self._deadline = float("inf")
         self.verdict: Incident | None = None  # the first posted incident that stops the run
         self.lost: str | None = None  # why a rank has left
+        self.peer_has_left = False  # and has said why
         self.chores: list[Callable[[], None]] = []
 
     @property
@@ -73,7 +49,11 @@ class Pulse(threading.Thread):
         return self.verdict is not None or self.lost is not None
 
     def run(self) -> None:
+        moves, since = -1, 0.0
         while not self._stopping.wait(self.interval):
+            if self._progress.moves != moves:
+                moves, since = self._progress.moves, time.monotonic()
+            self._progress.idle = time.monotonic() - since
             try:
                 if not self.over:
                     self._progress.beat += 1
@@ -81,7 +61,7 @@ class Pulse(threading.Thread):
                     self.listen()
             except RuntimeError:
                 self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
-            for chore in self.chores:
+            for chore in list(self.chores):
                 chore()
             if time.monotonic() > self._deadline:
                 self._give_up()
@@ -101,11 +81,16 @@ class Pulse(threading.Thread):
         """How many ranks no longer use the store."""
         return self.channel.store.add("signed off", 0)
 
-    def post(self, news: Incident | str) -> int:
+    def post(self, news: Incident | str, written: bool = False) -> int:
         """Tell every rank of an incident, or why this rank is leaving. Returns the post's number."""
         number = self.channel.store.add("posts", 1)
+        if written:
+            self.mark_written(number)
         self.channel.put(f"post/{number}", news)
         return number
+
+    def mark_written(self, number: int) -> None:
+        self.channel.store.set(f"written/{number}", "")
 
     def written(self, number: int) -> bool:
         return self.channel.store.check([f"written/{number}"])
@@ -115,16 +100,16 @@ class Pulse(threading.Thread):
             while not self.over and (news := self.channel.peek(f"post/{self._heard + 1}")) is not None:
                 self._heard += 1
                 if isinstance(news, str):
-                    self.lost = news
+                    self.lost, self.peer_has_left = news, True
                 else:
                     self._take(news)
                 if self.over:
                     self._sign_off()
 
     def _take(self, incident: Incident) -> None:
-        if self._rank == 0:
+        if self._rank == 0 and not self.written(self._heard):
             self.record(incident)
-            self.channel.store.set(f"written/{self._heard}", "")
+            self.mark_written(self._heard)
         if incident.action == "raise":
             self.channel.wait(lambda: self.written(self._heard), BRIEF_WAIT)
             self.verdict, self._deadline = incident, time.monotonic() + self.GRACE

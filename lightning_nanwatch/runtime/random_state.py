@@ -1,6 +1,7 @@
 """The random state of torch, the rank's accelerator, Python and NumPy. Taking it does not wait for the device."""
 
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_nanwatch.records.table import EXACT
 
 
 def device_state(device: torch.device) -> Tensor:
@@ -28,6 +31,11 @@ class RandomState:
     def take(cls, device: torch.device) -> "RandomState":
         accelerator = None if device.type == "cpu" else device_state(device)
         return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
+
+    def hash_if_used(self, device: torch.device) -> int:
+        """0 if the device's generator has not moved since this state was taken."""
+        before = self.cpu if self.accelerator is None else self.accelerator
+        return 0 if torch.equal(before, device_state(device)) else zlib.crc32(before.numpy()) % (EXACT - 1) + 1  # type: ignore[arg-type]
 
     def apply(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)

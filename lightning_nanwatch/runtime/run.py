@@ -13,10 +13,11 @@ import torch.distributed as dist
 
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.own_failure import OwnFailures, RankLostError
+from lightning_nanwatch.records.ranks import Progress
 from lightning_nanwatch.runtime.channel import Channel, default_store
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.processes import end_process, is_running
-from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Progress, Pulse
+from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Pulse
 from lightning_nanwatch.runtime.sharding import data_shard, model_is_sharded
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Run:
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), data_shard(trainer))
         self.members = self.channel.agree("members", own, list)
         # Containers can share a host name and not their process ids, so only those seen alive now are checked later.
-        self._neighbours = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
+        self.neighbours = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
 
     def agree(self, label: str, look: Callable[[], T], decide: Callable[[dict[int, T]], R]) -> R | None:
         """All ranks call this. Each looks at its own state, rank 0 decides from what they saw, all get the decision.
@@ -127,7 +128,7 @@ class Run:
         return plain or isinstance(error, (dist.DistError, RankLostError))
 
     def dead_neighbours(self) -> list[int]:
-        return [member.rank for member in self._neighbours if not is_running(member.pid)]
+        return [member.rank for member in self.neighbours if not is_running(member.pid)]
 
     def _keep_waiting(self) -> None:
         self.check()
@@ -147,14 +148,34 @@ class Run:
         if silent:
             raise RankLostError(f"Rank {self.rank} cannot go on: rank {silent[0]} has died.")
 
-    def tell(self, news: Incident | str) -> None:
+    def tell(self, news: Incident | str, written: bool = False) -> None:
         """From this rank alone, have rank 0 write an incident, or tell every rank why this one is leaving."""
         pulse = self.pulse
         with suppress(RuntimeError):  # the store may have gone with rank 0
             if not pulse.over:
-                number = pulse.post(news)
+                number = pulse.post(news, written)
                 pulse.listen()
                 self.channel.wait(lambda: pulse.over or pulse.written(number), BRIEF_WAIT, interruptible=False)
+
+    def is_first_to(self, deed: str) -> bool:
+        """True on one rank only, of those that ask. Without the store, that is the lowest that is not known dead."""
+        with suppress(RuntimeError):
+            return self.pulse.channel.store.add(f"first/{deed}", 1) == 1
+        return self.rank == min(set(range(self.world_size)) - set(self.dead_neighbours() or [0]), default=0)
+
+    def end_processes(self, also: list[int]) -> NoReturn:
+        """Exit from any thread. Of the ranks in ``also``, those on this host are killed if some rank did not hear."""
+        patience = 3 * self.pulse.interval + 1
+        unheard = not self._await_sign_offs(patience)
+        if self.rank == 0:  # it may have launched the others, and they take their loader workers along
+            self.channel.wait(
+                lambda: len(self.dead_neighbours()) == len(self.neighbours), patience, interruptible=False
+            )
+        end_process(self.trainer, [member.pid for member in self.neighbours if unheard and member.rank in also])
+
+    def speakers(self) -> list[int]:
+        """One rank for each shard of the data."""
+        return sorted({member.shard: member.rank for member in reversed(self.members)}.values())
 
     def abort(self, incident: Incident) -> NoReturn:
         """Stop every rank from this one alone, even those that are waiting in a collective."""
@@ -172,12 +193,13 @@ class Run:
             with suppress(RuntimeError):
                 dist.destroy_process_group()
 
-    def _await_sign_offs(self) -> None:
+    def _await_sign_offs(self, seconds: float = BRIEF_WAIT) -> bool:
         def all_gone() -> bool:
             return self.pulse.signed_off() >= self.world_size - len(self.dead_neighbours())
 
         with suppress(RuntimeError):
-            self.channel.wait(all_gone, BRIEF_WAIT, interruptible=False)
+            return self.channel.wait(all_gone, seconds, interruptible=False)
+        return False
 
     def leave(self, after_report: bool) -> None:
         """Every rank's last call. Rank 0 hosts the store, so it leaves last.

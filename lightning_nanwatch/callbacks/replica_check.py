@@ -1,0 +1,88 @@
+"""Verifies that the ranks still hold one model."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.checks.replicas import replica_drift
+from lightning_nanwatch.records.table import EXACT, Table
+from lightning_nanwatch.runtime import replicas
+from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.step import Step
+
+_EARLY = 2  # updates after which the first comparison is made
+
+
+class ReplicaCheck(Part):
+    """Compares parameters and learning rates across ranks, and reports ``replica_drift`` with the first module.
+
+    Parameters are compared after two updates, at an interval, and at each epoch's end; learning rates at every step.
+    Buffers, shards, parameters that DDP ignores, and post-local SGD differ by design and are left out.
+
+    Args:
+        every_n_steps: The interval. A comparison reads the weights a few times over.
+        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        silence: Kinds of incident that are neither reported nor stop the run.
+        fatal: Kinds of incident that stop the run, even as warnings.
+
+    Example:
+        >>> ReplicaCheck(every_n_steps=10, fatal=["replica_drift"]).every_n_steps
+        10
+    """
+
+    def __init__(
+        self,
+        *,
+        every_n_steps: int = 200,
+        dirpath: PathLike | None = None,
+        silence: Sequence[str] = (),
+        fatal: Sequence[str] = (),
+    ) -> None:
+        super().__init__(dirpath, silence, fatal)
+        require(is_count(every_n_steps, 1), "every_n_steps", every_n_steps, "1 or more")
+        self.every_n_steps = every_n_steps
+
+    @override
+    def _monitor(self, session: Session) -> Monitor | None:
+        wanted = session.fitting and session.run.world_size > 1 and session.responder.wants("replica_drift")
+        return _Replicas(session, self.every_n_steps) if wanted else None
+
+
+class _Replicas(Monitor):
+    columns = ("weights_high", "weights_low", "rates")
+
+    def __init__(self, session: Session, interval: int) -> None:
+        super().__init__(session)
+        self._interval, self._steps = interval, 0
+        self._rates_differed = self._reported = False
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        row["rates"] = hash(tuple(replicas.learning_rates(self.run.trainer))) % EXACT
+        if self._steps == _EARLY or (self._steps and self._steps % self._interval == 0):
+            row["weights_high"], row["weights_low"] = replicas.checksum(self.run, self.session.watcher.tap)
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        self._steps += 1
+        # Rates are followed up a step later, when they have shown which weights they move.
+        if self._rates_differed or not table.agrees("weights_high") or not table.agrees("weights_low"):
+            self._report()
+        self._rates_differed = not self._reported and not table.agrees("rates")
+
+    @override
+    def epoch_end(self) -> None:
+        look = partial(replicas.describe, self.run, self.session.watcher.tap, False)
+        if self.run.agree("the replicas", look, replica_drift):
+            self._report()
+
+    def _report(self) -> None:
+        if not self.responder.has_seen("replica_drift"):
+            look = partial(replicas.describe, self.run, self.session.watcher.tap, True)
+            if incident := self.run.agree("the replicas", look, replica_drift):
+                self._reported = True
+                self.responder.report(incident, key="replica_drift")

@@ -1,0 +1,54 @@
+"""What should be the same on every rank of a data-parallel run."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.records.ranks import Replica
+from lightning_nanwatch.runtime.fingerprint import tensor_hash, tensor_hashes
+from lightning_nanwatch.runtime.gradient_tap import GradientTap
+from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.tensors import has_values
+
+
+def learning_rates(trainer: Any) -> list[float]:
+    """Rates that live on an accelerator are left out, since reading them would wait for it."""
+    rates = [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
+
+
+def _averages_only_at_times(run: Run, tap: GradientTap) -> bool:
+    names = [tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in run.trainer.optimizers)]
+    return any("localsgd" in name.lower() for name in names)
+
+
+def replicated_parameters(run: Run, tap: GradientTap) -> dict[str, Tensor]:
+    if tap.ddp is None or run.sharded or _averages_only_at_times(run, tap):
+        return {}
+    ignored = tap.ddp.parameters_to_ignore
+    return {
+        name: parameter
+        for name, parameter in run.module.named_parameters()
+        if has_values(parameter) and not {name, f".{name}"} & ignored
+    }
+
+
+def checksum(run: Run, tap: GradientTap) -> tuple[Tensor, Tensor]:
+    """The two halves of a 32-bit hash of the replicated parameters, without waiting for the device."""
+    hashes = [tensor_hash(each).to(run.device) for each in replicated_parameters(run, tap).values()]
+    total = tensor_hash(torch.stack(hashes) if hashes else torch.zeros(1, device=run.device))
+    return (total >> 16).float(), (total & 0xFFFF).float()
+
+
+def describe(run: Run, tap: GradientTap, with_reasons: bool) -> Replica:
+    named = replicated_parameters(run, tap)
+    hashes = dict(zip(named, tensor_hashes(named.values(), run.device), strict=True))
+    unreduced = []
+    if with_reasons and tap.ddp is not None:
+        with suppress(AttributeError, RuntimeError):
+            buckets = tap.ddp.reducer._get_zeros_like_grad_buckets()
+            reduced = {parameter.data_ptr() for bucket in buckets for parameter in bucket.parameters()}
+            unreduced = [name for name, each in named.items() if each.requires_grad and each.data_ptr() not in reduced]
+    return Replica(hashes, learning_rates(run.trainer), unreduced)

@@ -1,0 +1,113 @@
+"""Collecting every rank's stack when the run has stopped moving. All of it runs on the pulse thread."""
+
+import faulthandler
+import re
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_nanwatch.records.ranks import Progress, Standstill
+from lightning_nanwatch.runtime.run import Run
+
+_PULSE_BUSY = 15.0  # seconds for which a live pulse may be too busy with a report to arm the timer again
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def backend_timeout(trainer: Any) -> float:
+    timeout = getattr(trainer.strategy, "_timeout", None)
+    return timeout.total_seconds() if timeout is not None else 1800.0
+
+
+class Standstills:
+    """Create it on the training thread.
+
+    A hang that holds the GIL silences this rank's pulse too. For that, ``faulthandler`` is kept armed to dump the
+    stack where a rank on the same host can read it; with no such rank, to print it and, if ``ends``, to exit.
+    """
+
+    def __init__(self, run: Run, timeout: float, ends: bool) -> None:
+        self._run, self._timeout = run, timeout
+        self._thread = threading.get_ident()
+        self._group: Any = dist.group.WORLD if run.world_size > 1 else None
+        self._exits = ends and not run.neighbours
+        self._dump = run.patches.enter_context(tempfile.TemporaryFile()) if run.neighbours else None  # noqa: SIM115
+        self._next_arming = 0.0
+        self._armed = threading.Lock()
+        if self._dump is not None:
+            run.channel.put(f"dump/{run.rank}", (self._dump.fileno(), self._thread))
+        self.keep_armed()
+
+    def keep_armed(self) -> None:
+        if time.monotonic() >= self._next_arming and self._armed.acquire(blocking=False):
+            self._next_arming = time.monotonic() + self._timeout / 10
+            delay = (
+                0.8 * self._timeout if self._dump else 1.1 * self._timeout + _PULSE_BUSY
+            ) + self._run.pulse.interval
+            with suppress(RuntimeError, ValueError, OSError):
+                faulthandler.dump_traceback_later(delay, file=self._dump or 2, exit=self._exits)
+            self._armed.release()
+
+    def close(self) -> None:
+        self._armed.acquire()  # for good
+        faulthandler.cancel_dump_traceback_later()
+
+    def own(self) -> Standstill:
+        frame, stack = sys._current_frames().get(self._thread), []
+        while frame is not None and frame.f_code.co_name != "_run_stage":
+            stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+            frame = frame.f_back
+        collectives = 0
+        with suppress(AttributeError, RuntimeError):
+            collectives = self._group._get_sequence_number_for_group()
+        return Standstill(replace(self._run.progress), stack=tuple(stack[:100]), collectives=collectives)
+
+    def publish(self) -> None:
+        self._run.pulse.channel.put(f"standstill/{self._run.rank}", self.own())
+
+    def heartbeats(self) -> list[Progress]:
+        return [each or Progress() for each in self._run.pulse.channel.peek_ranks("progress")]
+
+    def collect(self) -> dict[int, Standstill]:
+        """Every rank as it is now. It takes a few heartbeats, to tell which ranks have none."""
+        run = self._run
+        try:
+            before = self.heartbeats()
+            time.sleep(0 if run.world_size == 1 or run.dead_neighbours() else 4 * run.pulse.interval)
+            after, stacks = self.heartbeats(), run.pulse.channel.peek_ranks("standstill")
+        except RuntimeError:  # the store has gone with its host
+            return {
+                **dict.fromkeys(run.dead_neighbours() or [0], Standstill(run.progress, "dead")),
+                run.rank: self.own(),
+            }
+        dead, found = run.dead_neighbours(), {}
+        for rank, (old, new, stack) in enumerate(zip(before, after, stacks, strict=True)):
+            if rank in dead:
+                found[rank] = Standstill(new, "dead")
+            elif rank == run.rank:
+                found[rank] = self.own()
+            elif old.beat == new.beat and not dead:
+                found[rank] = Standstill(new, "silent", self._dumped_stack(rank))
+            else:
+                found[rank] = (
+                    replace(stack, progress=new) if stack and stack.progress.moves == new.moves else Standstill(new)
+                )
+        return found
+
+    def _dumped_stack(self, rank: int) -> tuple[tuple[str, int, str], ...]:
+        member = self._run.members[rank]
+        with suppress(OSError, TypeError, RuntimeError):
+            if member in self._run.neighbours:
+                descriptor, thread = self._run.pulse.channel.peek(f"dump/{rank}")
+                dump = Path(f"/proc/{member.pid}/fd/{descriptor}").read_text(errors="replace")
+                frames = _FRAME.findall(
+                    dump.rpartition(f"{thread:016x}")[2].partition("\n\n")[0].partition("_run_stage")[0]
+                )
+                return tuple((file, int(line), name) for file, line, name in frames)
+        return ()
