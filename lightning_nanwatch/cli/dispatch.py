@@ -17,6 +17,7 @@ COMMANDS = {
     "validate": "run a model's validation loop, with NanWatch on",
     "test": "run a model's test loop, with NanWatch on",
     "replay": "run a failed step again, from its replay bundle",
+    "parity": "compare one batch on one device and split over several",
     "demo": "train a small CNN on 2 ranks, with one corrupt sample to catch",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }
