@@ -2,7 +2,12 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
 
 
 def corrupt(images: Tensor, indices: Iterable[int]) -> Tensor:
@@ -18,3 +23,57 @@ def corrupt(images: Tensor, indices: Iterable[int]) -> Tensor:
             raise ValueError(f"Cannot corrupt sample {index}: the indices run from 0 to {len(images) - 1}.")
         images[index, ..., height // 2, width // 2] = float("nan")
     return images
+
+
+class NanLayer(Callback):
+    """Stands in for a device that computes wrongly: one layer's output is NaN, on one rank.
+
+    Args:
+        layer: The layer's name, as in ``named_modules()``.
+        rank: The rank with the fault.
+        step: The step at which it begins.
+        once: The fault strikes a single time, and not again when the step is rerun.
+    """
+
+    def __init__(self, layer: str, rank: int, step: int = 0, once: bool = False) -> None:
+        self.layer, self.rank, self.step, self.once = layer, rank, step, once
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        struck = False
+
+        def spoil(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            nonlocal struck
+            if trainer.global_step < self.step or (self.once and struck):
+                return output
+            struck = True
+            return output + float("nan")
+
+        if trainer.global_rank == self.rank:
+            pl_module.get_submodule(self.layer).register_forward_hook(spoil)
+
+
+class BrokenLink(Callback):
+    """Stands in for a link that garbles data: the all-reduce delivers wrong gradients, finite at first.
+
+    Args:
+        gain: What arrives is the true mean times this. Below 0, every update makes the loss worse.
+        nan_step: From this step on, a NaN arrives too.
+    """
+
+    def __init__(self, gain: float = -10.0, nan_step: int = 2) -> None:
+        self.gain, self.nan_step = gain, nan_step
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def garble(reduced: Future[list[Tensor]]) -> Tensor:
+            gradients = reduced.value()[0].mul_(self.gain / trainer.world_size)
+            if trainer.global_step >= self.nan_step:
+                gradients[0] = float("nan")
+            return gradients
+
+        def stand_in_link(state: object, bucket: dist.GradBucket) -> Future[Tensor]:
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(garble)
+
+        if isinstance(trainer.model, DistributedDataParallel):  # one device has no link, and trains well
+            trainer.model.register_comm_hook(None, stand_in_link)

@@ -1,4 +1,4 @@
-"""``nanwatch demo``: ``nanwatch fit`` on the packaged digits config, with quiet output and a closing summary."""
+"""``nanwatch demo``: ``nanwatch fit`` on a packaged config, with quiet output and a closing summary."""
 
 import argparse
 import logging
@@ -18,17 +18,27 @@ _ADVICE = (  # Lightning's tuning hints, and notices between libraries: nothing 
     ".*does not have many workers",
     ".*GPU available but not used",
     ".*LeafSpec",
+    ".*functional.all_gather is deprecated",
 )
 
 
 def run(arguments: list[str]) -> int:
+    scenarios = _scenarios()
+    listing = "scenarios:\n" + "\n".join(f"  {name:<19}{symptom}" for name, symptom in scenarios.items())
     parser = argparse.ArgumentParser(
         prog="nanwatch demo",
-        description="Train a BatchNorm CNN on scikit-learn's digits on 2 ranks, with one corrupt sample.",
-        epilog="Takes any option of `nanwatch fit`, such as --nanwatch.on_nonfinite raise.",
+        usage="%(prog)s [-h] [SCENARIO] [options]",
+        description="Train a BatchNorm CNN on scikit-learn's digits on 2 ranks, with one corrupt sample.\n"
+        "Or name a scenario: a reported failure, staged on 2 CPU ranks with a stand-in for its cause.",
+        epilog=f"{listing}\n\nTakes any option of `nanwatch fit`, such as --nanwatch.on_nonfinite raise.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     _, overrides = parser.parse_known_args(arguments)
+    # Only the first word can be a name: a later one may be the value of an option.
+    scenario = overrides.pop(0) if overrides and not overrides[0].startswith("-") else None
+    if scenario is not None and scenario not in scenarios:
+        raise UsageError(f"{scenario!r} is not one of the {listing}")
     if find_spec("sklearn") is None:
         raise UsageError('the demo needs scikit-learn. In the project\'s folder, run: pip install ".[demo]"')
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # read as torch is imported, here and in the other rank
@@ -38,9 +48,18 @@ def run(arguments: list[str]) -> int:
     from lightning_nanwatch.cli.launch import launch
 
     _quieten()
+    experiment = "digits.yaml" if scenario is None else f"scenarios/{scenario}.yaml"
+    configs = [f"--config={CONFIGS / name}" for name in (experiment, "cpu_2_ranks.yaml")]
+    if scenario is not None:
+        return launch("fit", [*configs, *overrides])
     devices = ["--trainer.accelerator", "cuda"] if torch.cuda.device_count() >= 2 else []
-    configs = [f"--config={CONFIGS / name}" for name in ("digits.yaml", "cpu_2_ranks.yaml")]
     return launch("fit", [*configs, *devices, *overrides], then=_summarise)
+
+
+def _scenarios() -> dict[str, str]:
+    """Each scenario's name, and the symptom that its config opens with."""
+    files = sorted((CONFIGS / "scenarios").glob("*.yaml"))
+    return {file.stem: file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for file in files}
 
 
 def _quieten() -> None:
