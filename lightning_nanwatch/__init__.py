@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
     from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+    from lightning_nanwatch.checks.scatter import check_scatter
     from lightning_nanwatch.diagnosis.offline import replay_bundle
     from lightning_nanwatch.diagnosis.parity import check_parity
     from lightning_nanwatch.diagnosis.parity_report import ParityError
@@ -36,6 +37,7 @@ __all__ = [
     "ReplicaCheck",
     "SyncBatchNorm",
     "check_parity",
+    "check_scatter",
     "read_incidents",
     "replay_bundle",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "ReplicaCheck": "callbacks.replica_check",
     "SyncBatchNorm": "callbacks.sync_batchnorm",
     "check_parity": "diagnosis.parity",
+    "check_scatter": "checks.scatter",
     "read_incidents": "records.incident_log",
     "replay_bundle": "diagnosis.offline",
 }
