@@ -1,0 +1,93 @@
+"""From what every rank measured to who is at fault."""
+
+from lightning_nanwatch.checks.exchange import LINK_REMEDY
+from lightning_nanwatch.hardware.findings import Delivery, Finding, Reading
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+
+
+def judge_devices(readings: dict[int, list[Reading]]) -> list[Finding]:
+    """At most one finding for each rank."""
+    flawless = set()  # the probes that some rank got right to the last bit, every time
+    for own in readings.values():
+        flawless |= {each.probe for each in own if each.exact} - {each.probe for each in own if each.error}
+
+    def is_bad(each: Reading) -> bool:
+        return bool(each.failures or not each.steady or (each.exact and each.error and each.probe in flawless))
+
+    bad = {rank: [each for each in own if is_bad(each)] for rank, own in readings.items()}
+    findings = []
+    for rank, own in sorted(bad.items()):
+        if not own:
+            continue
+        first = own[0]
+        tried = {
+            r: same for r, all_ in readings.items() if (same := [e for e in all_ if e.probe == first.probe and e.runs])
+        }
+        passed = sorted(r for r, same in tried.items() if not any(map(is_bad, same)))
+        flaky = not first.steady or 0 < first.failures < first.runs
+        evidence = [f"{first.probe}: {first.note}"]
+        if flaky:
+            evidence.append(f"{first.runs} runs on the same inputs did not agree with each other")
+        if passed:
+            evidence.append(f"{name_ranks(passed)} passed on the same inputs")
+        elif len(tried) > 1:
+            evidence.append("no rank passed it, which points at software that they share")
+        if others := [name for name in dict.fromkeys(each.probe for each in own) if name != first.probe]:
+            evidence.append(f"also failed: {listed(others, 3)}")
+        symptom = "error" if first.raised else "flaky" if flaky else "wrong"
+        findings.append(Finding("device_fault", symptom, [rank], first.probe, "; ".join(evidence)))
+    return findings
+
+
+def judge_links(deliveries: list[Delivery]) -> list[Finding]:
+    """At most one finding. It names the one sender that several ranks got wrong values from, or else the receivers."""
+    if not deliveries:
+        return []
+    sources = {each.source for each in deliveries if each.source is not None}
+    receivers = {each.receiver for each in deliveries}
+    ranks = sources if len(sources) == 1 < len(receivers) else receivers
+    pairs = sorted({(e.source, e.receiver) for e in deliveries if e.source is not None and e.source != e.receiver})
+    first = next((each for each in deliveries if each.symptom in ("zeros", "scrambled")), deliveries[0])
+    route = f"on rank {first.receiver}"
+    if first.source not in (None, first.receiver):
+        route = f"from rank {first.source} to rank {first.receiver}"
+    evidence = f"{first.probe} {route}: {first.note}"
+    if len(pairs) > 1:
+        evidence += f"; affected: {listed((f'{a} to {b}' for a, b in pairs), 6)}"
+    if others := sorted({each.probe for each in deliveries} - {first.probe}):
+        evidence += f"; also failed: {listed(others)}"
+    return [Finding("link_fault", first.symptom, sorted(ranks), first.probe, evidence, pairs)]
+
+
+def device_incident(readings: dict[int, list[Reading]]) -> Incident | None:
+    if not (findings := judge_devices(readings)):
+        return None
+    return Incident(
+        "device_fault",
+        "A device failed a test with known answers",
+        [each.ranks[0] for each in findings],
+        cause="device",
+        details={
+            "Found": "\n".join(f"rank {each.ranks[0]}, {each.evidence}" for each in findings[:3]),
+            "Cause": "device: the test uses neither your model nor your data",
+            "State": "no step was taken",
+            "Next": "run `nanwatch doctor` on that host, and train without that device",
+        },
+    )
+
+
+def link_incident(deliveries: dict[int, list[Delivery]]) -> Incident | None:
+    if not (findings := judge_links([each for own in deliveries.values() for each in own])):
+        return None
+    return Incident(
+        "link_fault",
+        "Known values did not cross a link intact",
+        findings[0].ranks,
+        cause="link",
+        details={
+            "Found": findings[0].evidence,
+            "Cause": "link: the test uses neither your model nor your data",
+            "State": "no step was taken",
+            "Next": LINK_REMEDY,
+        },
+    )

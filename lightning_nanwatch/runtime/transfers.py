@@ -1,0 +1,36 @@
+"""The default group's collectives on NumPy arrays, by way of a device. Each waits for its result."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+
+def all_reduce(values: np.ndarray, device: torch.device) -> np.ndarray:
+    tensor = torch.from_numpy(values).to(device, copy=True)
+    dist.all_reduce(tensor)
+    return tensor.cpu().numpy()
+
+
+def broadcast(values: np.ndarray, root: int, device: torch.device) -> np.ndarray:
+    tensor = torch.from_numpy(values).to(device, copy=True)
+    dist.broadcast(tensor, root)
+    return tensor.cpu().numpy()
+
+
+def all_gather(values: np.ndarray, device: torch.device) -> list[np.ndarray]:
+    tensor = torch.from_numpy(values).to(device, copy=True)
+    parts = [torch.zeros_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return list(torch.stack(parts).cpu().numpy())
+
+
+def swap(values: np.ndarray) -> np.ndarray:
+    """In a CPU group of two, send these and return the other rank's."""
+    own, rank = torch.from_numpy(values.copy()), dist.get_rank()
+    received = torch.zeros_like(own)
+    for sender in (0, 1):
+        if rank == sender:
+            dist.send(own, 1 - rank)
+        else:
+            dist.recv(received, sender)
+    return received.numpy()
