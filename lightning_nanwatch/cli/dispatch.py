@@ -18,6 +18,7 @@ COMMANDS = {
     "test": "run a model's test loop, with NanWatch on",
     "replay": "run a failed step again, from its replay bundle",
     "parity": "compare one batch on one device and split over several",
+    "doctor": "test this machine's devices and links on known values",
     "demo": "train a small CNN on 2 ranks, with one corrupt sample to catch",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }

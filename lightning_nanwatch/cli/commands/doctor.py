@@ -1,0 +1,56 @@
+"""``nanwatch doctor``: test this machine's devices and links on values whose answers are known."""
+
+import argparse
+import json
+import math
+
+from lightning_nanwatch.cli.errors import UsageError
+from lightning_nanwatch.records.own_failure import say
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "nanwatch doctor",
+        description="Test each device and each link on known values. No setting is changed. "
+        "Exits 0 if nothing was found, 1 on a fault, 2 on misuse.",
+        epilog="On several nodes: torchrun --nnodes N --nproc-per-node GPUS ... -m lightning_nanwatch doctor",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--accelerator", default="auto", choices=["auto", "cpu", "cuda", "gpu"], help="default: CUDA if there is a GPU"
+    )
+    parser.add_argument("--devices", type=int, metavar="N", help="how many (default: every GPU, or 2 CPU ranks)")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--soak", type=float, default=0.0, metavar="SECONDS", help="keep testing for this long")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="when a probe counts as hung (default: 10 on CPU, 60 on CUDA)"
+    )
+    return parser
+
+
+def run(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    if options.devices is not None and options.devices < 1:
+        raise UsageError(f"--devices must be at least 1, got {options.devices}.")
+    if not 0 <= options.soak < math.inf:
+        raise UsageError(f"--soak must be 0 or more seconds, got {options.soak:g}.")
+    if options.timeout is not None and not 0 < options.timeout <= 86400:
+        raise UsageError(f"--timeout must be above 0 seconds and at most a day, got {options.timeout:g}.")
+    from lightning_nanwatch.hardware.doctor import examine, find_seats
+    from lightning_nanwatch.reporting.doctor_report import next_steps, render
+    from lightning_nanwatch.runtime.team import SetupError, assembled
+
+    def progress(text: str) -> None:
+        if team.index == 0:
+            say(f"nanwatch doctor: {text}")
+
+    try:
+        with assembled() as team:
+            seats = find_seats(team, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout)
+            report = examine(team, seats, options.soak, options.timeout, progress)
+            report["next_steps"] = next_steps(report)
+            if team.index == 0:
+                print(json.dumps(report, indent=2, allow_nan=False) if options.json else render(report), flush=True)
+    except SetupError as error:
+        raise UsageError(str(error)) from error
+    return int(not report["ok"])
