@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lightning_nanwatch.runtime.gradient_sketch import Sketch
 from lightning_nanwatch.runtime.sharding import unsharded_parameters
 from lightning_nanwatch.runtime.tensors import total_norm
 from lightning_nanwatch.runtime.weights import gradients_of
@@ -39,6 +40,8 @@ class GradientTap:
         self._handles: dict[int, RemovableHandle] = {}
         self._hooked: dict[int, Tensor] | None = None
         self._passes: set[int] = set()
+        #: While one is set, each synchronised backward pass fills it.
+        self.sketch: Sketch | None = None
 
     @property
     def synchronises(self) -> bool:
@@ -50,6 +53,18 @@ class GradientTap:
         """The name of the user's communication hook."""
         return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
 
+    def averaged_parameters(self) -> list[Tensor]:
+        """Those that DDP averages over all ranks: not the ones it ignores, or that were frozen when it wrapped them."""
+        ddp = self.ddp
+        if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
+            return []
+        try:
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        except (AttributeError, RuntimeError):
+            return []
+        averaged = {parameter.data_ptr() for bucket in buckets for parameter in bucket.parameters()}
+        return [parameter for parameter in ddp.parameters() if parameter.data_ptr() in averaged]
+
     def backward(
         self, run: Callable[[], Any], loss: Tensor, groups: list[list[Tensor]], computed: Callable[[], None]
     ) -> tuple[Any, list[Tensor]]:
@@ -58,19 +73,29 @@ class GradientTap:
         ``computed`` is called when this rank has done its part, before it waits for the others.
         """
         hooks = self._use_hooks and self.synchronises
+        sketch = self.sketch if self.synchronises else None
+        queue = torch.autograd.Variable._execution_engine.queue_callback
         norms: list[Tensor] = []
+        if sketch is not None and hooks:
+            groups = [*groups, sketch.parameters]
+            sketch.note_all()  # a parameter that this pass does not use contributes what it has
 
         def on_end() -> None:
             computed()
             norms[:] = [] if hooks else self._read(groups)
+            if sketch is not None:
+                if not hooks:
+                    sketch.note_all()
+                queue(sketch.finish)  # behind DDP's own callback, and ahead of the user's hooks
 
         def on_start(_: Tensor) -> None:
             self._passes = {torch._C._current_graph_task_id()}
-            torch.autograd.Variable._execution_engine.queue_callback(on_end)
+            queue(on_end)
 
         with loss.register_hook(on_start) if loss.requires_grad else nullcontext():
             if hooks:
-                return self._backward_with_hooks(run, groups)
+                result, norms = self._backward_with_hooks(run, groups)
+                return result, norms[: len(norms) - (sketch is not None)]
             result = run()
         return result, norms or self._read(groups)
 
@@ -101,6 +126,8 @@ class GradientTap:
             self._passes.add(torch._C._current_graph_task_id())
             with torch.no_grad():
                 self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
+            if self.sketch is not None:
+                self.sketch.note(parameter)
 
     def close(self) -> None:
         while self._handles:

@@ -1,0 +1,75 @@
+"""The part of ``DeviceCheck`` that runs during training: is the reduced gradient the mean of the local ones?"""
+
+import numpy as np
+import torch
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.checks import reduction
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.gradient_sketch import PROJECTIONS, Sketch, signs
+from lightning_nanwatch.runtime.step import Step
+
+_OPENING = 2  # steps that are all audited
+_FALSE_LEADS = 3  # after which odd norms no longer bring an audit forward
+_LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name in ("local", "reduced"))
+
+
+class ReductionAudit(Monitor):
+    columns = ("audited", *_LOCAL, *_REDUCED)
+
+    def __init__(self, session: Session, every_n_steps: int) -> None:
+        super().__init__(session)
+        self._tap, self._interval = session.watcher.tap, every_n_steps
+        self._parameters = self._tap.averaged_parameters() if self.responder.wants("link_fault") else []
+        self._signs = signs(self.run.device)
+        self._steps = self._false_leads = 0
+        self._lead = self._has_agreed = False
+        self._sketch: Sketch | None = None
+
+    @override
+    def batch_start(self, step: Step) -> None:
+        due = self._lead or self._steps < _OPENING or self._steps % self._interval == 0
+        if due and self._parameters and not reduction.is_lossy(self._tap.comm_hook):
+            self._tap.sketch = self._sketch = Sketch(self._parameters, self.run.device)
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        sketch, self._tap.sketch = self._tap.sketch, None
+        if sketch is not None and sketch.local is not None and sketch.reduced is not None:
+            for names, values in ((_LOCAL, sketch.local), (_REDUCED, sketch.reduced)):
+                row.update(zip(names, (self._signs * values).sum(1), strict=True))
+            row["audited"] = 1
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        self._steps += 1
+        if table["audited"].all():
+            self._false_leads += self._lead
+            self._lead = False
+            self._audit(step, table)
+        elif self._parameters and self._false_leads < _FALSE_LEADS:
+            self._lead = reduction.looks_odd(table)
+
+    def _audit(self, step: Step, table: Table) -> None:
+        sketch, hook = self._sketch, self._tap.comm_hook
+        epsilons = [torch.finfo(dtype).eps for dtype in {each.dtype for each in self._parameters}]
+        allowed = reduction.tolerance(max(*epsilons, reduction.BFLOAT16_EPSILON * bool(hook)), self.run.world_size)
+        local, reduced = (np.array([table[name] for name in names], dtype=float).T for names in (_LOCAL, _REDUCED))
+        if not reduction.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed):
+            self._has_agreed |= bool(np.isfinite(local).all())
+            return
+
+        def look() -> tuple[np.ndarray, ...]:
+            assert sketch is not None
+            return tuple(each.cpu().numpy() for each in (sketch.local, sketch.reduced) if each is not None)
+
+        def decide(seen: dict) -> object:
+            complete = len(seen) == self.run.world_size
+            return complete and reduction.judge_reduction(seen, allowed, hook, trusted=self._has_agreed or not hook)
+
+        if incident := self.run.agree("the reduced gradient", look, decide):
+            self.session.watcher.drop(step)
+            self.responder.stop(incident)  # type: ignore[arg-type]

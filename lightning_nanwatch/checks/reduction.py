@@ -1,0 +1,71 @@
+"""Whether the gradient that came out of the all-reduce is the mean of those that went in."""
+
+import re
+
+import numpy as np
+
+from lightning_nanwatch.checks.exchange import LINK_REMEDY
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.table import Table
+
+_LOSSY = re.compile(
+    r"compress|powersgd|quantiz|fp8|fp16|bf16|half|local_?sgd|noop|spars|top_?k|sign|optim", re.IGNORECASE
+)
+BFLOAT16_EPSILON = 2.0**-7
+
+
+def is_lossy(comm_hook: str | None) -> bool:
+    return bool(comm_hook and _LOSSY.search(comm_hook))
+
+
+def tolerance(epsilon: float, world_size: int) -> float:
+    """The error that rounding can make, as a share of the local gradients' size."""
+    return 1e-3 + 4 * epsilon * world_size**0.5
+
+
+def looks_odd(table: Table) -> bool:
+    """What the norms of any step show for free. The user's hooks can do the same, so it only calls for an audit."""
+    reduced, local = table["reduced_norm"], table["grad_norm"].mean()
+    low, high = reduced.min(), reduced.max()
+    return bool(high > 1.05 * local or high > 1.001 * low or high == 0 < local)
+
+
+def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: float) -> list[int]:
+    """Each array has one row a rank, and ``size`` is the usual magnitude of a local row's entries."""
+    if not (np.isfinite(local).all() and np.isfinite(reduced).all()) or np.array_equal(local, reduced):
+        return []  # the guard's business; or DDP was told not to reduce at all
+    errors = np.sqrt(np.square(reduced - local.mean(axis=0, dtype=np.float64)).mean(axis=1))
+    return np.flatnonzero(errors > allowed * size + 1e-30).tolist()
+
+
+def judge_reduction(
+    sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed: float, comm_hook: str | None, trusted: bool
+) -> Incident | None:
+    """From each rank's whole sketch of its local and reduced gradient.
+
+    Args:
+        trusted: The reduction is known to aim at the plain mean. A hook that has never given it may be meant to
+            compress, so then only a result that bears no likeness to the mean is a fault.
+    """
+    local, reduced = (np.array([each[part] for each in sketches.values()], dtype=np.float64) for part in (0, 1))
+    ranks = wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed)
+    mean = local.mean(axis=0)
+    ratios = np.linalg.norm(reduced, axis=1) / (np.linalg.norm(mean) + 1e-300)
+    cosines = reduced @ mean / (np.linalg.norm(reduced, axis=1) * np.linalg.norm(mean) + 1e-300)
+    if not (ranks := [rank for rank in ranks if trusted or cosines[rank] < 0.25]):
+        return None
+    ratio, cosine = ratios[ranks[0]], cosines[ranks[0]]
+    arrived = "all zeros" if ratio == 0 else f"{ratio:.3g} times the size of their mean, at a cosine of {cosine:.2f}"
+    cause = f"link: each rank's own gradients were sound, and the reduced ones were not: they are {arrived}"
+    return Incident(
+        "link_fault",
+        "The all-reduce delivered wrong gradients",
+        ranks,
+        origin="reduction",
+        cause="link",
+        details={
+            "Cause": cause + (f". Also a suspect: the comm hook {comm_hook}" if comm_hook else ""),
+            "State": "this step was not applied; earlier ones crossed the same link",
+            "Next": LINK_REMEDY,
+        },
+    )

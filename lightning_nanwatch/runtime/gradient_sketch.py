@@ -1,0 +1,51 @@
+"""A small linear image of the gradients, before and after DDP's all-reduce."""
+
+import torch
+from torch import Tensor
+
+LENGTH = 1021  # a prime, so that no layer's shape lines up with it
+PROJECTIONS = 4
+
+
+def _fold(gradient: Tensor) -> Tensor:
+    flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1)
+    whole = len(flat) // LENGTH * LENGTH
+    folded = flat[:whole].view(-1, LENGTH).sum(0, dtype=torch.float32)
+    folded[: len(flat) - whole] += flat[whole:]
+    return folded
+
+
+class Sketch:
+    """For one backward pass. Nothing here waits for the device."""
+
+    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
+        self.parameters, self._device = parameters, device
+        self._own: dict[int, Tensor] = {}
+        self._wanted = set(map(id, parameters))
+        self.local: Tensor | None = None
+        self.reduced: Tensor | None = None
+
+    def note(self, parameter: Tensor) -> None:
+        """Take this rank's own gradient of one parameter, in place of any taken before."""
+        if id(parameter) in self._wanted and parameter.grad is not None and not parameter.grad.is_sparse:
+            self._own[id(parameter)] = _fold(parameter.grad.detach()).to(self._device)
+
+    def note_all(self) -> None:
+        for parameter in self.parameters:
+            self.note(parameter)
+
+    def _total(self) -> Tensor:
+        folds, self._own = list(self._own.values()), {}
+        return torch.stack(folds).sum(0) if folds else torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
+
+    def finish(self) -> None:
+        """Call it once DDP has written the means back."""
+        self.local = self._total()
+        self.note_all()
+        self.reduced = self._total()
+
+
+def signs(device: torch.device) -> Tensor:
+    """Fixed directions that turn a sketch into a few numbers for the table."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2, (PROJECTIONS, LENGTH), generator=generator, device="cpu").mul(2).sub(1).float().to(device)

@@ -1,0 +1,67 @@
+"""Links that deliver finite garbage, injected through a DDP communication hook."""
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from tests.models import Net, alarms, batches, fit, same, the_alarm
+from tests.ranks import run_ranks
+
+
+class Linked(Net):
+    """``deliver(self, mean)`` is what the link makes of the averaged bucket."""
+
+    def __init__(self, deliver):
+        super().__init__()
+        self.deliver = deliver
+
+    def on_train_start(self):
+        def link(state, bucket):
+            mean = bucket.buffer().div_(self.trainer.world_size)
+            future = torch.distributed.all_reduce(mean, async_op=True).get_future()
+            return future.then(lambda done: self.deliver(self, done.value()[0]))
+
+        self.trainer.model.register_comm_hook(None, link)
+
+
+@pytest.mark.parametrize(
+    ("damage", "victims", "begins", "found_at"),
+    [
+        (torch.zeros_like, [0, 1, 2], 0, 0),
+        (torch.neg, [0, 1, 2], 0, 0),
+        (torch.zeros_like, [0, 1, 2], 7, 8),
+        (lambda mean: mean * 0.7, [1], 7, 8),
+        (lambda mean: mean.flip(0), [0, 1, 2], 95, 100),
+    ],
+)
+def test_wrong_gradients_stop_the_run(tmp_path, damage, victims, begins, found_at):
+    def deliver(model, mean):
+        return damage(mean) if model.global_rank in victims and model.global_step >= begins else mean
+
+    results = run_ranks(lambda rank: fit(tmp_path, Linked(deliver), batches(rank, found_at + 2)), 3)
+    incident = the_alarm(tmp_path)
+    assert (incident.kind, incident.cause, incident.ranks, incident.step) == ("link_fault", "link", victims, found_at)
+    assert all(each.steps == found_at for each in results)
+    assert begins or same(results[0].state, Net().state_dict())
+
+
+def test_compression_and_rounding_are_no_fault(tmp_path):
+    class Compressed(Net):
+        def on_train_start(self):
+            self.trainer.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+
+    class Rescaled(Net):
+        def on_after_backward(self):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01 * (1 + self.global_step))
+            self.head.bias.grad.mul_(1000)
+
+    def job(rank):
+        largest = Linked(lambda _, mean: mean * (mean.abs() > mean.abs().median()))
+        for model in (Compressed(), Rescaled(), largest, Linked(lambda _, mean: mean.bfloat16().float())):
+            fit(tmp_path, model, batches(rank))
+        strategy = DDPStrategy(gradient_as_bucket_view=True)
+        fit(tmp_path, Net(), batches(rank), precision="bf16-true", strategy=strategy, accumulate_grad_batches=2)
+
+    run_ranks(job, 3)
+    assert not alarms(tmp_path)
