@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+    from lightning_nanwatch.callbacks.device_check import DeviceCheck
     from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
     from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
     from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchSplitCheck",
+    "DeviceCheck",
     "DivergenceMonitor",
     "FiniteGuard",
     "HangWatchdog",
@@ -44,6 +46,7 @@ __all__ = [
 
 _HOMES = {
     "BatchSplitCheck": "callbacks.batch_split_check",
+    "DeviceCheck": "callbacks.device_check",
     "DivergenceMonitor": "callbacks.divergence_monitor",
     "FiniteGuard": "callbacks.finite_guard",
     "HangWatchdog": "callbacks.hang_watchdog",

@@ -76,7 +76,8 @@ class _Divergence(Monitor):
     def __init__(self, session: Session, options: DivergenceMonitor) -> None:
         super().__init__(session)
         run, self._options = self.run, options
-        self._action = "raise" if "loss_spike" in self.responder.rules.fatal else options.on_spike
+        self._action = "raise" if "loss_spike" in self.responder.rules.fatal else run.support.action(options.on_spike)
+        self._rollback = session.rollback() if self._action == "rollback" else None
         # Each of these has one entry for each optimizer.
         self._outliers: dict[int, RankOutliers] = defaultdict(lambda: RankOutliers(run.world_size, not run.sharded))
         self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(adapt=self._action == "warn"))
@@ -98,10 +99,10 @@ class _Divergence(Monitor):
     def _spike(self, step: Step, incident: Incident) -> None:
         if self._action == "warn":
             return self.responder.report(incident, key="loss_spike")
-        if self._action == "rollback":
+        if self._rollback is not None:
             # The gaps belong to the steps being undone. The levels have not learnt the spike, so they still hold.
             self._outliers.clear()
-            return self.session.roll_back(step, incident)
+            return self._rollback.perform(step, incident)
         refusal = self._skips[step.optimizer_index].refusal()
         if step.moved_midway:
             refusal = "this optimizer moves weights between evaluations"
@@ -110,13 +111,9 @@ class _Divergence(Monitor):
             details["State"] = "this update was not made, but the weights had already moved within this batch"
         if self._action == "skip" and refusal:
             details["Limit"] = f"not skipped: {refusal}"
-        self._drop(step)
+        self.session.watcher.drop(step)
         action = "raise" if refusal else self._action
         self.responder.report(replace(incident, action=action, details=incident.details | details))
-
-    def _drop(self, step: Step) -> None:
-        step.dropped = True
-        self.session.watcher.buffers.restore()
 
     def _outlier(self, step: Step, outlier: Outlier) -> None:
         if all(rank in self._reported for rank in outlier.ranks):
@@ -127,7 +124,7 @@ class _Divergence(Monitor):
         key = ("rank_outlier", len(self._reported))
         self._reported = dict.fromkeys([*outlier.ranks, *incident.ranks], key) | self._reported
         if "rank_outlier" in self.responder.rules.fatal:
-            self._drop(step)
+            self.session.watcher.drop(step)
         self.responder.report(incident, key)
 
     def _explain(self, step: Step, outlier: Outlier) -> Incident:

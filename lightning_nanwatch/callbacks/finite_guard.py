@@ -1,6 +1,7 @@
 """Stops, or skips, the step at which a NaN or an Inf would reach the model's state."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from typing_extensions import override
@@ -10,9 +11,12 @@ from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.nonfinite import judge_evaluation
 from lightning_nanwatch.policy.inquest import DiagnosisSettings
+from lightning_nanwatch.policy.last_checkpoint import leave_checkpoint
 from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, NonfinitePolicy
+from lightning_nanwatch.policy.rollback import RollbackSettings
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime import loops
 from lightning_nanwatch.runtime.buffers import Buffers
 from lightning_nanwatch.runtime.evaluation_watch import EvaluationWatch
@@ -24,9 +28,13 @@ class FiniteGuard(Part):
 
     Args:
         on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
-            every rank and goes on. ``"warn"`` only reports.
+            every rank and goes on. ``"rollback"`` also does, and goes back to a snapshot where state is already
+            damaged. ``"warn"`` only reports.
         max_consecutive_skips: One more failing step in a row than this stops the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        snapshot_every_n_steps: How often a rollback's snapshot is taken. It lives in host memory.
+        max_rollbacks: How often the run may go back to one snapshot before it stops.
+        checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
         diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
             the step has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
@@ -51,6 +59,9 @@ class FiniteGuard(Part):
         *,
         max_consecutive_skips: int = 10,
         max_skip_share: float = 0.25,
+        snapshot_every_n_steps: int = 100,
+        max_rollbacks: int = 5,
+        checkpoint_on_stop: bool = True,
         diagnose: bool = True,
         diagnosis_timeout: float = 120.0,
         max_bundles: int = 3,
@@ -68,8 +79,22 @@ class FiniteGuard(Part):
         require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a number of seconds above 0")
         require(is_count(max_bundles, 0), "max_bundles", max_bundles, "0 or more")
         diagnosis = DiagnosisSettings(bool(diagnose), seconds, max_bundles)
-        self.settings = GuardSettings(on_nonfinite, max_consecutive_skips, max_skip_share, diagnosis)
+        require(is_count(snapshot_every_n_steps, 1), "snapshot_every_n_steps", snapshot_every_n_steps, "1 or more")
+        require(is_count(max_rollbacks, 1), "max_rollbacks", max_rollbacks, "1 or more")
+        rollback = RollbackSettings(snapshot_every_n_steps, max_rollbacks)
+        self.settings = GuardSettings(
+            on_nonfinite, max_consecutive_skips, share, diagnosis, rollback, checkpoint_on_stop
+        )
+        self._tally, self._resumed = Tally(), False
         self.watch_layers = watch_layers
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._tally.to_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._tally, self._resumed = Tally.from_dict(state_dict), True
 
     @override
     def _monitor(self, session: Session) -> Monitor | None:
@@ -77,7 +102,8 @@ class FiniteGuard(Part):
             return _EvaluationGuard(session)
         if self.watch_layers:
             session.watcher.watch_layers()
-        return _TrainingGuard(session, self.settings)
+        self._tally, self._resumed = self._tally if self._resumed else Tally(), False
+        return _TrainingGuard(session, self.settings, self._tally)
 
 
 class _EvaluationGuard(Monitor):
@@ -110,9 +136,15 @@ class _EvaluationGuard(Monitor):
 
 
 class _TrainingGuard(_EvaluationGuard):
-    def __init__(self, session: Session, settings: GuardSettings) -> None:
+    def __init__(self, session: Session, settings: GuardSettings, tally: Tally) -> None:
         super().__init__(session)
-        self.policy = NonfinitePolicy(self.run, session.watcher, self.responder, settings, session.lasting)
+        self._tally, responder = tally, self.responder
+        self.policy = NonfinitePolicy(self.run, session.watcher, responder, settings, tally, session.lasting)
+        session.rollback_settings, session.tally = settings.rollback, tally
+        if self.policy.action == "rollback":
+            self.policy.rollback = session.rollback()
+        if settings.checkpoint_on_stop:
+            responder.before_stop = partial(leave_checkpoint, self.run, session.watcher, responder.folder)
 
     @override
     def judge(self, step: Step, table: Table) -> None:
@@ -130,5 +162,5 @@ class _TrainingGuard(_EvaluationGuard):
     @override
     def close(self, error: BaseException | None) -> None:
         self.policy.close(error)
-        if self.policy.overflows and self.run.rank == 0:
-            say(f"NanWatch: the GradScaler left out {self.policy.overflows} steps on overflow.")
+        if self._tally.overflows and self.run.rank == 0:
+            say(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")

@@ -103,12 +103,15 @@ class _Watchdog(Monitor):
     def failed(self, error: BaseException) -> None:
         """A peer that was killed shows as a broken connection, long before any time-out."""
         run = self.run
+        if run.trainer.received_sigterm:
+            return  # the ranks were asked to go
         if run.world_size == 1 or not run.is_communication_error(error) or run.pulse.peer_has_left:
             return
         time.sleep(0.1)  # its sockets close a moment before it is gone
         ranks = {
             r: replace(e, state="dead") if e.state == "silent" else e for r, e in self._standstills.collect().items()
         }
+        ranks[run.rank] = replace(ranks[run.rank], stack=())  # it is here, reporting
         if any(each.state == "dead" for each in ranks.values()) and not run.pulse.peer_has_left:
             self._report(ranks, None, stops=True, once="death")
             run.channel.wait(lambda: run.pulse.over, BRIEF_WAIT, interruptible=False)  # until whoever reports it has

@@ -1,11 +1,13 @@
 """The whole pack as one callback."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import PackCallback, Part, PathLike, require
 from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
+from lightning_nanwatch.callbacks.device_check import DeviceCheck
 from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
 from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
 from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
@@ -21,7 +23,8 @@ class NanWatch(PackCallback):
 
     Args:
         on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
-            every rank and goes on. ``"warn"`` only reports.
+            every rank and goes on. ``"rollback"`` also does, and goes back to a snapshot where state is already
+            damaged. ``"warn"`` only reports.
         sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
         hang_timeout: Seconds without progress after which the run is reported and ended. By default a hang is
             reported after 10 minutes, and nothing is ended.
@@ -33,6 +36,9 @@ class NanWatch(PackCallback):
         fatal: Kinds of incident that stop the run, even as warnings.
         max_consecutive_skips: One more failing step in a row than this stops the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
+        snapshot_every_n_steps: How often a rollback's snapshot is taken. It lives in host memory.
+        max_rollbacks: How often the run may go back to one snapshot before it stops.
+        checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
         diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
             the step has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
@@ -62,6 +68,9 @@ class NanWatch(PackCallback):
         fatal: Sequence[str] = (),
         max_consecutive_skips: int = 10,
         max_skip_share: float = 0.25,
+        snapshot_every_n_steps: int = 100,
+        max_rollbacks: int = 5,
+        checkpoint_on_stop: bool = True,
         diagnose: bool = True,
         diagnosis_timeout: float = 120.0,
         max_bundles: int = 3,
@@ -69,20 +78,31 @@ class NanWatch(PackCallback):
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
+        self._guard = FiniteGuard(
+            on_nonfinite,
+            max_consecutive_skips=max_consecutive_skips,
+            max_skip_share=max_skip_share,
+            snapshot_every_n_steps=snapshot_every_n_steps,
+            max_rollbacks=max_rollbacks,
+            checkpoint_on_stop=checkpoint_on_stop,
+            diagnose=diagnose,
+            diagnosis_timeout=diagnosis_timeout,
+            max_bundles=max_bundles,
+            watch_layers=watch_layers,
+        )
         self._own_parts: list[Part] = [
-            FiniteGuard(
-                on_nonfinite,
-                max_consecutive_skips=max_consecutive_skips,
-                max_skip_share=max_skip_share,
-                diagnose=diagnose,
-                diagnosis_timeout=diagnosis_timeout,
-                max_bundles=max_bundles,
-                watch_layers=watch_layers,
-            ),
+            self._guard,
             RankCurves(track),
             BatchSplitCheck(),
-            DivergenceMonitor(on_spike, diagnose=diagnose),
+            DivergenceMonitor(
+                on_spike,
+                diagnose=diagnose,
+                diagnosis_timeout=diagnosis_timeout,
+                max_consecutive_skips=max_consecutive_skips,
+                max_skip_share=max_skip_share,
+            ),
             ReplicaCheck(),
+            DeviceCheck(),
             HangWatchdog(hang_timeout),
             *([SyncBatchNorm()] if sync_batchnorm else []),
         ]
@@ -90,3 +110,11 @@ class NanWatch(PackCallback):
     @override
     def _parts(self) -> Sequence[Part]:
         return self._own_parts
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._guard.state_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._guard.load_state_dict(state_dict)

@@ -11,9 +11,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.snapshot_monitor import SnapshotMonitor
 from lightning_nanwatch.checks.exchange import damaged_table
 from lightning_nanwatch.policy.responder import Responder, Rules, incident_folder
+from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
 from lightning_nanwatch.records.incident import NanWatchError
+from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime import loops
 from lightning_nanwatch.runtime.exchange import Exchange, Row
 from lightning_nanwatch.runtime.loaders import Loaders
@@ -41,6 +45,8 @@ class Session:
         self._dirpath = next(iter(folders), None)
         self.fitting = trainer.state.fn == "fit"
         self.monitors: list[Monitor] = []
+        self.rollback_settings, self.tally = RollbackSettings(), Tally()  # the guard puts its own here
+        self._rollback: Rollback | None = None
         #: Undone at teardown, or after every callback's ``on_exception``.
         self.lasting = Patches()
         self.loaders = Loaders(trainer, self.lasting)
@@ -52,6 +58,12 @@ class Session:
     def _on_exception(self, original: Callable[..., None], *args: Any) -> None:
         self.lasting.close()
         original(*args)
+
+    def rollback(self) -> Rollback:
+        """The run's one keeper of snapshots. It exists only if a monitor asks for it as that monitor is made."""
+        if self._rollback is None:
+            self._rollback = Rollback(self.run, self.watcher, self.responder, self.rollback_settings, self.tally)
+        return self._rollback
 
     def is_watching(self) -> bool:
         """False while the ``Tuner`` has swapped the callbacks out for its trial steps."""
@@ -93,6 +105,10 @@ class Session:
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         for part in self._parts:
             self.monitors += part._monitors(self)
+        if self._rollback is not None:
+            self.monitors.append(SnapshotMonitor(self, self._rollback))
+        if run.support.reduced and self.fitting and run.trainer.is_global_zero:
+            say(f"NanWatch is reduced: {run.support.reduced}.")
         columns = [column for monitor in self.monitors for column in monitor.columns]
         self._exchange = Exchange([*COLUMNS, *columns], run.rank, run.world_size, run.device)
         self.each("start")
@@ -116,7 +132,7 @@ class Session:
             if self.responder.reporter is not None:
                 self.responder.reporter.close()
         finally:
-            self.monitors = []
+            self.monitors, self._rollback = [], None
             self.run.leave(after_report=isinstance(error, NanWatchError))
 
     def _epoch(self, loop: Callable[..., None], *args: Any) -> None:

@@ -18,4 +18,4 @@ def is_ordinary_overflow(table: Table, compressed: bool) -> bool:
     """
     if not (table["scale"] > 0).all() or not table.finite("loss", "buffers", "weights"):
         return False
-    return not np.isfinite(table["reduced_norm"]).any() and (compressed or not table.finite("grad_norm"))
+    return not table.finite("grad_norm") or (compressed and not np.isfinite(table["reduced_norm"]).any())

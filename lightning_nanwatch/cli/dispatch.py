@@ -19,7 +19,7 @@ COMMANDS = {
     "replay": "run a failed step again, from its replay bundle",
     "parity": "compare one batch on one device and split over several",
     "doctor": "test this machine's devices and links on known values",
-    "demo": "train a small CNN on 2 ranks, with one corrupt sample to catch",
+    "demo": "train on 2 ranks with a fault to catch; `demo NAME` replays a reported case",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }
 

@@ -24,6 +24,7 @@ from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 
 WITNESSES = 3
+SHARDED = "a sharded model cannot be rerun on one rank"
 _MOST_SAMPLES = 64  # named for one rank
 
 
@@ -38,7 +39,7 @@ class _Testimony:
 def obstacle(run: Run, step: Step) -> str | None:
     """Why this rank's step cannot be rerun, if it cannot."""
     if run.sharded:
-        return "a sharded model cannot be rerun on one rank"
+        return SHARDED
     return "the batch was not kept" if any(micro.batch is None for micro in step.micros) else None
 
 
@@ -190,18 +191,23 @@ class CrossExamination:
         if own.birth is None:
             return tried
         paths = [birth.name for birth in own.births if birth.kind == "input"]
+        micro, loaders = self._step.micros[self._index], self._watcher.loaders.training
+        for prefix, drawn in micro.drawn.items():
+            if prefix and paths and paths[0].startswith(prefix):  # each of several loaders has its own batch size
+                case, micro = replace(case, size=len(drawn)), replace(micro, size=len(drawn))
         hint = samples.holders(case, paths) if paths else list(own.birth.rows)
         if self._thorough and own.narrow and not paths and run.rank == lead:
             tried = replace(tried, float32=self._replayer.run(case, float32=True))
-        found = samples.search(case.size, partial(self._trial, own), hint) if self._thorough and case.size > 1 else []
+        found = (
+            samples.search(case.size, partial(self._trial, case, own), hint) if self._thorough and case.size > 1 else []
+        )
         positions = (found or (hint if paths else []))[:_MOST_SAMPLES]
-        micro, loaders = self._step.micros[self._index], self._watcher.loaders.training
         indices = dataset_indices(run.trainer, loaders, micro, positions, next(iter(paths), None)) if positions else []
         named = [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]
         return replace(tried, samples=named, confirmed=bool(found))
 
-    def _trial(self, original: Result, positions: list[int]) -> bool | None:
-        result, birth = self._replayer.run(self._case.only(positions)), original.birth
+    def _trial(self, case: Case, original: Result, positions: list[int]) -> bool | None:
+        result, birth = self._replayer.run(case.only(positions)), original.birth
         if result.status == "passed":
             return False
         assert birth is not None

@@ -8,6 +8,7 @@ from lightning_nanwatch.diagnosis.tracer import Birth
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 _FLOAT16_MAX = 65504.0
+_EXPLODED = 1e4
 _VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
 
 
@@ -146,6 +147,15 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
         details["Next"] = remedy
     samples = [{"rank": each.rank, "position": each.position, "index": each.index} for each in tried.samples]
     return replace(incident, cause=cause, samples=samples, details=details)
+
+
+def with_weights(incident: Incident, largest: float) -> Incident:
+    """Where the weights have exploded, the op that overflowed is only the first to show it."""
+    if largest < _EXPLODED:
+        return incident
+    details = {"Weights": f"finite, but as large as {largest:.3g}: training had diverged before this step"}
+    details["Next"] = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
+    return replace(incident, details=incident.details | details)
 
 
 def undiagnosed(incident: Incident, reason: str) -> Incident:

@@ -2,18 +2,17 @@
 
 import shlex
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from lightning_nanwatch.checks.nonfinite import Finding
 from lightning_nanwatch.diagnosis import verdict
-from lightning_nanwatch.diagnosis.cross_examination import CrossExamination, obstacle
+from lightning_nanwatch.diagnosis.cross_examination import SHARDED, CrossExamination
 from lightning_nanwatch.diagnosis.packing import pack
 from lightning_nanwatch.diagnosis.replay import Case
 from lightning_nanwatch.policy.responder import Responder
 from lightning_nanwatch.records.bundle import FILE_NAME
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.reporting.files import replacing
+from lightning_nanwatch.reporting.files import replacing, shown, unused
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -38,7 +37,7 @@ class Inquest:
     def hold(self, step: Step, table: Table, finding: Finding, final: bool) -> Incident:
         """Collective. The finding's incident with its cause. ``final`` says that it is going to stop the run."""
         run, incident = self._run, finding.incident
-        if incident.origin == "reduction":
+        if incident.origin == "reduction" and run.support.sees_gradients:
             largest = float((table["grad_norm"] * table["scale"].clip(min=1)).max())
             return verdict.failed_reduction(incident, largest, self._watcher.tap.comm_hook, gradient_hooks(run.trainer))
         if incident.cause != "unknown":
@@ -46,13 +45,17 @@ class Inquest:
         if not finding.micros:
             return verdict.undiagnosed(incident, "a hook changed the gradients after the backward pass")
         if run.sharded:
-            return verdict.undiagnosed(incident, obstacle(run, step) or "")
+            return verdict.undiagnosed(incident, SHARDED)
         self._held += 1
         thorough = final or self._held <= THOROUGH
         examination = CrossExamination(run, self._watcher, step, finding, self._settings.seconds, thorough)
         if self._settings.enabled:
             with self._watcher.paused_for("diagnosis"):
                 incident = examination.conduct()
+            if incident.cause in ("computation", "precision"):
+                incident = verdict.with_weights(
+                    incident, run.gather("the weights", self._watcher.weights.largest).get(0, 0)
+                )
         else:
             incident = verdict.undiagnosed(incident, "diagnose=False, so the step was not rerun")
         if incident.severity == "error" and self._bundles < self._settings.max_bundles:
@@ -68,18 +71,8 @@ class Inquest:
         module, incident = self._run.module, replace(incident, step=self._run.progress.step)
         if (bundle := pack(module, case, self._responder.complete(incident), rank, MAX_BUNDLE_BYTES)) is None:
             return replace(incident, details=incident.details | {"Replay": "no bundle: it would exceed 1 GiB"})
-        folder = _unused(self._responder.folder / f"step_{incident.step}")
+        folder = unused(self._responder.folder / f"step_{incident.step}")
         with replacing(folder / FILE_NAME) as scratch:
             bundle.write(scratch)
-        shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-        command = shlex.join(["nanwatch", "replay", str(shown), "--model", import_name(type(module))])
+        command = shlex.join(["nanwatch", "replay", shown(folder), "--model", import_name(type(module))])
         return replace(incident, bundle=folder.name, details=incident.details | {"Replay": command})
-
-
-def _unused(folder: Path) -> Path:
-    """An earlier run may have left a bundle of the same step."""
-    candidate, number = folder, 1
-    while candidate.exists():
-        number += 1
-        candidate = folder.with_name(f"{folder.name}_{number}")
-    return candidate

@@ -8,16 +8,18 @@ from lightning_nanwatch.checks.nonfinite import Finding, judge_state, judge_step
 from lightning_nanwatch.policy.checkpoints import CheckpointGuard
 from lightning_nanwatch.policy.inquest import DiagnosisSettings, Inquest
 from lightning_nanwatch.policy.responder import Responder
+from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
 from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime.examine import examine_state, examine_step
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 
-ACTIONS = ("raise", "skip", "warn")
+ACTIONS = ("raise", "skip", "rollback", "warn")
 FLAGS = ("loss", "reduced_norm", "buffers", "weights")
 
 
@@ -27,6 +29,8 @@ class GuardSettings:
     max_consecutive_skips: int
     max_skip_share: float
     diagnosis: DiagnosisSettings
+    rollback: RollbackSettings
+    checkpoint_on_stop: bool
 
 
 def _with(incident: Incident, action: str, **details: str) -> Incident:
@@ -35,19 +39,27 @@ def _with(incident: Incident, action: str, **details: str) -> Incident:
 
 class NonfinitePolicy:
     def __init__(
-        self, run: Run, watcher: StepWatcher, responder: Responder, settings: GuardSettings, lasting: Patches
+        self,
+        run: Run,
+        watcher: StepWatcher,
+        responder: Responder,
+        settings: GuardSettings,
+        tally: Tally,
+        lasting: Patches,
     ) -> None:
         self._run, self._watcher, self._responder = run, watcher, responder
-        self._action = "raise" if "nonfinite" in responder.rules.fatal else settings.on_nonfinite
-        self.skips = SkipBudget(settings.max_consecutive_skips, settings.max_skip_share)
+        self.action = "raise" if "nonfinite" in responder.rules.fatal else run.support.action(settings.on_nonfinite)
+        self.rollback: Rollback | None = None  # given if the action calls for it
+        self.skips = SkipBudget(settings.max_consecutive_skips, settings.max_skip_share, tally)
         self.checkpoints = CheckpointGuard(run, lasting, self.check_state)
         self._inquest = Inquest(run, watcher, responder, settings.diagnosis)
-        self.overflows = 0
+        self._tally = tally
         self._ongoing: tuple[str, int] | None = None  # under "warn", the incident whose damage is still there
 
     def judge(self, step: Step, table: Table) -> None:
         """Decide on an optimizer step: let it go ahead, drop it, or raise."""
         if table.finite(*FLAGS):
+            self._responder.forget(self._ongoing)
             self._ongoing = None
         else:
             step.sound = table.finite("reduced_norm")
@@ -71,15 +83,15 @@ class NonfinitePolicy:
         return finding.incident
 
     def _overflow(self, step: Step, table: Table) -> None:
-        self.overflows += 1
+        self._tally.overflows += 1
         scale = float(table["scale"][0])
         if scale >= scaler.SUSPECT_SCALE:
             return
-        stop = scale < scaler.HOPELESS_SCALE and self._action != "warn"
+        stop = scale < scaler.HOPELESS_SCALE and self.action != "warn"
         if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, scaled=True)):
             return
         action = "raise" if stop else "warn"
-        found = f"gradients overflow even at a loss scale of {scale:g}, after {self.overflows} overflows in all"
+        found = f"gradients overflow even at a loss scale of {scale:g}, after {self._tally.overflows} overflows in all"
         incident = _with(replace(finding.incident, summary="Collapsing loss scale"), action, Scale=found)
         incident = self._diagnose(step, table, replace(finding, incident=incident), action)
         self._responder.report(replace(incident, severity="error" if stop else "warning"), None if stop else "scale")
@@ -91,7 +103,7 @@ class NonfinitePolicy:
             key = (finding.incident.summary, *finding.incident.ranks[:8])
             if not self._responder.has_seen(key):
                 self._responder.report(self._diagnose(step, table, finding, "warn"), key)
-        elif self._action == "warn":
+        elif self.action == "warn":
             self._let_through(self._diagnose(step, table, finding, "warn"), step.number)
         else:
             self._drop(step, table, finding)
@@ -102,21 +114,25 @@ class NonfinitePolicy:
 
     def _drop(self, step: Step, table: Table, finding: Finding) -> None:
         refusal = self.skips.refusal() or (step.moved_midway and "this optimizer moves weights between evaluations")
-        skip = self._action != "raise" and finding.skippable and not refusal
+        action = "skip" if self.action != "raise" and finding.skippable and not refusal else "raise"
+        action = "rollback" if action == "raise" and self.rollback is not None else action
         step.dropped = True
         try:
-            incident = self._diagnose(step, table, finding, "skip" if skip else "raise")
+            incident = self._diagnose(step, table, finding, action)
         finally:
             if finding.incident.cause != "state" or not finding.skippable:
                 self._watcher.buffers.restore()
-        if not finding.skippable:
-            return self._stop_damaged(incident)
+        if self.rollback is not None and incident.cause in ("device", "link"):
+            action, refusal = "raise", f"a faulty {incident.cause} would only fail again"
+        if action == "rollback" or not finding.skippable:
+            return self._damaged(step, incident)
         details = {"State": self._state_before(step)}
-        if self._action == "raise":
-            details["Next"] = f'{incident.details.get("Next", "fix the cause")}, or pass on_nonfinite="skip"'
+        if self.action == "raise":
+            if incident.cause not in ("device", "link") and "Weights" not in incident.details:
+                details["Next"] = f'{incident.details.get("Next", "fix the cause")}, or pass on_nonfinite="skip"'
         elif refusal:
             details["Limit"] = f"not skipped: {refusal}"
-        self._responder.report(_with(incident, "skip" if skip else "raise", **details))
+        self._responder.report(_with(incident, action, **details))
 
     def _state_before(self, step: Step) -> str:
         if step.moved_midway:
@@ -127,22 +143,25 @@ class NonfinitePolicy:
             return f"weights are as after step {step.number - 1}, buffers as before this batch"
         return f"weights and buffers are as after step {step.number - 1}"
 
-    def _stop_damaged(self, incident: Incident) -> None:
+    def _damaged(self, step: Step | None, incident: Incident) -> None:
+        if self.rollback is not None:
+            self.checkpoints.damaged = False  # looked at again if the run stops
+            return self.rollback.perform(step, incident)
         self.checkpoints.damaged = True
-        state = "damaged, which skipping a step cannot undo; no checkpoint was written from it"
+        state = 'damaged, so no checkpoint was written from it; on_nonfinite="rollback" can undo this, a skip cannot'
         self._responder.report(_with(incident, "raise", State=state))
 
     def check_state(self) -> None:
         """Collective. Looks at the weights and buffers between steps, before anything relies on them."""
         run, step = self._run, self._watcher.step
-        if step is not None and not step.decided and self._action != "warn":
+        if step is not None and not step.decided and self.action != "warn":
             self._repair_buffers(step)
         finding = run.agree("the model's state", partial(examine_state, run, self._watcher), judge_state)
         self.checkpoints.damaged = finding is not None
         if finding is None:
             return
-        if self._action != "warn":
-            self._stop_damaged(finding.incident)
+        if self.action != "warn":
+            self._damaged(step if step is not None and not step.decided else None, finding.incident)
         elif self._ongoing is None:
             self._let_through(finding.incident, run.progress.step)
 

@@ -1,6 +1,6 @@
 """From a finding to its consequence: silenced, written and passed over, or written and raised."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,6 +42,8 @@ class Responder:
         self._run, self.rules, self.folder = run, rules, folder
         self.reporter = Reporter(folder) if run.rank == 0 else None
         self._known: set[Hashable] = set()
+        #: Called on every rank with an incident that is about to stop the run. It may add to it.
+        self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
         run.pulse.record = self._record_posted
 
     def complete(self, incident: Incident) -> Incident:
@@ -70,6 +72,9 @@ class Responder:
             self.reporter.repeat(key)
         return key in self._known
 
+    def forget(self, key: Hashable) -> None:
+        self._known.discard(key)
+
     def first_finding(self, incident: Incident) -> None:
         if self.reporter is not None and self.wants(incident.kind):
             self.reporter.first_finding(self.complete(incident))
@@ -81,6 +86,10 @@ class Responder:
         if key is not None:
             self._known.add(key)
         incident = self.complete(incident)
+        if incident.action == "raise":
+            self.first_finding(incident)
+            with self._run.failures.tolerated("leave a checkpoint"):
+                incident = self.complete(self.before_stop(incident))
         if self.reporter is not None:
             self.reporter.record(incident, key)
         if incident.action == "raise":

@@ -50,6 +50,7 @@ class Incident:
     action: str = "warn"
     count: int = 1
     bundle: str | None = None
+    checkpoint: str | None = None
     details: dict[str, str] = field(default_factory=dict)
     message: str = ""
 

@@ -43,8 +43,12 @@ def where(incident: Incident) -> str:
 
 
 def _wrapped(line: str) -> list[str]:
-    """An indented line is the user's code, and stays whole."""
-    return [line] if line[:1] == " " else textwrap.wrap(line, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    """An indented line is the user's code, and stays whole, as does a command in backticks."""
+    if line[:1] == " ":
+        return [line]
+    glued = re.sub(r"`[^`]*`", lambda command: command.group().replace(" ", "\0"), line)
+    parts = textwrap.wrap(glued, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [part.replace("\0", " ") for part in parts]
 
 
 def render(incident: Incident) -> str:

@@ -35,17 +35,20 @@ class Reporter:
         """Put what is known so far on disk. The next ``record`` replaces it."""
         with self._lock:
             if self._lines < MAX_LINES:
-                self._write(incident)
+                self._write(incident, self._superseded(incident))
                 self._provisional = incident
+
+    def _superseded(self, incident: Incident) -> Incident | None:
+        return self._provisional if self._provisional and self._provisional.kind == incident.kind else None
 
     def record(self, incident: Incident, key: Hashable = None) -> None:
         """Write an incident. One with the ``key`` of an earlier one only adds to that one's count."""
         with self._lock:
-            if key is None and self._lines >= MAX_LINES and incident.action != "raise":
+            if key not in self._written and self._lines >= MAX_LINES and incident.action != "raise":
                 key = incident.kind
             if key is not None and key in self._written:
                 return self.repeat(key)
-            replaced = self._provisional if self._provisional and self._provisional.kind == incident.kind else None
+            replaced = self._superseded(incident)
             self._write(incident, replaced)
             self._provisional = None if replaced else self._provisional
             self._lines += 1

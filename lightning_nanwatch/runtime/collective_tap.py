@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_nanwatch.runtime.patches import Patches
 
 # Each method that mixes ranks' values, and the position of the argument that this rank contributes.
 _CONTRIBUTION = {
@@ -58,3 +61,26 @@ def listening(listener: Callable[[list[Tensor]], None]) -> Iterator[None]:
         _listeners.remove(listener)
         while _originals and not _listeners:
             setattr(dist.ProcessGroup, *_originals.popitem())
+
+
+def hear_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:
+    """Also hear the collectives of tensor parallelism, which reach the process group without passing Python."""
+    from torch.distributed import _functional_collectives as functional
+
+    def tapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        def function(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                listener([tensor])
+            return original(tensor, *args, **kwargs)
+
+        return function
+
+    for name in (
+        "all_reduce",
+        "all_gather_single",
+        "all_gather_tensor",
+        "reduce_scatter_single",
+        "reduce_scatter_tensor",
+    ):
+        if hasattr(functional, name):
+            patches.set(functional, name, tapped(getattr(functional, name)))

@@ -31,7 +31,7 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
     finite = torch.stack([value for _, value in marks]).isfinite().tolist() if marks else []
     raised = [(flag, value) for (flag, value), ok in zip(marks, finite, strict=True) if not ok]
     names = {id(parameter): name for name, parameter in run.module.named_parameters()}
-    optimized = enumerate(parameters_of(step.optimizer))
+    optimized = enumerate(parameters_of(step.optimizer) if run.support.sees_gradients else [])
     return replace(
         state,
         flags=[flag for flag, _ in raised if flag.place != "buffer" or buffers],

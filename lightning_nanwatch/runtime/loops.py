@@ -67,3 +67,9 @@ def evaluation_loaders(trainer: Any) -> list[tuple[Any, float]]:
     loop = evaluation_loop(trainer)
     loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
     return list(zip(loaders, loop.max_batches, strict=False))
+
+
+def write_checkpoint(trainer: Any, path: Any) -> None:
+    """``trainer.save_checkpoint`` without its barrier, which would strand the others if the disk failed rank 0."""
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+    type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, path)

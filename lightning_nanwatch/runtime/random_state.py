@@ -13,10 +13,13 @@ from torch import Tensor
 
 from lightning_nanwatch.records.table import EXACT
 
+_ACCELERATORS = ("cuda", "xpu", "mps")
+
 
 def device_state(device: torch.device) -> Tensor:
     """The state of the generator that ops on this device draw from."""
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    own = device.type in _ACCELERATORS
+    return torch.get_device_module(device).get_rng_state(device) if own else torch.get_rng_state()
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class RandomState:
 
     @classmethod
     def take(cls, device: torch.device) -> "RandomState":
-        accelerator = None if device.type == "cpu" else device_state(device)
+        accelerator = device_state(device) if device.type in _ACCELERATORS else None
         return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
 
     def hash_if_used(self, device: torch.device) -> int:

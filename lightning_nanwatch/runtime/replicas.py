@@ -1,6 +1,5 @@
 """What should be the same on every rank of a data-parallel run."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,9 +45,6 @@ def describe(run: Run, tap: GradientTap, with_reasons: bool) -> Replica:
     named = replicated_parameters(run, tap)
     hashes = dict(zip(named, tensor_hashes(named.values(), run.device), strict=True))
     unreduced = []
-    if with_reasons and tap.ddp is not None:
-        with suppress(AttributeError, RuntimeError):
-            buckets = tap.ddp.reducer._get_zeros_like_grad_buckets()
-            reduced = {parameter.data_ptr() for bucket in buckets for parameter in bucket.parameters()}
-            unreduced = [name for name, each in named.items() if each.requires_grad and each.data_ptr() not in reduced]
+    if with_reasons and (averaged := set(map(id, tap.averaged_parameters()))):
+        unreduced = [name for name, each in named.items() if each.requires_grad and id(each) not in averaged]
     return Replica(hashes, learning_rates(run.trainer), unreduced)

@@ -18,7 +18,9 @@ from lightning_nanwatch.runtime.channel import Channel, default_store
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.processes import end_process, is_running
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Pulse
-from lightning_nanwatch.runtime.sharding import data_shard, model_is_sharded
+from lightning_nanwatch.runtime.sharding import data_shard
+from lightning_nanwatch.runtime.support import support_for
+from lightning_nanwatch.runtime.tensors import is_sharded
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,8 +46,11 @@ class Run:
         connected = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
         self.rank: int = trainer.global_rank if connected else 0
         self.world_size: int = trainer.world_size if connected else 1
-        self.sharded = model_is_sharded(trainer, self.module)
+        self.support = support_for(trainer, connected, any(map(is_sharded, self.module.parameters())))
+        self.sharded = self.support.sharded
         self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
+        if trainer.global_rank != self.rank:  # each process that is watched alone writes for itself
+            self.log_dir = os.path.join(self.log_dir, f"process_{trainer.global_rank}")
         self.failures = OwnFailures()
         self.progress = Progress(step=trainer.global_step, epoch=trainer.current_epoch)
         self.members: list[Member] = []

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from lightning_nanwatch.records.ranks import Contents, Split
-from lightning_nanwatch.runtime.batches import leaves
+from lightning_nanwatch.runtime.batches import UnreadableBatchError, leaves
 from lightning_nanwatch.runtime.fingerprint import text_hash
 
 _ROWS = 8
@@ -90,7 +91,10 @@ def _contents(dataset: Any) -> Contents:
     length = len(dataset)
     rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)] if length else []
     plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
-    return Contents(length, tuple(map(_row_hash, rows)) if all(rows) else (), text_hash(repr(plain)))
+    hashes: tuple[int, ...] = ()
+    with suppress(UnreadableBatchError):
+        hashes = tuple(map(_row_hash, rows)) if all(rows) else ()
+    return Contents(length, hashes, text_hash(repr(plain)))
 
 
 def split_of(loader: Any) -> Split | None:

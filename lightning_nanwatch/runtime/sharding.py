@@ -4,19 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_nanwatch.runtime.tensors import is_sharded
-
-_SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
-
-
-def strategy_names(trainer: Any) -> set[str]:
-    """The names of the strategy's classes, which are the same under both of Lightning's import paths."""
-    return {each.__name__ for each in type(trainer.strategy).__mro__}
-
-
-def model_is_sharded(trainer: Any, module: nn.Module) -> bool:
-    return bool(strategy_names(trainer) & _SHARDING_STRATEGIES) or any(is_sharded(p) for p in module.parameters())
-
 
 def data_shard(trainer: Any) -> int:
     """Ranks with the same number read the same data by design, as under tensor parallelism."""

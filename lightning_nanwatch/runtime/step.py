@@ -23,6 +23,9 @@ class Micro:
     drawn: dict[str, list[int]]  # dataset indices, by the path of each loader's part of the batch
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
 
+    def release(self) -> None:
+        self.batch, self.versions = None, []
+
     @property
     def overwritten(self) -> bool:
         """Whether the step has changed the kept batch in place."""

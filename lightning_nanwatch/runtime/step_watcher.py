@@ -26,7 +26,7 @@ from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
 from lightning_nanwatch.runtime.weights import Weights, gradients_of, parameters_of
 
 COLUMNS = ("loss", "grad_norm", "reduced_norm", "buffers", "weights", "scale", "batch_size", "last", "step_time")
-_LONGEST_MANUAL_STEP = 256  # micro-batches kept when manual optimization never steps an optimizer
+_MOST_MICROS = 256  # whose batches are kept; manual optimization and SWA can go a whole epoch without an update
 
 
 class _Dropped(BaseException):
@@ -77,6 +77,8 @@ class StepWatcher:
                 patches.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
         if run.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
+            if run.sharded:
+                collective_tap.hear_functional(patches, self._on_collective)
 
     @contextmanager
     def paused_for(self, phase: str) -> Iterator[None]:
@@ -88,6 +90,11 @@ class StepWatcher:
         finally:
             self._paused = False
             self._run.progress.enter("optimizer")
+
+    def drop(self, step: Step) -> None:
+        """Call off the update, and undo what the step has done to the buffers."""
+        step.dropped = True
+        self.buffers.restore()
 
     def watch_layers(self) -> None:
         """Flag the output of every module, hooks included, at the cost of an op each."""
@@ -133,7 +140,7 @@ class StepWatcher:
     def _begin_batch(self, args: tuple[Any, ...]) -> Step:
         run, step = self._run, self.step
         trainer, epoch_loop = run.trainer, run.trainer.fit_loop.epoch_loop
-        if step is None or step.decided or (not self._automatic and len(step.micros) >= _LONGEST_MANUAL_STEP):
+        if step is None or step.decided or (not self._automatic and len(step.micros) >= _MOST_MICROS):
             if run.progress.batches < 2:
                 self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
             ddp = self.tap.ddp
@@ -141,13 +148,15 @@ class StepWatcher:
                 trainer.global_step, trainer.current_epoch, bool(ddp and ddp.will_sync_module_buffers())
             )
             self._unreported = 0
-            with torch.no_grad():
+            with torch.no_grad(), run.failures.tolerated("copy the buffers"):
                 self.buffers.save()
                 if (norm := self.buffers.measure()) is not None:
                     step.buffer_norms.append(norm)
         last = epoch_loop._num_ready_batches_reached()
         micro = Micro(None, epoch_loop.batch_idx, args[1:], 0, last, RandomState.take(run.device), self.loaders.drawn())
         step.micros.append(micro)
+        if len(step.micros) > _MOST_MICROS:
+            step.micros[-1 - _MOST_MICROS].release()
         if not isinstance(args[0], Iterator):
             self._keep_batch(micro, args[0])
         progress = run.progress
@@ -170,9 +179,10 @@ class StepWatcher:
         step.mark("loss", step.losses[-1])
 
     def _note_buffers(self, step: Step) -> None:
-        if (norm := self.buffers.measure()) is not None:
-            step.buffer_norms.append(norm)
-            step.mark("buffer", norm)
+        with self._run.failures.tolerated("measure the buffers"):
+            if (norm := self.buffers.measure()) is not None:
+                step.buffer_norms.append(norm)
+                step.mark("buffer", norm)
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.step
@@ -184,6 +194,9 @@ class StepWatcher:
             step.mark("backward" if self._in_backward else "forward", norm, spreads=True, in_collective=True)
             step.era += 1
 
+    def _parameters(self, optimizer: Any) -> list[Tensor]:
+        return parameters_of(optimizer) if self._run.support.sees_gradients else []
+
     def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         step = self._live_step()
         if step is None:
@@ -191,7 +204,7 @@ class StepWatcher:
         if not self._automatic and (scalar := loss_of(loss)) is not None:
             self._note_loss(step, scalar)
         self._run.progress.enter("backward")
-        groups = [parameters_of(optimizer) for optimizer in self._run.trainer.optimizers]
+        groups = [self._parameters(optimizer) for optimizer in self._run.trainer.optimizers]
         spreads = self.tap.synchronises
         self._in_backward = True
         try:
@@ -229,7 +242,7 @@ class StepWatcher:
         if (step := self.step) is not None and not step.dropped:
             step.updates += 1
             when = (step.number, step.epoch, step.micros[-1].batch_idx)
-            with torch.no_grad():
+            with torch.no_grad(), self._run.failures.tolerated("measure the weights"):
                 self.weights.updated(optimizer, when if step.sound else None)
         self._run.progress.enter("between steps")
 
@@ -254,15 +267,19 @@ class StepWatcher:
     def _decide(self, step: Step, optimizer: Any) -> None:
         run = self._run
         in_forward, self._in_forward = self._in_forward, False  # our own collective is not the model's
+        step.decided = True
         try:
             if not step.dropped:
                 run.progress.enter("optimizer")
                 optimizers = run.trainer.optimizers
-                step.number, step.optimizer, step.decided, step.sound = run.trainer.global_step, optimizer, True, True
+                step.number, step.optimizer, step.sound = run.trainer.global_step, optimizer, True
                 step.optimizer_index = next((i for i, each in enumerate(optimizers) if each is optimizer), 0)
                 run.progress.step = step.number
                 with torch.no_grad():
-                    self._listener.on_update(step, self._measure(step))
+                    row: Row = {}
+                    with run.failures.tolerated("measure a step"):
+                        row = self._measure(step)
+                    self._listener.on_update(step, row)
         finally:
             self._in_forward = in_forward
             if step.dropped:
@@ -274,7 +291,7 @@ class StepWatcher:
         if not (self._automatic and step.local_norms):
             self._note_buffers(step)
         row: Row = {
-            "reduced_norm": total_norm(gradients_of(parameters_of(step.optimizer)), self._run.device),
+            "reduced_norm": total_norm(gradients_of(self._parameters(step.optimizer)), self._run.device),
             "weights": self.weights.measure(),
             "batch_size": sum(micro.size for micro in step.micros) / len(step.micros),
             "last": step.micros[-1].last,

@@ -56,3 +56,7 @@ class Weights:
         if self._after_update is None or self._broken_at_start or self._after_update.isfinite():
             return None
         return self._last_update
+
+    def largest(self) -> float:
+        learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
+        return max((float(p.detach().abs().max()) for p in learning if has_values(p) and p.numel()), default=0.0)

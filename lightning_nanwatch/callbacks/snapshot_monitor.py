@@ -1,0 +1,33 @@
+"""Tells the rollback policy when steps begin and pass. It judges last, so it hears only of steps that all let by."""
+
+from typing import TYPE_CHECKING
+
+from typing_extensions import override
+
+from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.policy.rollback import Rollback
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime.step import Step
+
+if TYPE_CHECKING:
+    from lightning_nanwatch.callbacks.session import Session
+
+
+class SnapshotMonitor(Monitor):
+    def __init__(self, session: "Session", rollback: Rollback) -> None:
+        super().__init__(session)
+        self._rollback = rollback
+
+    @override
+    def start(self) -> None:
+        self._rollback.start()
+
+    @override
+    def batch_start(self, step: Step) -> None:
+        if len(step.micros) == 1:
+            self._rollback.before_step()
+
+    @override
+    def judge(self, step: Step, table: Table) -> None:
+        if step.sound and not (step.updates or step.moved_midway):
+            self._rollback.step_passed()

@@ -1,0 +1,48 @@
+"""What cannot work under some strategies. The rest of the pack runs as usual."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Support:
+    """``reduced`` says in a line what is missing."""
+
+    reduced: str | None = None
+    sharded: bool = False
+    sees_gradients: bool = True
+    can_undo: bool = True  # a step can be dropped, and state put back
+
+    def action(self, wanted: str) -> str:
+        return wanted if self.can_undo or wanted == "warn" else "raise"
+
+
+_NO_REPLAY = "no replay, so no line, sample or cause; no replica or reduction check"
+_BY_STRATEGY = {
+    "DeepSpeedStrategy": Support(
+        f"under DeepSpeed gradients are not seen, skip and rollback stop the run, and there is {_NO_REPLAY}",
+        sharded=True,
+        sees_gradients=False,
+        can_undo=False,
+    ),
+    "FSDPStrategy": Support(
+        f"under FSDPStrategy gradient norms are of shards, skip and rollback stop the run, and there is {_NO_REPLAY}",
+        sharded=True,
+        can_undo=False,
+    ),
+}
+_ALONE = Support(
+    f"without torch.distributed, as on XLA, each process is watched alone, skip and rollback stop it, "
+    f"and there is {_NO_REPLAY}",
+    sharded=True,
+    can_undo=False,
+)
+_SHARDED = Support(f"the model is sharded, so there is {_NO_REPLAY}", sharded=True)
+
+
+def support_for(trainer: Any, connected: bool, has_shards: bool) -> Support:
+    """Strategies are known by name, which is the same under both of Lightning's import paths."""
+    names = [each.__name__ for each in type(trainer.strategy).__mro__]
+    if any("XLA" in name for name in names) or (trainer.world_size > 1 and not connected):
+        return _ALONE
+    return next((_BY_STRATEGY[name] for name in names if name in _BY_STRATEGY), _SHARDED if has_shards else Support())
