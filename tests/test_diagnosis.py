@@ -125,7 +125,7 @@ def test_a_root_at_zero_and_the_shape_of_the_message(tmp_path):
     lines = incident.message.splitlines()
     assert lines[0] == "NanWatch: NaN gradient at step 3 (epoch 0, batch 3). Training stopped."
     labels = [line.split()[0] for line in lines[2:] if line[2] != " "]
-    assert labels[:8] == ["Where", "Origin", "Sample", "Cause", "Tested", "State", "Next", "Replay"]
+    assert labels == ["Where", "Origin", "Sample", "Cause", "Tested", "Reached", "State", "Next", "Replay", "Resume"]
     assert "backward of sqrt" in incident.message
     assert "fails again on rank 1; fails on ranks 0, 2; passes without that sample" in incident.message
     assert len(lines) <= 24
