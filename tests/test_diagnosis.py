@@ -383,3 +383,46 @@ def test_replays_leave_no_trace(tmp_path):
         assert torch.equal(plain.random, diagnosed.random)
         assert plain_trace == trace
     assert positions(the_alarm(tmp_path / "True")) == [(1, 5)]
+
+
+def masked_mse(self, batch, _):
+    known = ~batch[1].isnan()
+    return F.mse_loss(self(batch[0])[:, 0][known], batch[1][known])
+
+
+def half_labelled(rank):
+    return [[x, y.float().masked_fill(torch.arange(16) % 2 == 0, NAN)] for x, y in batches(rank, size=16)]
+
+
+def test_nan_for_no_label_is_never_accused(tmp_path):
+    def job(rank):
+        data = half_labelled(rank)
+        fit(tmp_path / "transient", corrupt(Net(masked_mse), "head", 0, once_at(2)), data)
+        data[3][1][5] = INF
+        fit(tmp_path / "data", Net(masked_mse), data)
+
+    run_ranks(job, 1)
+    assert positions(the_alarm(tmp_path / "data")) == [(0, 5)]
+    assert (the_alarm(tmp_path / "transient").origin, the_alarm(tmp_path / "transient").path) == ("forward", None)
+
+
+def test_a_softmax_by_hand_over_a_masked_row_and_a_step_that_returned_none(tmp_path):
+    def loss(self, batch, batch_idx):
+        scores = self(batch[0]) + batch[2]
+        return None if batch_idx == 2 else (scores - scores.amax(1, keepdim=True)).exp().mean()
+
+    masks = torch.tensor([0, 0, -INF]).repeat(6, 8, 1)
+    masks[3, 4] = -INF
+    data = [(x, y, mask) for (x, y), mask in zip(batches(0), masks, strict=True)]
+    incident = the_alarm(tmp_path, lambda _: fit(tmp_path, Net(loss), data, accumulate_grad_batches=2), 1)
+    assert (incident.cause, incident.origin, positions(incident)) == ("computation", "loss", [(0, 4)])
+
+
+def test_the_users_own_gradient_code_is_not_the_link(tmp_path):
+    class Normalising(Net):
+        def on_after_backward(self):
+            self.head.bias.grad.mul_(self.global_step != 2).div_(self.head.bias.grad.norm())
+
+    incident = the_alarm(tmp_path, lambda rank: fit(tmp_path, Normalising(), batches(rank)))
+    assert (incident.origin, incident.cause, incident.step) == ("backward", "unknown", 2)
+    assert "Normalising.on_after_backward" in incident.message

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torchmetrics import MeanSquaredError
 
 from lightning_nanwatch import FiniteGuard, NanWatch
+from lightning_nanwatch.policy import nonfinite as policy
 from tests.models import (
     INF,
     NAN,
@@ -289,3 +291,36 @@ def test_a_damaged_exchange_stops_every_rank_as_a_link_fault(tmp_path, victims):
 
     assert all((each.kind, each.ranks, each.step) == ("link_fault", victims, 2) for each in run_ranks(job, 3))
     assert the_alarm(tmp_path).cause == "link"
+
+
+def test_a_logged_metric_is_checked_and_returned_targets_are_not(tmp_path):
+    class Regression(Net):
+        def __init__(self):
+            super().__init__()
+            self.error = MeanSquaredError()
+
+        def validation_step(self, batch, batch_idx):
+            self.error.update(self(batch[0])[:, 0], batch[1].nan_to_num())
+            self.log("error", self.error)
+            return {"targets": batch[1].clone()}
+
+    def job(rank):
+        val = [(x, y.float().masked_fill(y == 0, NAN)) for x, y in spoiled(rank, 1, 2)]
+        fit(tmp_path, Regression(), batches(rank), val=val)
+
+    incident = the_alarm(tmp_path, job)
+    assert (incident.ranks, incident.batch_idx, incident.path) == ([1], 2, "logged metric 'error'")
+
+
+def test_the_step_is_refused_even_if_it_cannot_be_examined(tmp_path):
+    def job(rank):
+        def out_of_memory(*_):
+            raise OSError("out of memory")
+
+        model = Net()
+        model.register_buffer("expanded", torch.ones(1, 4).expand(3, 4))
+        if rank == 1:
+            policy.examine_step = out_of_memory
+        return fit(tmp_path, model, spoiled(rank, 1))
+
+    assert all((each.error.ranks, each.steps, finite(each.state)) == ([1], 3, True) for each in run_ranks(job))

@@ -80,7 +80,8 @@ class _Divergence(Monitor):
         self._rollback = session.rollback() if self._action == "rollback" else None
         # Each of these has one entry for each optimizer.
         self._outliers: dict[int, RankOutliers] = defaultdict(lambda: RankOutliers(run.world_size, not run.sharded))
-        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(adapt=self._action == "warn"))
+        resumed = run.trainer.global_step > 0
+        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(self._action == "warn", resumed))
         self._skips: dict[int, SkipBudget] = defaultdict(
             lambda: SkipBudget(options.max_consecutive_skips, options.max_skip_share)
         )

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, require
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.records.table import Table
@@ -30,10 +30,12 @@ class RankCurves(Part):
 
     Tags: ``nanwatch/train_loss``, ``val_loss``, ``test_loss``, ``grad_norm``, ``batch_size``, ``step_time``, and
     ``nanwatch/logged/NAME`` for what is tracked. The run ``all_ranks`` has ``nanwatch_spread/...`` for each of them,
-    and the incidents as text.
+    the heat map ``nanwatch/heat_map``, a Custom Scalars layout, and the incidents as text.
 
     Args:
         track: More to draw for each rank: keys of ``self.log``, or attribute names of torchmetrics metrics.
+        max_rank_runs: With more ranks than this, the runs are ``band_min``, ``band_median`` and ``band_max``, and
+            those of the ranks that incidents name.
         dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
 
     Example:
@@ -41,17 +43,18 @@ class RankCurves(Part):
         ('train_acc', 'val_acc')
     """
 
-    def __init__(self, track: Sequence[str] = (), *, dirpath: PathLike | None = None) -> None:
+    def __init__(self, track: Sequence[str] = (), *, max_rank_runs: int = 16, dirpath: PathLike | None = None) -> None:
         super().__init__(dirpath)
         names = (track,) if isinstance(track, str) else track
         valid = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
         require(valid, "track", track, "a list of names: keys of `self.log`, or attribute names of metrics")
-        self.track = tuple(dict.fromkeys(names))
+        require(is_count(max_rank_runs, 1), "max_rank_runs", max_rank_runs, "1 or more")
+        self.track, self.max_rank_runs = tuple(dict.fromkeys(names)), max_rank_runs
 
     @override
     def _monitor(self, session: Session) -> Monitor | None:
         trainer = session.run.trainer
-        return None if trainer.fast_dev_run or trainer.predicting else _Curves(session, self.track)
+        return None if trainer.fast_dev_run or trainer.predicting else _Curves(session, self.track, self.max_rank_runs)
 
 
 def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
@@ -61,7 +64,7 @@ def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
 
 
 class _Curves(Monitor):
-    def __init__(self, session: Session, names: tuple[str, ...]) -> None:
+    def __init__(self, session: Session, names: tuple[str, ...], most_runs: int) -> None:
         super().__init__(session)
         run, self._names = self.run, names
         self._manual = not run.module.automatic_optimization
@@ -73,7 +76,7 @@ class _Curves(Monitor):
         self._weight, self._loader = 1, 0
         self._returned: Tensor | None = None
         self._awaiting_loss: Point | None = None
-        self._curves = Curves(run.log_dir, run.world_size) if run.rank == 0 else None
+        self._curves = Curves(run.log_dir, run.world_size, most_runs) if run.rank == 0 else None
         if self._curves is not None and self.responder.reporter is not None:
             self.responder.reporter.sinks.append(self._curves.add_incident)
         if (loop := loops.evaluation_loop(run.trainer)) is not None:

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lightning_nanwatch.records.evidence import EvaluationFault, Evidence, Flag
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.table import Table
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ def _broken_weights(broken: dict[int, Evidence]) -> Finding:
         cause = "optimizer: the gradients were finite, and its update made the weights non-finite"
         remedy = "lower the learning rate; in float16 raise Adam's eps, which rounds to 0 below 6e-8, or use 16-mixed"
     else:
-        cause = "state: the weights were already damaged, and no watched update with finite gradients did it"
-        remedy = "check the checkpoint that the run began from, and code that writes to the weights"
+        cause = "state: the weights are damaged, and no optimizer step with finite gradients did it"
+        remedy = "check the checkpoint that the run began from, and code that writes to the weights, as an EMA does"
     incident = Incident(
         "nonfinite",
         f"{_kind(first.parameters)} in the weights",
@@ -114,7 +117,9 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
 
     rank, flag = min(began.items(), key=lambda item: (item[1].micro, item[1].era, item[0]))
     own_evidence = evidence[rank]
-    inputs = own_evidence.inputs[flag.micro]
+    # What the batches of innocent ranks hold too, such as a mask's -Inf, is there by design.
+    usual = {path for other, each in evidence.items() if other not in began for found in each.inputs for path in found}
+    inputs = {path: kind for path, kind in own_evidence.inputs[flag.micro].items() if path not in usual}
     if own_evidence.loss:
         summary = f"{own_evidence.loss.lstrip('-')} loss"
     elif bad_gradients:
@@ -167,8 +172,10 @@ def _origin(
 def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
     ranks = sorted(rank for rank, each in evidence.items() if each.gradients)
     gradients = evidence[ranks[0]].gradients
-    alone = len(evidence) == 1
-    where = "after the backward pass, which left it finite" if alone else "the all-reduce: each rank's own was finite"
+    alone = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
+    where = (
+        "code between the backward pass and the optimizer" if alone else "the all-reduce: each rank's own was finite"
+    )
     incident = Incident(
         "nonfinite",
         f"{_kind(gradients)} gradient",
@@ -178,6 +185,15 @@ def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
         details={"Origin": where, "Reached": f"the gradient of {_some(gradients)}"},
     )
     return Finding(incident)
+
+
+def from_table(table: Table) -> Finding:
+    """What the flags alone show, for when some rank could not look closer."""
+    own = ~(np.isfinite(table["loss"]) & np.isfinite(table["grad_norm"]) & np.isfinite(table["buffers"]))
+    ranks = np.flatnonzero(own).tolist() or list(range(table.world_size))
+    details = {"Cause": "unknown: the step could not be examined on every rank"}
+    incident = Incident("nonfinite", "Non-finite step", ranks, severity="error", details=details)
+    return Finding(incident, skippable=table.finite("weights"))
 
 
 def judge_evaluation(faults: dict[int, tuple[list[EvaluationFault], dict[str, str]]]) -> Incident | None:

@@ -34,6 +34,7 @@ class _Level:
     variance: float = 0.0
     previous: float = 0.0
     signed: bool = False
+    resumed: bool = False  # so the starting level is not that of an untrained model
 
     def limit(self) -> float:
         if not self.steps:
@@ -43,7 +44,7 @@ class _Level:
         above_level = level * self.over_level * (3 if self.signed else 1)
         # No swing excuses a value far beyond the untrained model's.
         above_swings = min(level * math.exp(_SIGMAS * swing), 10 * above_start)
-        doubtful = self.signed or self.steps < _YOUNG or swing > 0.7
+        doubtful = self.signed or self.resumed or self.steps < _YOUNG or swing > 0.7
         return max(above_start, above_level, above_swings, self.harmless * doubtful)
 
     def learn(self, size: float, spike: bool) -> None:
@@ -64,11 +65,12 @@ class Spikes:
 
     Args:
         adapt: Let the level follow a spike that lasts. False where such steps are undone.
+        resumed: The run goes on from an earlier one, whose levels are not known.
     """
 
-    def __init__(self, adapt: bool = True) -> None:
+    def __init__(self, adapt: bool = True, resumed: bool = False) -> None:
         self._adapt = adapt
-        self._levels = (_Level(8.0, 3.0, 5.0), _Level(30.0, 10.0, 50.0))
+        self._levels = (_Level(8.0, 3.0, 5.0, resumed=resumed), _Level(30.0, 10.0, 50.0, resumed=resumed))
         self._batch_size = 0.0
 
     def judge(self, table: Table, values: np.ndarray) -> Incident | None:

@@ -179,8 +179,9 @@ class CrossExamination:
             return "the model has a random generator of its own, whose state was not saved"
         if is_compiled(self._run.module):
             return "the rerun is not compiled, and the step was"
-        if self._run.module.automatic_optimization and not result.collectives:
-            was = float(step.losses[self._index])
+        loss = step.micros[self._index].loss
+        if loss is not None and self._run.module.automatic_optimization and not result.collectives:
+            was = float(loss)
             if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
                 return f"its loss was {was:.4g} and is now {result.loss:.4g}"
         return None

@@ -36,7 +36,7 @@ def explain(op: Op, name: str) -> tuple[str, str] | None:
     has_zero = [bool(tensor.eq(0).any()) for tensor in inputs]
     negative = bool(inputs) and bool(inputs[0].lt(0).any())
     backward = op.backward_of is not None
-    if is_softmax(name) and any(tensor.isneginf().any() for tensor in inputs):
+    if (is_softmax(name) or name == "sub") and any(tensor.isneginf().any() for tensor in inputs):
         return "a row in which every position is masked", "leave one key unmasked in each row, or drop empty sequences"
     if name in _SPREADS and not backward and inputs and inputs[0].numel() <= op.outputs[0].numel():
         return f"the {name} of one value", "pass correction=0, or set drop_last=True"

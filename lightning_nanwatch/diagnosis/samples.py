@@ -59,9 +59,7 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
 
     try:
         if 0 < len(hint) < size and fails(without(hint)) is False:
-            if not 1 < len(hint) <= 6:
-                return sorted(hint)
-            return [each for each in sorted(hint) if fails(sorted([*without(hint), each]))] or sorted(hint)
+            return _narrow(sorted(hint), lambda some: trial(sorted([*without(hint), *some])), budget - 1)
         guilty: list[int] = []
         while len(rest := without(guilty)) > 1 and (found := _bisect(rest, fails)) is not None:
             guilty.append(found)
@@ -72,6 +70,14 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
     except _Spent:
         pass
     return []
+
+
+def _narrow(suspects: list[int], trial: Trial, budget: int) -> list[int]:
+    """The batch passes without all of these. Some may be harmless, such as rows with NaN for "no label"."""
+    if len(suspects) <= 6:
+        return [each for each in suspects if len(suspects) > 1 and trial([each])] or suspects
+    found = search(len(suspects), lambda kept: trial([suspects[index] for index in kept]), budget=budget)
+    return [suspects[index] for index in found] or suspects
 
 
 def _bisect(positions: list[int], fails: Trial) -> int | None:

@@ -60,7 +60,11 @@ class Tracer:
 
     def seed(self, kind: str, path: str, tensor: Tensor) -> None:
         """Note a tensor that is not finite before the step begins."""
-        if (value := flaw(tensor)) and (kind == "input" or value != "-Inf"):
+        if not (value := flaw(tensor)):
+            return
+        values = dense(tensor)
+        mask = value == "-Inf" and (kind != "input" or not values[values.isfinite()].any())
+        if not mask:  # an untracked -Inf counts as intended
             self._births[storage_key(tensor)] = (Birth(0, kind, path, value),)
 
     def births(self, tensors: Iterable[Tensor]) -> list[Birth]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from lightning_nanwatch.checks.exchange import LINK_REMEDY
 from lightning_nanwatch.diagnosis.replay import Result
 from lightning_nanwatch.diagnosis.tracer import Birth
-from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.incident import Incident, name_ranks
 
 _FLOAT16_MAX = 65504.0
 _EXPLODED = 1e4
@@ -138,6 +138,9 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
         elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
             origin = "buffer"
         incident = replace(incident, origin=origin, path=path, module=birth.site.module, source=birth.site.source)
+    elif tried.own.status == "passed" and incident.origin == "input":  # so what the batch holds is harmless
+        origin = "backward" if incident.summary.endswith("gradient") else "forward"
+        incident, details["Origin"] = replace(incident, origin=origin, path=None), f"the {origin} pass"
     if tried.samples:
         details["Sample"] = _samples(tried)
     elif tried.batch_size == 1:
@@ -162,12 +165,8 @@ def undiagnosed(incident: Incident, reason: str) -> Incident:
     return replace(incident, details={**incident.details, "Cause": f"unknown: {reason}"})
 
 
-def failed_reduction(incident: Incident, largest: float, comm_hook: str | None, hooks: list[str]) -> Incident:
-    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow.
-
-    Args:
-        hooks: The user's hooks that run between the backward pass and the optimizer.
-    """
+def failed_reduction(incident: Incident, largest: float, comm_hook: str | None) -> Incident:
+    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow."""
     if comm_hook and "fp16" in comm_hook.lower() and largest > _FLOAT16_MAX:
         cause, reason = (
             "precision",
@@ -176,7 +175,6 @@ def failed_reduction(incident: Incident, largest: float, comm_hook: str | None, 
         remedy = "use bf16_compress_hook, or no compression"
     else:
         cause, reason = "link", "each rank's own gradients were finite, and the reduced ones were not"
-        suspects = [f"the comm hook {comm_hook}"] * bool(comm_hook) + hooks
-        reason += f". Also a suspect: {listed(suspects)}" if suspects else ""
+        reason += f". Also a suspect: the comm hook {comm_hook}" if comm_hook else ""
         remedy = LINK_REMEDY
     return replace(incident, cause=cause, details={**incident.details, "Cause": f"{cause}: {reason}", "Next": remedy})

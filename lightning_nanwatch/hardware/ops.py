@@ -45,7 +45,9 @@ class Op:
 
 def _narrowed(device: torch.device) -> float:
     """The coarsest rounding that the present settings allow inside a float32 op."""
-    if not hasattr(torch.backends.mkldnn, "matmul"):  # torch 2.8 has one setting for all backends
+    if device.type in ("cpu", "cuda") and not hasattr(
+        torch.backends.mkldnn, "matmul"
+    ):  # torch 2.8 has one setting for all backends
         narrowed = {"highest": "tf32" if device.type == "cuda" else "", "high": "tf32", "medium": "bf16"}
         return _NARROW.get(narrowed[torch.get_float32_matmul_precision()], 0.0)
     if device.type == "cuda":  # cuDNN uses TF32 by default

@@ -39,11 +39,12 @@ class Inquest:
         run, incident = self._run, finding.incident
         if incident.origin == "reduction" and run.support.sees_gradients:
             largest = float((table["grad_norm"] * table["scale"].clip(min=1)).max())
-            return verdict.failed_reduction(incident, largest, self._watcher.tap.comm_hook, gradient_hooks(run.trainer))
-        if incident.cause != "unknown":
+            return verdict.failed_reduction(incident, largest, self._watcher.tap.comm_hook)
+        if "Cause" in incident.details:
             return incident
         if not finding.micros:
-            return verdict.undiagnosed(incident, "a hook changed the gradients after the backward pass")
+            suspects = " or ".join(gradient_hooks(run.trainer)) or "the code after the backward pass"
+            return verdict.undiagnosed(incident, f"the gradients were finite until {suspects} ran")
         if run.sharded:
             return verdict.undiagnosed(incident, SHARDED)
         self._held += 1

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_nanwatch.checks import scaler
-from lightning_nanwatch.checks.nonfinite import Finding, judge_state, judge_step
+from lightning_nanwatch.checks.nonfinite import Finding, from_table, judge_state, judge_step
 from lightning_nanwatch.policy.checkpoints import CheckpointGuard
 from lightning_nanwatch.policy.inquest import DiagnosisSettings, Inquest
 from lightning_nanwatch.policy.responder import Responder
 from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
 from lightning_nanwatch.policy.skips import SkipBudget
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
@@ -66,12 +67,17 @@ class NonfinitePolicy:
             if scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook)):
                 self._overflow(step, table)
             elif not (self._ongoing and self._responder.has_seen(self._ongoing)):
-                self._failure(step, table, self._examine(step, bool(table["scale"].any())))
+                self._failure(step, table, self._examine(step, table))
         self.skips.note(step.dropped)
 
-    def _examine(self, step: Step, scaled: bool) -> Finding | None:
-        look = partial(examine_step, self._run, self._watcher, step)
-        return self._run.agree("the failed step", look, partial(judge_step, scaled=scaled))
+    def _examine(self, step: Step, table: Table) -> Finding | None:
+        """None for a false alarm. An examination that fails does not let the step through."""
+
+        def decide(evidence: dict[int, Evidence]) -> list[Finding | None]:
+            return [judge_step(evidence, bool(table["scale"].any()))] if len(evidence) == table.world_size else []
+
+        judged = self._run.agree("the failed step", partial(examine_step, self._run, self._watcher, step), decide)
+        return judged[0] if judged else from_table(table)
 
     def _diagnose(self, step: Step, table: Table, finding: Finding, action: str) -> Incident:
         """The first finding goes to disk first, so that it survives whatever the reruns do."""
@@ -88,7 +94,7 @@ class NonfinitePolicy:
         if scale >= scaler.SUSPECT_SCALE:
             return
         stop = scale < scaler.HOPELESS_SCALE and self.action != "warn"
-        if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, scaled=True)):
+        if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, table)):
             return
         action = "raise" if stop else "warn"
         found = f"gradients overflow even at a loss scale of {scale:g}, after {self._tally.overflows} overflows in all"
@@ -121,7 +127,7 @@ class NonfinitePolicy:
             incident = self._diagnose(step, table, finding, action)
         finally:
             if finding.incident.cause != "state" or not finding.skippable:
-                self._watcher.buffers.restore()
+                self._watcher.drop(step)
         if self.rollback is not None and incident.cause in ("device", "link"):
             action, refusal = "raise", f"a faulty {incident.cause} would only fail again"
         if action == "rollback" or not finding.skippable:

@@ -28,6 +28,7 @@ class Evidence:
     inputs: list[dict[str, str]] = field(default_factory=list)  # for each micro-batch, by path
     loss: str | None = None
     gradients: dict[str, str] = field(default_factory=dict)  # as the optimizer would get them
+    reduced_finite: bool = False  # known to have been so straight after the all-reduce
     buffers: dict[str, str] = field(default_factory=dict)
     buffers_before: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)

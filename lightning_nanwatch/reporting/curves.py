@@ -4,22 +4,34 @@ Training steps are held back for ``LEAD_UP`` steps. An incident can then have al
 TensorBoard takes a step that goes backwards for a restart and drops what came after it.
 """
 
+import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard.summary import text
+from torch.utils.tensorboard.summary import custom_scalars, text
 
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.reporting.event_files import EventFiles
+from lightning_nanwatch.reporting.loss_history import LossHistory
 
 LEAD_UP = 32
 SHARED_RUN = "all_ranks"
+_HEAT_MAP_EVERY = 300.0  # seconds; it is also drawn at the end, and at an incident if the last is a tenth as old
+_BAND: dict[str, Callable[..., float]] = {"band_min": np.min, "band_median": np.median, "band_max": np.max}
+_CHARTS = {
+    "Training loss of each rank": "nanwatch/train_loss",
+    "Own gradient norm": "nanwatch/grad_norm",
+    "Validation loss": "nanwatch/val_loss",
+    "Spread of the loss across ranks": "nanwatch_spread/train_loss",
+    "Step time": "nanwatch/step_time",
+    "Batch size": "nanwatch/batch_size",
+}
 
 #: For each tag, one value a rank, masked where a rank has none.
 Values = dict[str, np.ndarray]
@@ -37,7 +49,7 @@ def _scalars(values: dict[str, float]) -> Summary:
     return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
 
 
-def _events(point: Point, ranks: list[int]) -> Iterator[tuple[str, int, Summary]]:
+def _events(point: Point, ranks: list[int], band: bool) -> Iterator[tuple[str, int, Summary]]:
     for rank in ranks:
         own = {f"nanwatch/{tag}": each[rank] for tag, each in point.values.items() if each[rank] is not np.ma.masked}
         if own:
@@ -47,25 +59,64 @@ def _events(point: Point, ranks: list[int]) -> Iterator[tuple[str, int, Summary]
         spread = {f"nanwatch_spread/{tag}": np.ptp(each) for tag, each in present.items() if len(each) > 1}
     if spread:
         yield SHARED_RUN, point.step, _scalars(spread)
+    finite = {f"nanwatch/{tag}": each[np.isfinite(each)] for tag, each in present.items()} if band else {}
+    for run, statistic in _BAND.items() if finite else ():
+        yield run, point.step, _scalars({tag: statistic(each) if len(each) else np.nan for tag, each in finite.items()})
+
+
+def _picture(paint: Callable[[], tuple[int, bytes]]) -> Iterator[tuple[str, int, Summary]]:
+    step, png = paint()
+    width, height = struct.unpack(">II", png[16:24])
+    image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
+    yield SHARED_RUN, step, Summary(value=[Summary.Value(tag="nanwatch/heat_map", image=image)])
 
 
 class Curves:
-    """Rank 0 makes one. Safe to call from any thread."""
+    """Rank 0 makes one. Safe to call from any thread.
 
-    def __init__(self, folder: str, world_size: int) -> None:
+    With more than ``most_runs`` ranks it writes the band across them, and the runs of those that incidents name.
+    """
+
+    def __init__(self, folder: str, world_size: int, most_runs: int) -> None:
         self._files = EventFiles(folder)
-        self._ranks = list(range(world_size))
+        self._world_size, self._most_runs = world_size, most_runs
+        self._band = world_size > most_runs
+        self._ranks = [] if self._band else list(range(world_size))
         self._held: deque[Point] = deque()
-        self._lock = threading.Lock()
+        self._history = LossHistory()
+        self._drawn_at = time.time()
+        self._lock = threading.RLock()
+        layout = custom_scalars({"NanWatch": {title: ["Multiline", [f"{tag}$"]] for title, tag in _CHARTS.items()}})
+        self._files.submit(lambda: [(SHARED_RUN, 0, layout)])
 
     def add_step(self, point: Point) -> None:
         with self._lock:
             self._held.append(point)
             if len(self._held) > LEAD_UP and (oldest := self._held.popleft()).wanted:
                 self.write(oldest)
+            if self._world_size > 1 and "train_loss" in point.values:
+                self._history.add(point.step, point.values["train_loss"])
+                if point.when - self._drawn_at > _HEAT_MAP_EVERY:
+                    self._draw()
 
     def write(self, point: Point) -> None:
-        self._files.submit(partial(_events, point, self._ranks), point.when)
+        self._files.submit(partial(_events, point, self._ranks, self._band), point.when)
+
+    def _draw(self) -> None:
+        with self._lock:
+            self._drawn_at = time.time()
+            if paint := self._history.painter():
+                self._files.submit(partial(_picture, paint))
+
+    def _follow(self, incident: Incident) -> None:
+        """An incident on every rank singles out none."""
+        with self._lock:
+            if len(incident.ranks) < self._world_size:
+                self._ranks = list(dict.fromkeys([*self._ranks, *incident.ranks]))[: self._most_runs]
+                self._history.mark(incident.ranks[:8], incident.step or 0)
+            self._release(everything=True)
+            if incident.kind == "hang" or time.time() - self._drawn_at > _HEAT_MAP_EVERY / 10:
+                self._draw()
 
     def _release(self, everything: bool) -> None:
         with self._lock:
@@ -75,7 +126,7 @@ class Curves:
 
     def add_incident(self, incident: Incident) -> None:
         if incident.severity != "note":
-            self._release(everything=True)
+            self._follow(incident)
         # The Text tab renders Markdown. An indented block is shown as it is, whatever it contains.
         block = "\n".join(f"    {line}" for line in incident.message.splitlines())
         summary = text(f"nanwatch/{incident.kind}", block)
@@ -85,4 +136,5 @@ class Curves:
 
     def close(self, failed: bool) -> None:
         self._release(everything=failed)
+        self._draw()
         self._files.close()

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.runtime.batchnorm import running_statistics
-from lightning_nanwatch.runtime.tensors import flaw, flaws, has_values, is_float, is_sharded, suspicion, total_norm
+from lightning_nanwatch.runtime.tensors import (
+    flaw,
+    flaws,
+    has_values,
+    is_float,
+    is_sharded,
+    suspicion,
+    total_norm,
+    write_back,
+)
 
 
 def _copyable(tensor: Tensor | None) -> bool:
@@ -100,10 +109,7 @@ class Buffers:
         for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
             owner[key] = original
             if original is not None and name in self.saved:
-                if original.shape == self.saved[name].shape:
-                    original.data.copy_(self.saved[name])
-                else:
-                    original.data = self.saved[name].clone()
+                write_back(original, self.saved[name])
 
     def damage(self, before: bool = False) -> dict[str, str]:
         """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_nanwatch.records.evidence import EvaluationFault
 from lightning_nanwatch.runtime.batches import UnreadableBatchError, tensors_of
-from lightning_nanwatch.runtime.tensors import dense
+from lightning_nanwatch.runtime.metrics import tensor_states
+from lightning_nanwatch.runtime.tensors import dense, suspicion
 
 _READ_EVERY = 1024  # flags held on the device between host syncs
 
@@ -36,14 +37,18 @@ class EvaluationWatch:
     def logged(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and value.is_floating_point():
             self._note(f"logged value {name!r}", dense(value).sum())
+        elif states := tensor_states(value):  # computing it would be a collective
+            self._note(f"logged metric {name!r}", suspicion([], states, self._device))
 
     def returned(self, output: Any, batch: Any) -> None:
-        """Parts of the batch that are handed back, such as targets with NaN for "no label", are not outputs."""
+        """A tensor that has the size of one in the batch with a NaN is taken for targets with "no label" in them."""
         outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
-        given = {tensor.untyped_storage().data_ptr() for _, tensor in _float_tensors(batch)} if outputs else set()
-        for path, tensor in outputs:
-            if tensor.numel() and tensor.untyped_storage().data_ptr() not in given:
-                self._note(f"output{path}", tensor.max())  # a masked logit's -Inf does not show in the maximum
+        given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
+        for path, tensor in filter(lambda each: each[1].numel(), outputs):
+            flag = tensor.max().to(self._device, non_blocking=True)  # a masked logit's -Inf does not show in it
+            for twin in (each for each in given if tensor.ndim and each.numel() == tensor.numel()):
+                flag = flag.masked_fill(twin.max().isnan().to(self._device, non_blocking=True), 0)
+            self._note(f"output{path}", flag)
 
     def _note(self, key: str, value: Tensor) -> None:
         self._pending.append((EvaluationFault(key, *self._where), value.to(self._device, non_blocking=True)))

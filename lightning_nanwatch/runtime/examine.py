@@ -39,6 +39,7 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
         inputs=[flaws((f"batch{path}", t) for path, t in tensors_of(micro.batch)) for micro in step.micros],
         loss=next((flaw(value) for flag, value in raised if flag.place == "loss"), None),
         gradients=flaws((names.get(id(p), f"parameter {index}"), p.grad) for index, p in optimized),
+        reduced_finite=(reduced := watcher.tap.reduced_norm) is not None and bool(reduced.isfinite()),
         buffers=buffers,
         buffers_before=watcher.buffers.damage(before=True),
     )

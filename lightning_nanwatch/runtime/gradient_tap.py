@@ -42,6 +42,9 @@ class GradientTap:
         self._passes: set[int] = set()
         #: While one is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
+        #: Where the user's code may change the averaged gradients, they are also read before it can.
+        self.reads_reduced = False
+        self.reduced_norm: Tensor | None = None
 
     @property
     def synchronises(self) -> bool:
@@ -87,6 +90,8 @@ class GradientTap:
                 if not hooks:
                     sketch.note_all()
                 queue(sketch.finish)  # behind DDP's own callback, and ahead of the user's hooks
+            if self.reads_reduced and self.ddp is not None and self.synchronises:
+                queue(lambda: setattr(self, "reduced_norm", torch.stack(self._read(groups)).sum()))
 
         def on_start(_: Tensor) -> None:
             self._passes = {torch._C._current_graph_task_id()}

@@ -26,6 +26,13 @@ def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tens
         return _scalars(name, twin.compute())
 
 
+def tensor_states(value: Any) -> list[Tensor]:
+    """The running float sums and the like of a metric; nothing for any other value."""
+    metrics = [each for each in value.modules() if isinstance(each, Metric)] if isinstance(value, Metric) else []
+    states = (state for metric in metrics for state in metric.metric_state.values())
+    return [state.detach() for state in states if isinstance(state, Tensor) and state.is_floating_point()]
+
+
 def _scalars(name: str, result: Any) -> dict[str, Tensor]:
     if isinstance(result, Mapping):
         return {k: v for key, part in result.items() for k, v in _scalars(f"{name}/{key}", part).items()}

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
-from lightning_nanwatch.runtime.tensors import flaw, has_values, is_sharded
+from lightning_nanwatch.runtime.tensors import flaw, has_values, is_sharded, write_back
 
 
 def _local(tensor: Any) -> Tensor:
@@ -74,10 +74,8 @@ class Snapshot:
             if name in self._parameters:
                 _local(parameter).data.copy_(self._parameters[name].values)
         for name, buffer in module.named_buffers():
-            if (stored := self._buffers.get(name)) is not None and stored.values.shape == _local(buffer).shape:
-                _local(buffer).data.copy_(stored.values)
-            elif stored is not None:
-                buffer.data = _Stored.thaw(stored)
+            if name in self._buffers:
+                write_back(_local(buffer) if is_sharded(buffer) else buffer, self._buffers[name].values)
         for state, saved in zip(_states(self._run), self._optimizers, strict=True):
             state.clear()
             state.update({key: tree_map(_Stored.thaw, each) for key, each in saved.items()})

@@ -22,6 +22,7 @@ class Micro:
     random: RandomState
     drawn: dict[str, list[int]]  # dataset indices, by the path of each loader's part of the batch
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    loss: Tensor | None = None
 
     def release(self) -> None:
         self.batch, self.versions = None, []

@@ -23,6 +23,7 @@ from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import BatchKeeper, Micro, Step
 from lightning_nanwatch.runtime.stopwatch import Stopwatch
 from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
+from lightning_nanwatch.runtime.user_hooks import gradient_hooks
 from lightning_nanwatch.runtime.weights import Weights, gradients_of, parameters_of
 
 COLUMNS = ("loss", "grad_norm", "reduced_norm", "buffers", "weights", "scale", "batch_size", "last", "step_time")
@@ -66,6 +67,7 @@ class StepWatcher:
         self._unreported = 0  # index of the first loss that no decision has covered
         self._decisions = 0  # within one call of the optimizer
 
+        self.tap.reads_reduced = not self._automatic or bool(gradient_hooks(trainer))
         patches.callback(self.tap.close)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         patches.wrap(trainer.strategy, "backward", self._backward)
@@ -94,7 +96,8 @@ class StepWatcher:
     def drop(self, step: Step) -> None:
         """Call off the update, and undo what the step has done to the buffers."""
         step.dropped = True
-        self.buffers.restore()
+        with self._run.failures.tolerated("restore the buffers"):
+            self.buffers.restore()
 
     def watch_layers(self) -> None:
         """Flag the output of every module, hooks included, at the cost of an op each."""
@@ -133,7 +136,7 @@ class StepWatcher:
         if self._automatic and loss is not None:
             self._note_loss(step, loss)
         if step.dropped:
-            self.buffers.restore()  # manual optimization went on after the decision
+            self.drop(step)  # manual optimization went on after the decision
         self._listener.on_batch_end(step, loss)
         return output
 
@@ -177,6 +180,7 @@ class StepWatcher:
     def _note_loss(self, step: Step, loss: Tensor) -> None:
         step.losses.append(loss.to(self._run.device, non_blocking=True))
         step.mark("loss", step.losses[-1])
+        step.micros[-1].loss = step.losses[-1]
 
     def _note_buffers(self, step: Step) -> None:
         with self._run.failures.tolerated("measure the buffers"):

@@ -76,3 +76,11 @@ def flaws(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = (
     found = {name: flaw(tensor) for name, tensor in named if tensor is not None}
     allowed = set(lenient)
     return {name: kind for name, kind in found.items() if kind and (kind == "NaN" or name not in allowed)}
+
+
+def write_back(tensor: Tensor, values: Tensor) -> None:
+    """Give ``tensor`` these values unseen by autograd: in place, unless it has been resized or is an expanded view."""
+    if tensor.layout == torch.strided and tensor.shape == values.shape and 0 not in tensor.stride():
+        tensor.data.copy_(values)
+    else:
+        tensor.data = values.to(tensor.device, copy=True)

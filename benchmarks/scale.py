@@ -1,0 +1,98 @@
+"""Rank 0's work for one step at many ranks: ``python -m benchmarks.scale``.
+
+One real rank trains a tiny model, in a run that is told of N members and is handed an N-row table in place of each
+all-reduce. Timed is all that follows the all-reduce: the checksums, every monitor's judgement, and the curves.
+"""
+
+import logging
+import tempfile
+import time
+import warnings
+from dataclasses import replace
+from statistics import fmean, median
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.models import build
+from lightning_nanwatch import NanWatch
+from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.records.table import HEADER, checksum_weights
+from lightning_nanwatch.runtime.run import Run
+
+
+def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = None) -> tuple[list[float], int]:
+    """Seconds for each step, and the table's bytes. ``bad_rank``'s loss is ten times too high in the second half."""
+    noise, seconds, arrived, size = np.random.default_rng(0), [], 0.0, 0
+    columns: dict[str, int] = {}
+    open_session, on_update = Session._open, Session.on_update
+
+    def open_with_many(session: Session, patches: Any) -> None:
+        run = session.run
+        run.members = [replace(run.members[0], rank=rank, shard=rank) for rank in range(world)]
+        run.world_size = world
+        open_session(session, patches)
+        columns.update(session._exchange._columns)
+
+    def all_reduce(words: torch.Tensor) -> None:
+        nonlocal arrived, size
+        table = words.numpy()
+        table[:] = table[0]
+        table[:, 0] = range(world)
+        values = table[:, HEADER:-1].view(np.float32)
+        for name in ("loss", "grad_norm", "step_time"):
+            values[:, columns[name]] *= noise.lognormal(0, 0.1, world)
+        values[:, columns["data"]] = noise.permutation(world)
+        if bad_rank is not None and len(seconds) >= steps // 2:
+            values[bad_rank, columns["loss"]] *= 10
+        table[:, -1] = (table[:, :-1] * checksum_weights(table.shape[1] - 1)).sum(axis=1, dtype=np.int32)
+        arrived, size = time.perf_counter(), table.nbytes
+
+    def timed(session: Session, *arguments: Any) -> None:
+        on_update(session, *arguments)
+        seconds.append(time.perf_counter() - arrived)
+
+    model, data = build("mlp", 1)
+    with (
+        mock.patch.object(Session, "_open", open_with_many),
+        mock.patch.object(Session, "on_update", timed),
+        mock.patch.object(Run, "agree", lambda run, label, look, decide: decide({0: look()})),
+        mock.patch.object(Run, "leave"),
+        mock.patch("lightning_nanwatch.runtime.epoch_meeting.EpochMeeting.attend", return_value=[]),
+        mock.patch("lightning_nanwatch.callbacks.device_check._StartUpTest.start"),
+        mock.patch("torch.distributed.all_reduce", all_reduce),
+    ):
+        trainer = Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            logger=TensorBoardLogger(folder, name="", version=""),
+            callbacks=[NanWatch(diagnose=False)],
+            log_every_n_steps=5,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        dataset = torch.utils.data.ConcatDataset([TensorDataset(*data)] * (steps // 16))
+        trainer.fit(model, DataLoader(dataset, 32))
+    return seconds, size
+
+
+def main() -> None:
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    rows = []
+    for world in (2, 64, 1024):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, size = simulate(world, folder, steps=2000)
+        rows.append(f"| {world} | {size} | {median(seconds) * 1e3:.2f} | {fmean(seconds) * 1e3:.2f} |")
+    print("\n| Ranks | Bytes in the table | Median ms a step | Mean ms a step |\n|---|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
