@@ -62,4 +62,4 @@ def build(name: str, scale: float) -> tuple[Classifier, list[Tensor]]:
     return model, [torch.randn(512, *((3, 32, 32) if name == "cnn" else (64,))), torch.randint(10, (512,))]
 
 
-BATCH = {"cnn": 16, "transformer": 12, "mlp": 32}
+BATCH = {"cnn": 12, "transformer": 10, "mlp": 32}

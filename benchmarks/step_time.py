@@ -139,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(BATCH), choices=list(BATCH))
     parser.add_argument("--steps", type=int, default=200, help="timed steps; ten times as many for the MLP")
-    parser.add_argument("--peer-steps", type=int, default=30, help="the same for the peers; 0 leaves them out")
+    parser.add_argument("--peer-steps", type=int, default=20, help="the same for the peers; 0 leaves them out")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of parameters")
     parser.add_argument("--accelerator", default="auto", choices=["auto", "cpu"])
     options = parser.parse_args()

@@ -98,7 +98,7 @@ class _BatchSplit(Monitor):
             return
         self.responder.warn(self._duplicates.judge(table))
         self.responder.warn(self._sizes.judge(table))
-        if table["hashed"].all():
+        if table.low("hashed"):
             self._judge_structure(step, table)
             self.responder.warn(sharding.shared_rng({rank: table["random"][rank] for rank in self._speakers}))
         if tiny := batch_split.tiny_batches(table, self._minimum):

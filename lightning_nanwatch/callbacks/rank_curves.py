@@ -126,7 +126,7 @@ class _Curves(Monitor):
         suffix = f"/optimizer_{step.optimizer_index}" if step.optimizer_index else ""
         values = {tag + suffix: table[column] for tag, column in _TAGS.items()}
         for name in self.columns[: len(self.columns) // 2]:
-            if table[f"has {name}"].any():
+            if table.high(f"has {name}"):
                 values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
         self._amend_loss(values.pop("returned", None))
         point = Point(step.number, values, loops.is_logging_step(self.run.trainer))

@@ -46,7 +46,7 @@ class ReductionAudit(Monitor):
     @override
     def judge(self, step: Step, table: Table) -> None:
         self._steps += 1
-        if table["audited"].all():
+        if table.low("audited"):
             self._false_leads += self._lead
             self._lead = False
             self._audit(step, table)

@@ -45,6 +45,7 @@ class Session:
         self._dirpath = next(iter(folders), None)
         self.fitting = trainer.state.fn == "fit"
         self.monitors: list[Monitor] = []
+        self._by_hook: dict[str, list[Monitor]] = {}
         self.rollback_settings, self.tally = RollbackSettings(), Tally()  # the guard puts its own here
         self._rollback: Rollback | None = None
         #: Undone at teardown, or after every callback's ``on_exception``.
@@ -70,8 +71,13 @@ class Session:
         return self._leader in self._trainer.callbacks
 
     def each(self, hook: str, *args: Any) -> None:
-        for monitor in self.monitors:
+        for monitor in self._listening(hook):
             self._call(monitor, hook, *args)
+
+    def _listening(self, hook: str) -> list[Monitor]:
+        if hook not in self._by_hook:
+            self._by_hook[hook] = [m for m in self.monitors if getattr(type(m), hook) is not getattr(Monitor, hook)]
+        return self._by_hook[hook]
 
     def _call(self, monitor: Monitor, hook: str, *args: Any) -> None:
         try:
@@ -111,6 +117,7 @@ class Session:
             say(f"NanWatch is reduced: {run.support.reduced}.")
         columns = [column for monitor in self.monitors for column in monitor.columns]
         self._exchange = Exchange([*COLUMNS, *columns], run.rank, run.world_size, run.device)
+        self._by_hook.clear()
         self.each("start")
 
     def _explain(self, error: BaseException) -> NanWatchError | None:
@@ -132,7 +139,7 @@ class Session:
             if self.responder.reporter is not None:
                 self.responder.reporter.close()
         finally:
-            self.monitors, self._rollback = [], None
+            self.monitors, self._by_hook, self._rollback = [], {}, None
             self.run.leave(after_report=isinstance(error, NanWatchError))
 
     def _epoch(self, loop: Callable[..., None], *args: Any) -> None:
@@ -176,6 +183,6 @@ class Session:
         if invalid:
             seen = self.run.compare_notes("invalid rows", invalid)
             return self.responder.abort(damaged_table(seen, self.run.world_size))
-        for monitor in self.monitors:
+        for monitor in self._listening("judge"):
             if not step.dropped:
                 self._call(monitor, "judge", step, table)

@@ -103,7 +103,7 @@ class Samplers(Monitor):
     @override
     def judge(self, step: Step, table: Table) -> None:
         self._steps += 1
-        if table["workers_repeat"].any():
+        if table.high("workers_repeat"):
             self.responder.warn(sharding.duplicate_workers(table["workers_repeat"].nonzero()[0].tolist()))
         if self._steps == 1 or (self._steps == _OVERLAP_STEP and self.run.progress.passes == 1):
             self._judge_splits()

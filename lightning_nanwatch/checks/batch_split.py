@@ -31,7 +31,7 @@ class DuplicateRanks:
         self._recent: list[np.ndarray] = []
 
     def judge(self, table: Table) -> Incident | None:
-        if len(self._ranks) < 2 or not table["hashed"].all():
+        if len(self._ranks) < 2 or not table.low("hashed"):
             return None
         self._recent = [*self._recent[1 - self.STEPS :], table["data"][self._ranks]]
         if len(self._recent) < self.STEPS or len(np.unique(self._recent[-1])) == len(self._ranks):
@@ -68,7 +68,11 @@ class UnequalSizes:
 
     def judge(self, table: Table) -> Incident | None:
         sizes = table["batch_size"]
-        if table["last"].any() or not sizes.all():
+        if table.high("last") or not table.low("batch_size"):
+            return None
+        if table.low("batch_size") * self.RATIO >= table.high("batch_size"):
+            self._streak.fill(0)
+            self._unchanged = 0
             return None
         self._streak = (self._streak + 1) * (sizes * self.RATIO < sizes.max())
         self._unchanged = self._unchanged + 1 if np.array_equal(sizes, self._previous) else 1
@@ -105,8 +109,10 @@ def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
 
 def tiny_batches(table: Table, minimum: int) -> dict[int, int]:
     """The ranks whose batch is too small for BatchNorm. At the end of an epoch only a single sample is."""
+    if table.low("batch_size") >= minimum:
+        return {}
     sizes = table["batch_size"]
-    small = (sizes > 0) & (sizes < (min(2, minimum) if table["last"].any() else minimum))
+    small = (sizes > 0) & (sizes < (min(2, minimum) if table.high("last") else minimum))
     return {rank: int(sizes[rank]) for rank in np.flatnonzero(small).tolist()}
 
 

@@ -34,7 +34,8 @@ def readings(table: Table) -> np.ndarray:
     [[1.0, nan], [3.4028234663852886e+38, 2.0]]
     """
     values = np.array((table["loss"], table["grad_norm"]), dtype=np.float64)
-    if not (finite := np.isfinite(values)).all():
+    if not table.finite("loss", "grad_norm"):
+        finite = np.isfinite(values)
         overflowed = finite[LOSS] & (values[NORM] == np.inf) & (table["scale"] == 0)
         values[~finite] = np.nan
         values[NORM, overflowed] = _HUGE

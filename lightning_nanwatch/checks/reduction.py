@@ -25,9 +25,8 @@ def tolerance(epsilon: float, world_size: int) -> float:
 
 def looks_odd(table: Table) -> bool:
     """What the norms of any step show for free. The user's hooks can do the same, so it only calls for an audit."""
-    reduced, local = table["reduced_norm"], table["grad_norm"].mean()
-    low, high = reduced.min(), reduced.max()
-    return bool(high > 1.05 * local or high > 1.001 * low or high == 0 < local)
+    low, high, local = table.low("reduced_norm"), table.high("reduced_norm"), table.high("grad_norm")
+    return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 
 def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: float) -> list[int]:

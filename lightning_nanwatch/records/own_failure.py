@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from lightning_nanwatch.records.incident import NanWatchError
 
@@ -32,13 +31,25 @@ class OwnFailures:
             self._said.add(key)
             say(f"NanWatch warning: {text}")
 
-    @contextmanager
-    def tolerated(self, job: str) -> Iterator[None]:
-        try:
-            yield
-        except (NanWatchError, RankLostError):
-            raise
-        except Exception as error:
-            if os.environ.get(STRICT) and not isinstance(error, OSError):
-                raise
-            self.warn_once(job, f"could not {job} ({type(error).__name__}: {error}). The run is not affected.")
+    def tolerated(self, job: str) -> "_Tolerance":
+        """A context in which an exception only draws a warning that ``job`` could not be done."""
+        return _Tolerance(self, job)
+
+
+class _Tolerance:
+    """A class, since a generator's context costs several times as much and this is entered at every step."""
+
+    def __init__(self, failures: OwnFailures, job: str) -> None:
+        self._failures, self._job = failures, job
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, (NanWatchError, RankLostError)):
+            return False
+        if os.environ.get(STRICT) and not isinstance(error, OSError):
+            return False
+        text = f"could not {self._job} ({type(error).__name__}: {error}). The run is not affected."
+        self._failures.warn_once(self._job, text)
+        return True

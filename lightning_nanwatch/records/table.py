@@ -4,8 +4,10 @@ On the wire a row is int32 words: the rank, the exchange's serial number, the bi
 checksum. Summing integers with the other ranks' zeros carries every bit unchanged, NaN included.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,17 +48,27 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.values[:, self.columns[name]]
 
+    @cached_property
+    def _extremes(self) -> tuple[list[float], list[float]]:
+        """Each column's least and greatest value, NaN if it has one. Most of a healthy step is judged from these."""
+        return np.minimum.reduce(self.values).tolist(), np.maximum.reduce(self.values).tolist()
+
+    def low(self, name: str) -> float:
+        return self._extremes[0][self.columns[name]]
+
+    def high(self, name: str) -> float:
+        return self._extremes[1][self.columns[name]]
+
     def agrees(self, name: str) -> bool:
         """Whether every rank has the same value."""
-        column = self[name]
-        return bool((column == column[0]).all())
+        return self.low(name) == self.high(name)
 
     def finite(self, *names: str) -> bool:
-        return bool(np.isfinite(self.values[:, [self.columns[name] for name in names]]).all())
+        return all(math.isfinite(self.low(name) + self.high(name)) for name in names)
 
 
 def invalid_rows(words: np.ndarray, serial: int, weights: np.ndarray) -> list[int]:
     """The ranks whose row did not arrive as it was sent, or belongs to another step."""
-    sound = (words[:, :-1] * weights).sum(axis=1, dtype=np.int32) == words[:, -1]
-    sound &= (words[:, 0] == np.arange(len(words))) & (words[:, 1] == serial)
-    return np.flatnonzero(~sound).tolist()
+    expected = words[:, :-1] @ weights
+    sound = (expected == words[:, -1]) & (words[:, 0] == np.arange(len(words))) & (words[:, 1] == serial)
+    return [] if sound.all() else np.flatnonzero(~sound).tolist()

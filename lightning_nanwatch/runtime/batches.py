@@ -138,6 +138,8 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     >>> batch_size((images, [{"image_id": torch.tensor(7)}, {"image_id": torch.tensor(8)}]))
     2
     """
+    if drawn and type(batch) in (list, tuple) and batch and _shape(batch[0])[:1] == (drawn,):
+        return drawn  # the common case, at once
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     sizes = _sizes(batch, top=True)

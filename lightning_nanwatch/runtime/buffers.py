@@ -55,7 +55,7 @@ class Buffers:
         }
         if list(slots) != list(self._slots):
             self._layout = None
-        self._slots = slots
+        self._slots, self.exist = slots, bool(slots)
 
     def _current(self) -> list[Tensor | None]:
         return [owner.get(key) for owner, key in self._slots.values()]

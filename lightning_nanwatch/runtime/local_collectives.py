@@ -29,7 +29,9 @@ def answer(op: Any, args: tuple[Any, ...]) -> Any:
 
 def _in_place(name: str, args: tuple[Any, ...], group: Any, reduce_op: Any) -> None:
     rank, size = group.rank(), group.size()
-    factor = size if reduce_op is not None and reduce_op.op() == dist.ReduceOp.SUM.value else 1
+    # Older releases of torch do not show which reduction it is, and a sum is by far the most common.
+    summed = reduce_op is not None and (not hasattr(reduce_op, "op") or reduce_op.op() == dist.ReduceOp.SUM.value)
+    factor = size if summed else 1
     if name in ("allreduce_", "allreduce_coalesced_", "reduce_"):
         for tensor in args[0]:
             if tensor.dtype != torch.bool:

@@ -1,5 +1,6 @@
 """The random state of torch, the rank's accelerator, Python and NumPy. Taking it does not wait for the device."""
 
+import ctypes
 import random
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ def device_state(device: torch.device) -> Tensor:
     return torch.get_device_module(device).get_rng_state(device) if own else torch.get_rng_state()
 
 
+def _numpy_bytes() -> bytes:
+    """The memory of NumPy's global Mersenne Twister: 624 words and a position."""
+    generator = np.random.get_bit_generator()
+    return ctypes.string_at(generator.ctypes.state_address, 625 * 4) if type(generator) is np.random.MT19937 else b""
+
+
 @dataclass(frozen=True)
 class RandomState:
     cpu: Tensor
@@ -29,11 +36,15 @@ class RandomState:
     device_type: str
     python: tuple[Any, ...]
     numpy: Any
+    raw: bytes = b""
 
     @classmethod
-    def take(cls, device: torch.device) -> "RandomState":
+    def take(cls, device: torch.device, earlier: "RandomState | None" = None) -> "RandomState":
+        """NumPy's state is slow to copy and seldom moves, so that of ``earlier`` is used again if it has not."""
+        raw = _numpy_bytes()
+        numpy = earlier.numpy if raw and earlier and earlier.raw == raw else np.random.get_state(False)
         accelerator = device_state(device) if device.type in _ACCELERATORS else None
-        return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
+        return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), numpy, raw)
 
     def hash_if_used(self, device: torch.device) -> int:
         """0 if the device's generator has not moved since this state was taken."""

@@ -7,7 +7,7 @@ sees the gradients that the optimizer would get, and before clipping smears a Na
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Protocol
 
 import torch
@@ -46,7 +46,8 @@ def loss_of(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not (isinstance(loss, Tensor) and loss.is_floating_point()):
         return None
-    return dense(loss).mean(dtype=torch.float32)
+    loss = dense(loss)
+    return loss.mean(dtype=torch.float32) if loss.ndim else loss.to(torch.float32, copy=True)
 
 
 class StepWatcher:
@@ -141,31 +142,34 @@ class StepWatcher:
         return output
 
     def _begin_batch(self, args: tuple[Any, ...]) -> Step:
-        run, step = self._run, self.step
-        trainer, epoch_loop = run.trainer, run.trainer.fit_loop.epoch_loop
+        run, step, progress = self._run, self.step, self._run.progress
+        epoch_loop = run.trainer.fit_loop.epoch_loop
+        random = RandomState.take(run.device, step.micros[-1].random if step is not None else None)
+        progress.step, progress.batch_idx = epoch_loop.global_step, epoch_loop.batch_idx
         if step is None or step.decided or (not self._automatic and len(step.micros) >= _MOST_MICROS):
-            if run.progress.batches < 2:
-                self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
-            ddp = self.tap.ddp
-            self.step = step = Step(
-                trainer.global_step, trainer.current_epoch, bool(ddp and ddp.will_sync_module_buffers())
-            )
-            self._unreported = 0
-            with torch.no_grad(), run.failures.tolerated("copy the buffers"):
-                self.buffers.save()
-                if (norm := self.buffers.measure()) is not None:
-                    step.buffer_norms.append(norm)
+            self.step = step = self._begin_step()
         last = epoch_loop._num_ready_batches_reached()
-        micro = Micro(None, epoch_loop.batch_idx, args[1:], 0, last, RandomState.take(run.device), self.loaders.drawn())
+        micro = Micro(None, epoch_loop.batch_idx, args[1:], 0, last, random, self.loaders.drawn())
         step.micros.append(micro)
         if len(step.micros) > _MOST_MICROS:
             step.micros[-1 - _MOST_MICROS].release()
         if not isinstance(args[0], Iterator):
             self._keep_batch(micro, args[0])
-        progress = run.progress
-        progress.step, progress.epoch, progress.batch_idx = trainer.global_step, step.epoch, micro.batch_idx
         progress.stage, progress.ending = "train", last
         progress.batches += 1
+        return step
+
+    def _begin_step(self) -> Step:
+        progress, ddp = self._run.progress, self.tap.ddp
+        if progress.batches < 2:
+            self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
+        step, self._unreported = Step(progress.step, progress.epoch, buffers_broadcast=False), 0
+        if self.buffers.exist:
+            step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
+            with torch.no_grad(), self._run.failures.tolerated("copy the buffers"):
+                self.buffers.save()
+                if (norm := self.buffers.measure()) is not None:
+                    step.buffer_norms.append(norm)
         return step
 
     def _keep_batch(self, micro: Micro, batch: Any) -> None:
@@ -183,7 +187,9 @@ class StepWatcher:
         step.micros[-1].loss = step.losses[-1]
 
     def _note_buffers(self, step: Step) -> None:
-        with self._run.failures.tolerated("measure the buffers"):
+        if not self.buffers.exist:
+            return
+        with torch.no_grad(), self._run.failures.tolerated("measure the buffers"):
             if (norm := self.buffers.measure()) is not None:
                 step.buffer_norms.append(norm)
                 step.mark("buffer", norm)
@@ -219,8 +225,7 @@ class StepWatcher:
             self._in_backward = False
         for index, norm in enumerate(step.local_norms):
             step.mark("backward", norm, index, spreads=spreads)
-        with torch.no_grad():
-            self._note_buffers(step)
+        self._note_buffers(step)
         step.era += spreads
         if not self._automatic:
             self._stopwatch.start()
@@ -276,7 +281,8 @@ class StepWatcher:
             if not step.dropped:
                 run.progress.enter("optimizer")
                 optimizers = run.trainer.optimizers
-                step.number, step.optimizer, step.sound = run.trainer.global_step, optimizer, True
+                step.optimizer, step.sound = optimizer, True
+                step.number = run.progress.step if self._automatic else run.trainer.global_step
                 step.optimizer_index = next((i for i, each in enumerate(optimizers) if each is optimizer), 0)
                 run.progress.step = step.number
                 with torch.no_grad():
@@ -305,7 +311,7 @@ class StepWatcher:
             row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
             self._unreported = len(step.losses)
         if step.buffer_norms:
-            row["buffers"] = torch.stack(step.buffer_norms).sum()
+            row["buffers"] = reduce(torch.add, step.buffer_norms)
         if step.local_norms:
             row["grad_norm"] = step.local_norms[step.optimizer_index]
             if self.scaler is not None and (scale := self.scaler._get_scale_async()) is not None:

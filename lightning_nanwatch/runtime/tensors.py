@@ -47,9 +47,10 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.zeros((), device=device)
     plain: Any = [t if type(t) in _PLAIN and not t.is_sparse and t.element_size() > 1 else dense(t) for t in tensors]
     norms = []
-    for (_, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([plain], False).items():
+    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([plain], False).items():
         each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
-        norms.append(torch.linalg.vector_norm(torch.stack(each)).to(device, non_blocking=True))
+        norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
+        norms.append(norm if place == device else norm.to(device, non_blocking=True))
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
 
 
