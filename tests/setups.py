@@ -2,13 +2,13 @@
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     RichProgressBar,
     StochasticWeightAveraging,
     TQDMProgressBar,
-    WeightAveraging,
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -125,9 +125,13 @@ def ddp(**options):
     return {"strategy": DDPStrategy(**options)}
 
 
-def beside(*callbacks):
-    bar = any("Bar" in type(each).__name__ for each in callbacks)
-    return {"beside": list(callbacks), "enable_progress_bar": bar, "val": batches(9, 2), "enable_checkpointing": True}
+def averaging():
+    return [callbacks.WeightAveraging()] if hasattr(callbacks, "WeightAveraging") else []  # from Lightning 2.6
+
+
+def beside(*others):
+    bar = any("Bar" in type(each).__name__ for each in others)
+    return {"beside": list(others), "enable_progress_bar": bar, "val": batches(9, 2), "enable_checkpointing": True}
 
 
 SETUPS = {
@@ -151,7 +155,7 @@ SETUPS = {
     "compile": lambda: (compiled(), {}),
     "val_check_interval": lambda: (Kinked(), {"val": batches(9, 2), "val_check_interval": 1}),
     "callbacks": lambda: (Kinked(), beside(EarlyStopping("val_loss"), ModelCheckpoint(), TQDMProgressBar())),
-    "weight_averaging": lambda: (Net(lambda s, b, _: Kinked.loss(s, b)), beside(WeightAveraging(), RichProgressBar())),
+    "weight_averaging": lambda: (Net(lambda s, b, _: Kinked.loss(s, b)), beside(*averaging(), RichProgressBar())),
 }
 
 #: Under a scaler a NaN gradient alone is an ordinary overflow, so these are given a NaN input.

@@ -36,7 +36,7 @@ def replay_bundle(
     Breakpoints in the model work as usual, and its own weights are left as they are.
 
     Args:
-        path: A bundle's folder, as named in the incident.
+        path: A bundle's folder, as in the message. ``Incident.bundle`` is its name beside the incident log.
         model: A ``LightningModule`` built as in the run.
         device: By default one of the recorded type if there is one, and otherwise the CPU.
         precision: As for ``Trainer``. By default the recorded one.

@@ -75,5 +75,7 @@ class Inquest:
         folder = unused(self._responder.folder / f"step_{incident.step}")
         with replacing(folder / FILE_NAME) as scratch:
             bundle.write(scratch)
-        command = shlex.join(["nanwatch", "replay", shown(folder), "--model", import_name(type(module))])
+        command = f"replay_bundle({shown(folder)!r}, model)"
+        if name := import_name(type(module)):
+            command = shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
         return replace(incident, bundle=folder.name, details=incident.details | {"Replay": command})

@@ -72,18 +72,24 @@ class Buffers:
             if kind := flaw(named[name]):
                 (self._ignored if kind == "NaN" else self._lenient).add(name)
         self._seen |= named.keys()
-        self.saved = {name: torch.empty_like(tensor) for name, tensor in named.items()}
-        groups: dict[Any, tuple[list[Tensor], list[int]]] = {}
-        self._strict_at: list[int] = []
+        groups: dict[tuple[Any, Any, bool], list[tuple[int, str]]] = {}
         self._lenient_at: list[int] = []
         for index, name in enumerate(self._slots):
             if name in named:
-                copies, indices = groups.setdefault((named[name].device, named[name].dtype), ([], []))
-                copies.append(self.saved[name])
-                indices.append(index)
-                if is_float(named[name]) and name not in self._ignored:
-                    (self._lenient_at if name in self._lenient else self._strict_at).append(index)
-        self._groups = list(groups.values())
+                watched = is_float(named[name]) and name not in self._ignored
+                self._lenient_at += [index] * (watched and name in self._lenient)
+                strict = watched and name not in self._lenient
+                groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
+        self.saved, self._groups = {}, []
+        self._strict_at: list[int] = []
+        self._strict_copies: list[Tensor] = []  # each holds many buffers, and is measured as one
+        for (device, dtype, strict), members in groups.items():
+            flat = torch.empty(sum(sizes := [named[name].numel() for _, name in members]), device=device, dtype=dtype)
+            copies = [part.view(named[name].shape) for part, (_, name) in zip(flat.split(sizes), members, strict=True)]
+            self.saved |= {name: copy for (_, name), copy in zip(members, copies, strict=True)}
+            self._groups.append((copies, indices := [index for index, _ in members]))
+            self._strict_at += indices * strict
+            self._strict_copies += [flat] * strict
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off, like ``measure``."""
@@ -96,13 +102,13 @@ class Buffers:
             torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
 
     def measure(self) -> Tensor | None:
-        """A number on the device that is not finite if a buffer may be damaged; None if there are none to watch."""
+        """A number on the device that is not finite if a buffer, or its saved copy, may be damaged."""
         if not (self._strict_at or self._lenient_at):
             return None
         current = self._current()
         strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
         lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
-        return suspicion(strict, lenient, self._device)
+        return suspicion([*strict, *self._strict_copies], lenient, self._device)
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""

@@ -25,7 +25,7 @@ def device_state(device: torch.device) -> Tensor:
 
 def _numpy_bytes() -> bytes:
     """The memory of NumPy's global Mersenne Twister: 624 words and a position."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     return ctypes.string_at(generator.ctypes.state_address, 625 * 4) if type(generator) is np.random.MT19937 else b""
 
 

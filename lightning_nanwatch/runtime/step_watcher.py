@@ -168,8 +168,6 @@ class StepWatcher:
             step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
             with torch.no_grad(), self._run.failures.tolerated("copy the buffers"):
                 self.buffers.save()
-                if (norm := self.buffers.measure()) is not None:
-                    step.buffer_norms.append(norm)
         return step
 
     def _keep_batch(self, micro: Micro, batch: Any) -> None:

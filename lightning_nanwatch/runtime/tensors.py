@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -45,9 +46,15 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """
     if not tensors:
         return torch.zeros((), device=device)
-    plain: Any = [t if type(t) in _PLAIN and not t.is_sparse and t.element_size() > 1 else dense(t) for t in tensors]
+    if set(map(type, tensors)) <= _PLAIN:
+        with suppress(RuntimeError):  # sparse or float8: rare enough not to test each tensor for
+            return _plain_norm(tensors, device)
+    return _plain_norm([dense(tensor) for tensor in tensors], device)
+
+
+def _plain_norm(tensors: Any, device: torch.device) -> Tensor:
     norms = []
-    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([plain], False).items():
+    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([tensors], False).items():
         each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
         norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
         norms.append(norm if place == device else norm.to(device, non_blocking=True))

@@ -14,8 +14,9 @@ def gradient_hooks(trainer: Any) -> list[str]:
     return found
 
 
-def import_name(kind: type) -> str:
-    """How ``nanwatch replay --model`` finds this class."""
+def import_name(kind: type) -> str | None:
+    """How ``nanwatch replay --model`` finds this class; None for one that was defined in a notebook."""
     if kind.__module__ in ("__main__", "__mp_main__"):
-        return f"{getattr(sys.modules[kind.__module__], '__file__', 'FILE.py')}:{kind.__name__}"
+        file = getattr(sys.modules[kind.__module__], "__file__", None)
+        return file and f"{file}:{kind.__name__}"
     return f"{kind.__module__}.{kind.__name__}"

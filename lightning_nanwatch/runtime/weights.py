@@ -27,16 +27,19 @@ class Weights:
         }
         self._lenient_ids = {id(named[name]) for name in self._lenient}
         self._broken_at_start = bool(found.keys() - self._lenient)
+        self._sorted: dict[int, tuple[list[int], list[Tensor], list[Tensor]]] = {}  # strict and lenient, by optimizer
         self._after_update: Tensor | None = None
         self._last_update: tuple[int, int, int] | None = None
 
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
         """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
-        strict = [p for p in parameters_of(optimizer) if is_float(p) and has_values(p)]
-        lenient = []
-        if self._lenient_ids:
-            lenient = [p for p in strict if id(p) in self._lenient_ids]
-            strict = [p for p in strict if id(p) not in self._lenient_ids]
+        parameters = parameters_of(optimizer)
+        key = list(map(id, parameters))
+        if self._sorted.get(id(optimizer), (None,))[0] != key:
+            floats = [p for p in parameters if is_float(p) and has_values(p)]
+            lenient = [p for p in floats if id(p) in self._lenient_ids]
+            self._sorted[id(optimizer)] = key, [p for p in floats if id(p) not in self._lenient_ids], lenient
+        _, strict, lenient = self._sorted[id(optimizer)]
         self._after_update, self._last_update = suspicion(strict, lenient, self._device), when
 
     def forget_update(self) -> None:

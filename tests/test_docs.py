@@ -1,0 +1,76 @@
+"""The examples in the README and the docs run, and their links and option tables are true."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.utils.data import DataLoader
+
+from lightning_nanwatch import NanWatch
+from lightning_nanwatch.cli import main
+from lightning_nanwatch.cli.dispatch import COMMANDS
+from lightning_nanwatch.records.incident import SEVERITIES, Incident
+from tests.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
+from tests.ranks import launch, run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(*languages):
+    found = ((page, re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES)
+    return [
+        pytest.param(code, id=page.name) for page, each in found for language, code in each if language in languages
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples(code):
+    """They are given a model, data and an earlier run's logs. Their trainers run on this test's ranks."""
+
+    def job(rank):
+        if "lightning_logs" in code:
+            fit("lightning_logs/version_0", Net(), spoiled(rank, 0))
+        names = {
+            "Trainer": lambda callbacks, **_: make_trainer(".", callbacks),
+            "model": Validated(norm=torch.nn.LayerNorm if "parity" in code else torch.nn.BatchNorm1d),
+            "loader": DataLoader(dataset(), 8),
+            "batch": samples(8),
+            "images": [torch.zeros(3, 8, 8)] * 2,
+            "targets": [{"image_id": torch.tensor(1)}] * 2,
+        }
+        exec(code, names)
+
+    run_ranks(job, 2 if ".fit(" in code else 1)
+
+
+@pytest.mark.parametrize("code", blocks("bash", "sh"))
+def test_commands_and_their_flags_exist(code):
+    for line in re.findall(r"nanwatch (\w+.*)", code.replace("\\\n", " ")):
+        name, *words = shlex.split(line, comments=True)
+        assert name in COMMANDS
+        (only,) = launch(lambda _, name=name: main([name, "--help"]), 1)
+        assert all(word in only.output for word in words if word.startswith("--")), line
+        assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
+
+
+@pytest.mark.parametrize("code", blocks("yaml"))
+def test_config_examples_hold_real_options(code):
+    NanWatch(**yaml.safe_load(code)["nanwatch"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_page_option_kind_and_field_is_documented():
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    options, incidents = (ROOT / "docs/callbacks.md").read_text(), (ROOT / "docs/incidents.md").read_text()
+    assert all(f"| `{name}` |" in options for name in inspect.signature(NanWatch).parameters)
+    assert all(f"`{name}`" in incidents for name in [*SEVERITIES, *Incident("hang").to_dict()])
