@@ -40,7 +40,7 @@ def run(arguments: list[str]) -> int:
     if scenario is not None and scenario not in scenarios:
         raise UsageError(f"{scenario!r} is not one of the {listing}")
     if find_spec("sklearn") is None:
-        raise UsageError('the demo needs scikit-learn. In the project\'s folder, run: pip install ".[demo]"')
+        raise UsageError('the demo needs its extra: pip install ".[demo]" in a checkout, or pip install scikit-learn')
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # read as torch is imported, here and in the other rank
 
     import torch
