@@ -1,5 +1,6 @@
 """The parts of ``BatchSplitCheck`` that look at samplers and streams, and not at single batches."""
 
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -90,7 +91,7 @@ class Samplers(Monitor):
                 self._order += indices
             if self.run.progress.passes == 1 and self._steps < _OVERLAP_STEP and self.run.world_size > 1:
                 dataset = self._loaders[path].dataset
-                stride = len(samplers.underlying(dataset, indices[0])[0]) // _KEPT + 1
+                stride = length_hint(samplers.underlying(dataset, indices[0])[0]) // _KEPT + 1
                 base = (samplers.underlying(dataset, index)[1] for index in indices)
                 self._drawn.setdefault(path, []).extend(index for index in base if index % stride == 0)
 

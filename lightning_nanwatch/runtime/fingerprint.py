@@ -24,7 +24,8 @@ def text_hash(text: str) -> int:
 
 def tensor_hash(tensor: Tensor) -> Tensor:
     """A 32-bit hash of the bits, on the tensor's device. Any change to one 32-bit word changes it."""
-    flat = dense(tensor).contiguous().view(-1)
+    flat = dense(tensor).contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))  # a single element counts as contiguous at any stride
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
     total = torch.zeros((), dtype=torch.int32, device=words.device)
     for chunk in words.split(_CHUNK):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from lightning_nanwatch.records.ranks import Contents, Split
-from lightning_nanwatch.runtime.batches import UnreadableBatchError, leaves
+from lightning_nanwatch.runtime.batches import leaves
 from lightning_nanwatch.runtime.fingerprint import text_hash
 
 _ROWS = 8
@@ -89,10 +89,10 @@ def _stored_row(dataset: Any, index: int) -> list[Any]:
 
 def _contents(dataset: Any) -> Contents:
     length = len(dataset)
-    rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)] if length else []
     plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
     hashes: tuple[int, ...] = ()
-    with suppress(UnreadableBatchError):
+    with suppress(Exception):  # a dataset may store anything, and what cannot be read counts as unseen
+        rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)]
         hashes = tuple(map(_row_hash, rows)) if all(rows) else ()
     return Contents(length, hashes, text_hash(repr(plain)))
 
@@ -105,6 +105,8 @@ def split_of(loader: Any) -> Split | None:
     if not (isinstance(dataset, Sized) and len(dataset)):
         return None
     sampler, base = distributed_sampler(loader), underlying(dataset, 0)[0]
+    if not isinstance(base, Sized):
+        return None
     with_replacement = any(getattr(part, "replacement", False) is True for part in parts_of(loader))
     picked = None
     if isinstance(dataset, Subset):

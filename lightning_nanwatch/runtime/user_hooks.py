@@ -9,7 +9,8 @@ def gradient_hooks(trainer: Any) -> list[str]:
     found = []
     for owner in (trainer.lightning_module, *trainer.callbacks):
         for hook in ("on_after_backward", "on_before_optimizer_step"):
-            if not getattr(owner, hook).__module__.startswith(("lightning.", "pytorch_lightning.")):
+            home = getattr(getattr(owner, hook), "__module__", None)
+            if home and not home.startswith(("lightning.", "pytorch_lightning.")):
                 found.append(f"{type(owner).__name__}.{hook}")
     return found
 
