@@ -10,6 +10,7 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, is_number, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.hang import hang
+from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.ranks import Progress, Standstill
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT
 from lightning_nanwatch.runtime.standstill import Standstills, backend_timeout
@@ -120,3 +121,5 @@ class _Watchdog(Monitor):
     def close(self, error: BaseException | None) -> None:
         self.run.pulse.chores.remove(self._chore)
         self._standstills.close()
+        if self._ends and isinstance(error, NanWatchError) and error.incident.kind == "hang":
+            self.run.end_processes(also=error.incident.ranks)  # a peer's exit has freed this rank, which must end too
