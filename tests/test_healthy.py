@@ -131,7 +131,7 @@ def assert_unchanged_and_quiet(folder, case, world=2, callbacks=lambda: [NanWatc
         assert same(bare.state, watched.state)
         assert torch.equal(bare.random, watched.random)
         assert "NanWatch warning" not in each.output
-    assert not alarms(folder)
+    assert not alarms(folder / "watched" / "nanwatch" / "incidents.jsonl")
 
 
 @pytest.mark.parametrize("case", CASES)

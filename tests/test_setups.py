@@ -74,7 +74,7 @@ def test_setups_that_choose_their_own_batches(tmp_path, name):
         return same(bare.state, watched.state) and finite(faulty.state)
 
     assert all(run_ranks(job))
-    assert not (tmp_path / "ok").exists() or not alarms(tmp_path / "ok")
+    assert not alarms(tmp_path / "ok")
     assert {(each.kind, *each.ranks) for each in alarms(tmp_path / "faulty")} == {("nonfinite", 1)}
 
 

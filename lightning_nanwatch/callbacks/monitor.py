@@ -63,9 +63,6 @@ class Monitor:
     def evaluation_end(self) -> None:
         """Together."""
 
-    def finish(self) -> None:
-        """Together, when the run has come to its end without an error."""
-
     def failed(self, error: BaseException) -> None:
         """This rank is leaving on an error that is not ours."""
 

@@ -93,7 +93,6 @@ class Session:
             try:
                 self._open(patches)
                 result = loop()
-                self.each("finish")
             except BaseException as error:
                 verdict = self._explain(error)
                 self._close(verdict or error)

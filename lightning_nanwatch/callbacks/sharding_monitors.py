@@ -11,7 +11,6 @@ from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks import batch_split, sharding
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.records.ranks import Split
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.runtime import loops, samplers
 from lightning_nanwatch.runtime.epoch_meeting import EpochMeeting
@@ -64,7 +63,6 @@ class Samplers(Monitor):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._steps = 0
-        self._splits: dict[str, Split] = {}
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
         self._last_epoch: Any = None

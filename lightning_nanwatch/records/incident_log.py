@@ -14,6 +14,8 @@ def find_logs(path: str | os.PathLike[str]) -> list[Path]:
     """The file itself, or every incident log under a folder, oldest first."""
     path = Path(path)
     if not path.exists():
+        if path.name == FILE_NAME and path.parent.is_dir():
+            return []  # a run without incidents writes none
         raise FileNotFoundError(f"There is no incident log or log folder at {path}.")
     if not path.is_dir():
         return [path]
@@ -41,7 +43,7 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
     """Read the incidents of a run, in the order in which they happened.
 
     Args:
-        path: An ``incidents.jsonl``, or any folder above one. A folder without one gives an empty list.
+        path: An ``incidents.jsonl``, or any folder above one. A run without incidents gives an empty list.
 
     Raises:
         FileNotFoundError: If ``path`` does not exist. A damaged line only draws a warning.

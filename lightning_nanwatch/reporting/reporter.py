@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,8 @@ class Reporter:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
+        with suppress(OSError):  # so that a healthy run has a folder to read no incidents from
+            folder.mkdir(parents=True, exist_ok=True)
         self.sinks: list[Callable[[Incident], None]] = []
         self._failures = OwnFailures()
         self._lock = threading.RLock()
