@@ -76,6 +76,7 @@ FAULTS = {
 }
 HEALTHY = {
     "seeded split": lambda r: (DataLoader(random_split(dataset(), [81, 15], seeded(0))[0], 9, True), {}),
+    "oversampled": lambda r: (DataLoader(Subset(dataset(), [*range(96), *range(0, 96, 2)]), 36, True), {}),
     "own shards": lambda r: (DataLoader(Subset(dataset(), range(r, 96, 2)), 8, True), OWN),
     "own datasets": lambda r: (DataLoader(dataset(seed=r), 8, True), OWN),
     "unshuffled": lambda r: (sampled(DistributedSampler(dataset(), 2, r, shuffle=False)), {}),

@@ -1,6 +1,5 @@
 """The parts of ``BatchSplitCheck`` that look at samplers and streams, and not at single batches."""
 
-from operator import length_hint
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.fingerprint import batch_hash
 from lightning_nanwatch.runtime.step import Step
 
-_KEPT = 20_000  # indices of a dataset that are followed; in a larger one, every n-th
 _OVERLAP_STEP = 500  # at which an epoch that is still going is judged
 _ORDER = 32  # indices by which two epochs' orders are compared
 
@@ -88,10 +86,7 @@ class Samplers(Monitor):
             if len(self._order) < _ORDER:
                 self._order += indices
             if self.run.progress.passes == 1 and self._steps < _OVERLAP_STEP and self.run.world_size > 1:
-                dataset = self._loaders[path].dataset
-                stride = length_hint(samplers.underlying(dataset, indices[0])[0]) // _KEPT + 1
-                base = (samplers.underlying(dataset, index)[1] for index in indices)
-                self._drawn.setdefault(path, []).extend(index for index in base if index % stride == 0)
+                self._drawn.setdefault(path, []).extend(indices)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
@@ -115,7 +110,11 @@ class Samplers(Monitor):
 
         def look() -> Any:
             splits = {path: samplers.split_of(loader) for path, loader in self._loaders.items()}
-            return {path: (split, self._drawn.get(path, [])) for path, split in splits.items() if split is not None}
+            return {
+                path: (split, samplers.followed(self._loaders[path].dataset, self._drawn.get(path, [])))
+                for path, split in splits.items()
+                if split is not None
+            }
 
         def decide(seen: dict[int, Any]) -> Incident | None:
             for path in seen.get(0, {}):

@@ -16,6 +16,7 @@ from lightning_nanwatch.runtime.batches import leaves
 from lightning_nanwatch.runtime.fingerprint import text_hash
 
 _ROWS = 8
+_FOLLOWED = 20_000  # indices of a dataset; in a larger one, every n-th
 _STORES = (Tensor, np.ndarray, list, tuple)
 
 
@@ -62,6 +63,22 @@ def underlying(dataset: Any, index: int) -> tuple[Any, int]:
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, int(dataset.indices[index])
     return dataset, index
+
+
+def followed(dataset: Any, indices: list[int]) -> list[int]:
+    """Those of the indices that the ranks compare, as indices of the underlying dataset."""
+    stride = len(underlying(dataset, 0)[0]) // _FOLLOWED + 1
+    return [base for index in indices if (base := underlying(dataset, index)[1]) % stride == 0]
+
+
+def _oversamples(dataset: Any) -> bool:
+    """Whether a ``Subset`` lists samples more than once, as it does to balance classes."""
+    while isinstance(dataset, Subset):
+        indices = torch.as_tensor(dataset.indices[:1_000_000])
+        if len(indices.unique()) < len(indices):
+            return True
+        dataset = dataset.dataset
+    return False
 
 
 def _row_hash(row: Any) -> int:
@@ -123,6 +140,6 @@ def split_of(loader: Any) -> Split | None:
         None if picked is None else text_hash(repr(picked)),
         sampler.num_replicas if sampler is not None else 0,
         sampler.seed if sampler is not None and sampler.shuffle else None,
-        with_replacement,
+        with_replacement or _oversamples(dataset),
         plain and whole and len(dataset) == len(base),
     )
