@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_nanwatch.checks.divergence import RankOutliers, readings
+from lightning_nanwatch.checks.divergence import RankOutliers
 from lightning_nanwatch.checks.spikes import Spikes
 from lightning_nanwatch.records.table import Table
 
@@ -115,8 +115,7 @@ def tables_of(trace):
 def count_alarms(tables):
     spikes, outliers, alarms = Spikes(), RankOutliers(tables[0].world_size), 0
     for table in tables:
-        values = readings(table)
-        alarms += bool(spikes.judge(table, values) or outliers.judge(table, values))
+        alarms += bool(spikes.judge(table) or outliers.judge(table))
     return alarms
 
 

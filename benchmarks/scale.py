@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.models import build
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.records.table import HEADER, checksum_weights
+from lightning_nanwatch.records.table import checksum_weights
 from lightning_nanwatch.runtime.run import Run
 
 
@@ -42,15 +42,16 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
     def all_reduce(words: torch.Tensor) -> None:
         nonlocal arrived, size
         table = words.numpy()
+        weights = checksum_weights(table.shape[1] - 1)[:-1]
+        first_tag = table[:1, -1] - table[:1, :-1] @ weights
         table[:] = table[0]
-        table[:, 0] = range(world)
-        values = table[:, HEADER:-1].view(np.float32)
+        values = table[:, :-1].view(np.float32)
         for name in ("loss", "grad_norm", "step_time"):
             values[:, columns[name]] *= noise.lognormal(0, 0.1, world)
         values[:, columns["data"]] = noise.permutation(world)
         if bad_rank is not None and len(seconds) >= steps // 2:
             values[bad_rank, columns["loss"]] *= 10
-        table[:, -1] = (table[:, :-1] * checksum_weights(table.shape[1] - 1)).sum(axis=1, dtype=np.int32)
+        table[:, -1] = table[:, :-1] @ weights + first_tag + np.arange(world, dtype=np.int32)
         arrived, size = time.perf_counter(), table.nbytes
 
     def timed(session: Session, *arguments: Any) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
-from lightning_nanwatch.checks.divergence import LOSS, NORM, Outlier, RankOutliers, readings
+from lightning_nanwatch.checks.divergence import LOSS, NORM, Outlier, RankOutliers
 from lightning_nanwatch.checks.spikes import Spikes
 from lightning_nanwatch.diagnosis.outlier import Rerun, conclude
 from lightning_nanwatch.diagnosis.replay import Result
@@ -25,8 +25,7 @@ def first_finding(trace, **columns):
     for number, (loss, norm) in enumerate(trace):
         given = {"scale": 0, "last": 0, "batch_size": 8} | {name: each[number] for name, each in columns.items()}
         table = Table.of(loss=loss, grad_norm=norm, **{name: np.broadcast_to(v, world) for name, v in given.items()})
-        values = readings(table)
-        if found := spikes.judge(table, values) or outliers.judge(table, values):
+        if found := spikes.judge(table) or outliers.judge(table):
             return number, found
     return None
 
@@ -41,6 +40,17 @@ def test_an_outlier_is_named_within_ten_steps(world, start, quantity, factor):
         number, found = first_finding(trace)
         assert start <= number < start + 10
         assert (found.ranks, found.quantity) == ([guilty], quantity)
+
+
+@pytest.mark.parametrize("world", [2, 3, 5])
+def test_putting_off_quiet_steps_changes_no_finding(world, monkeypatch):
+    traces = [noise(seed, world, 400, 0.05 * (1 + seed % 6)) for seed in range(12)]
+    for seed, trace in enumerate(traces):
+        trace[30 * seed + 20 :, seed % 2, seed % world] *= 2.5
+    lazily = list(map(first_finding, traces))
+    monkeypatch.setattr(RankOutliers, "_put_off", lambda *_: False)
+    assert any(lazily)
+    assert lazily == list(map(first_finding, traces))
 
 
 @pytest.mark.parametrize("guilty", [0, 1])

@@ -15,11 +15,12 @@ from lightning_nanwatch import FiniteGuard, Incident, NanWatch, NanWatchError, r
 from lightning_nanwatch.checks.nonfinite import first_failures
 from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.evidence import Flag
-from lightning_nanwatch.records.table import checksum_weights, invalid_rows
+from lightning_nanwatch.records.table import Checksums, checksum_weights
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.runtime.batches import batch_size, leaves, map_tensors
 from lightning_nanwatch.runtime.fingerprint import tensor_hash
+from lightning_nanwatch.runtime.random_state import RandomState
 from tests.models import Net, batches, fit
 from tests.ranks import launch
 
@@ -32,15 +33,30 @@ class Frozen:
 
 
 def test_any_changed_word_invalidates_its_row_and_no_other():
-    generator, weights = np.random.default_rng(0), checksum_weights(12)
+    generator, checksums = np.random.default_rng(0), Checksums(12, 5)
     for _ in range(300):
         words = generator.integers(-(2**31), 2**31, (5, 13)).astype(np.int32)
-        words[:, 0], words[:, 1] = range(5), 7
-        words[:, -1] = (words[:, :-1] * weights).sum(1, dtype=np.int32)
-        assert invalid_rows(words, 7, weights) == []
-        row = int(generator.integers(5))
-        words.view(np.uint32)[row, generator.integers(13)] ^= np.uint32(1 << int(generator.integers(32)))
-        assert invalid_rows(words, 7, weights) == [row]
+        words[:, -1] = checksums.first_tag + np.arange(5)
+        words[:, -1] = (words * checksum_weights(12)).sum(1, dtype=np.int32)
+        assert checksums.invalid_rows(words) == []
+        assert checksums.invalid_rows(words[[1, 0, 2, 3, 4]]) == [0, 1]
+        assert checksums.invalid_rows(words * 0) == checksums.invalid_rows(words * 2) == list(range(5))
+        row, damaged = int(generator.integers(5)), words.copy()
+        damaged.view(np.uint32)[row, generator.integers(13)] ^= np.uint32(1 << int(generator.integers(32)))
+        assert checksums.invalid_rows(damaged) == [row]
+        checksums.advance()
+        assert checksums.invalid_rows(words) == list(range(5))
+
+
+def test_a_random_state_that_borrows_from_an_earlier_one_is_the_current_one():
+    choices, cpu, state = random.Random(0), torch.device("cpu"), None
+    moves = [int, random.random, lambda: random.gauss(0, 1), lambda: random.seed(1), np.random.rand, np.random.seed]
+    for _ in range(300):
+        choices.choice(moves)()
+        state = RandomState.take(cpu, state)
+        assert state.python == random.getstate()
+        np.testing.assert_equal(state.numpy, np.random.get_state(False))
+    assert RandomState.take(cpu, state).python is state.python
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8])

@@ -9,7 +9,7 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_number, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks.divergence import Outlier, RankOutliers, readings
+from lightning_nanwatch.checks.divergence import Outlier, RankOutliers
 from lightning_nanwatch.checks.spikes import Spikes
 from lightning_nanwatch.diagnosis.outlier import examine_outlier, unexplained
 from lightning_nanwatch.policy.skips import SkipBudget
@@ -90,10 +90,10 @@ class _Divergence(Monitor):
 
     @override
     def judge(self, step: Step, table: Table) -> None:
-        index, values = step.optimizer_index, readings(table)
-        if self.responder.wants("loss_spike") and (spike := self._spikes[index].judge(table, values)):
+        index = step.optimizer_index
+        if self.responder.wants("loss_spike") and (spike := self._spikes[index].judge(table)):
             self._spike(step, spike)
-        elif self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table, values)):
+        elif self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table)):
             self._outlier(step, outlier)
         self._skips[index].note(step.dropped)
 

@@ -68,3 +68,6 @@ class Monitor:
 
     def close(self, error: BaseException | None) -> None:
         pass
+
+
+HOOKS = [name for name, value in vars(Monitor).items() if callable(value) and not name.startswith("_")]

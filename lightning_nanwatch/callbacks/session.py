@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_nanwatch.callbacks.monitor import Monitor
+from lightning_nanwatch.callbacks.monitor import HOOKS, Monitor
 from lightning_nanwatch.callbacks.snapshot_monitor import SnapshotMonitor
 from lightning_nanwatch.checks.exchange import damaged_table
 from lightning_nanwatch.policy.responder import Responder, Rules, incident_folder
@@ -45,7 +45,7 @@ class Session:
         self._dirpath = next(iter(folders), None)
         self.fitting = trainer.state.fn == "fit"
         self.monitors: list[Monitor] = []
-        self._by_hook: dict[str, list[Monitor]] = {}
+        self._by_hook: dict[str, list[Callable[..., None]]] = {}
         self.rollback_settings, self.tally = RollbackSettings(), Tally()  # the guard puts its own here
         self._rollback: Rollback | None = None
         #: Undone at teardown, or after every callback's ``on_exception``.
@@ -71,20 +71,21 @@ class Session:
         return self._leader in self._trainer.callbacks
 
     def each(self, hook: str, *args: Any) -> None:
-        for monitor in self._listening(hook):
-            self._call(monitor, hook, *args)
+        for method in self._by_hook.get(hook, ()):
+            try:
+                method(*args)
+            except Exception:
+                with self.run.failures.tolerated(f"finish {method.__qualname__}"):
+                    raise
+            if hook == "judge" and args[0].dropped:
+                break
 
-    def _listening(self, hook: str) -> list[Monitor]:
-        if hook not in self._by_hook:
-            self._by_hook[hook] = [m for m in self.monitors if getattr(type(m), hook) is not getattr(Monitor, hook)]
-        return self._by_hook[hook]
-
-    def _call(self, monitor: Monitor, hook: str, *args: Any) -> None:
-        try:
-            getattr(monitor, hook)(*args)
-        except Exception:
-            with self.run.failures.tolerated(f"finish {type(monitor).__name__}.{hook}"):
-                raise
+    def _enlist(self, monitors: list[Monitor]) -> None:
+        self.monitors += monitors
+        for monitor in monitors:
+            for hook in HOOKS:
+                if getattr(type(monitor), hook) is not getattr(Monitor, hook):
+                    self._by_hook.setdefault(hook, []).append(getattr(monitor, hook))
 
     def _run(self, loop: Callable[[], Any]) -> Any:
         with Patches() as patches:
@@ -109,14 +110,13 @@ class Session:
             loops.around_epoch(self._trainer, patches, self._epoch)
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         for part in self._parts:
-            self.monitors += part._monitors(self)
+            self._enlist(part._monitors(self))
         if self._rollback is not None:
-            self.monitors.append(SnapshotMonitor(self, self._rollback))
+            self._enlist([SnapshotMonitor(self, self._rollback)])
         if run.support.reduced and self.fitting and run.trainer.is_global_zero:
             say(f"NanWatch is reduced: {run.support.reduced}.")
         columns = [column for monitor in self.monitors for column in monitor.columns]
         self._exchange = Exchange([*COLUMNS, *columns], run.rank, run.world_size, run.device)
-        self._by_hook.clear()
         self.each("start")
 
     def _explain(self, error: BaseException) -> NanWatchError | None:
@@ -182,6 +182,4 @@ class Session:
         if invalid:
             seen = self.run.compare_notes("invalid rows", invalid)
             return self.responder.abort(damaged_table(seen, self.run.world_size))
-        for monitor in self._listening("judge"):
-            if not step.dropped:
-                self._call(monitor, "judge", step, table)
+        self.each("judge", step, table)

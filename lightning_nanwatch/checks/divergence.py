@@ -18,10 +18,12 @@ from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.table import Table
 
 LOSS, NORM = 0, 1
+COLUMNS = ("loss", "grad_norm")
 NAMES = ("loss", "gradient norm")
 
 _HUGE = float(np.finfo(np.float32).max)
-_EACH_STEP, _ON_AVERAGE = math.log(1.4), math.log(2)  # the least gaps
+_RATIO = 1.4
+_EACH_STEP, _ON_AVERAGE = math.log(_RATIO), math.log(2)  # the least gaps
 _SIGMAS = 6.5
 _SPAN = 10  # steps over which a gap is averaged
 _MEMORY = 64  # steps over which the noise is taken
@@ -87,15 +89,19 @@ class RankOutliers:
         self._gaps: deque[np.ndarray] = deque(maxlen=_SPAN)
         self._noise: deque[list[float]] = deque(maxlen=_MEMORY)
         self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # past readings, when there are two ranks
+        self._wide = [0, 0]  # for each quantity, an upper bound on the streaks
+        self._unrecorded: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=2 * _MEMORY)
         self._steps = 0
         self._blamed: tuple[int, bool] | None = None
         self._blamed_at = 0
 
-    def judge(self, table: Table, values: np.ndarray) -> Outlier | None:
-        """``values`` are the table's ``readings``."""
-        if self._world < 2 or math.isnan(values.sum()):
+    def judge(self, table: Table) -> Outlier | None:
+        if self._world < 2 or self._put_off(table):
             return None
-        self._steps += 1
+        while self._unrecorded:
+            self._record(np.array(self._unrecorded.popleft(), dtype=np.float64))
+        if math.isnan((values := readings(table)).sum()):
+            return None
         middle = self._record(values)
         lengths = np.abs(self._streaks)
         if lengths.max() < self._needed:
@@ -112,8 +118,21 @@ class RankOutliers:
             return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled)
         return None
 
+    def _put_off(self, table: Table) -> bool:
+        """While the extremes show that no streak is long enough, steps are only kept, to be recorded when one is."""
+        ordinary = table.finite(*COLUMNS) and table.low("loss") >= 0
+        for quantity in self._quantities:
+            close = ordinary and table.high(COLUMNS[quantity]) <= _RATIO * table.low(COLUMNS[quantity])
+            self._wide[quantity] = 0 if close else self._wide[quantity] + 1
+        if not ordinary or max(self._wide) >= self._needed:
+            return False
+        self._steps += len(self._unrecorded) == self._unrecorded.maxlen  # the oldest is too old to matter
+        self._unrecorded.append((table["loss"], table["grad_norm"]))
+        return True
+
     def _record(self, values: np.ndarray) -> np.ndarray:
         """Note each rank's gap from the median rank, or from rank 0 if there are two, and return that reference."""
+        self._steps += 1
         if self._world == 2:
             middle = values[:, :1]
             self._pair.append(values)

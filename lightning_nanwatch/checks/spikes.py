@@ -7,10 +7,11 @@ restarts and hard batches late in training quiet: they only go back toward the u
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lightning_nanwatch.checks.divergence import LOSS, NAMES
+from lightning_nanwatch.checks.divergence import COLUMNS, LOSS, NAMES, readings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
@@ -73,17 +74,13 @@ class Spikes:
         self._levels = (_Level(8.0, 3.0, 5.0, resumed=resumed), _Level(30.0, 10.0, 50.0, resumed=resumed))
         self._batch_size = 0.0
 
-    def judge(self, table: Table, values: np.ndarray) -> Incident | None:
-        """``values`` are the table's ``readings``."""
-        world = values.shape[1]
-        ordered = np.abs(values)
-        ordered.sort(axis=1)  # NaN goes last
-        slack = self._slack(table)
-        self._levels[LOSS].signed |= bool(values[LOSS, 0] < 0)
+    def judge(self, table: Table) -> Incident | None:
+        world, ordered, slack = table.world_size, _ordered_sizes(table), self._slack(table)
+        self._levels[LOSS].signed |= -math.inf < table.low("loss") < 0 and table["loss"].item(0) < 0
         found, typical = None, []
         for quantity, level in enumerate(self._levels):
             # Three quarters of the ranks stand for all, since among hundreds one always has an easy batch.
-            low, middle = float(ordered[quantity, (world - 1) // 4]), float(ordered[quantity, world // 2])
+            low, middle = float(ordered[quantity][(world - 1) // 4]), float(ordered[quantity][world // 2])
             if math.isnan(middle):
                 continue
             if found is None and low > level.limit() * slack:
@@ -97,11 +94,18 @@ class Spikes:
 
     def _slack(self, table: Table) -> float:
         """One hard sample weighs that much more in a short last batch."""
-        size = float(table["batch_size"][0])
-        if table["last"][0] and 0 < size < self._batch_size:
+        size = table.high("batch_size")
+        if table.high("last") and 0 < size < self._batch_size:
             return self._batch_size / size
         self._batch_size = size
         return 1.0
+
+
+def _ordered_sizes(table: Table) -> Any:
+    """For each quantity, the ranks' magnitudes in rising order, with NaN last. For few ranks, lists are quicker."""
+    if table.world_size <= 32 and table.finite(*COLUMNS):
+        return [sorted(map(abs, table[name].tolist())) for name in COLUMNS]
+    return np.sort(np.abs(readings(table)))
 
 
 def _incident(quantity: int, size: float, level: float, world: int) -> Incident:

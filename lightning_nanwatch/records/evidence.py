@@ -1,10 +1,10 @@
 """What one rank finds when it looks closely at a step whose flags were raised."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(NamedTuple):
     """A measurement within a step that was not finite.
 
     ``era`` counts the collectives that came before it. What a flag that ``spreads`` saw has reached the other

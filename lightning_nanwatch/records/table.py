@@ -1,32 +1,32 @@
 """The numbers that all ranks share at each optimizer step: one row a rank.
 
-On the wire a row is int32 words: the rank, the exchange's serial number, the bits of each float32 value, and a
-checksum. Summing integers with the other ranks' zeros carries every bit unchanged, NaN included.
+On the wire a row is int32 words: the bits of each float32 value, and a checksum. Summing integers with the other
+ranks' zeros carries every bit unchanged, NaN included. The checksum is a weighted sum of the values plus a tag that
+stands for the exchange and the rank, so a row of another step, or in another rank's place, fails it too.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-HEADER = 2
 #: Whole numbers up to this size, such as hashes, are exact in a float32 column.
 EXACT = 1 << 24
 
 
-def checksum_weights(width: int) -> np.ndarray:
-    """Odd multipliers, so that a change to any one word changes the sum."""
-    return ((np.arange(1, width + 1, dtype=np.uint32) * np.uint32(2654435761)) | 1).view(np.int32)
-
-
-@dataclass(frozen=True)
 class Table:
-    """``table["loss"]`` is one float32 for each rank. A value that a rank did not set is 0."""
+    """``table["loss"]`` is one float32 for each rank. A value that a rank did not set is 0.
 
-    columns: dict[str, int]
-    values: np.ndarray
+    Most of a healthy step is judged from each column's least and greatest value, which are NaN if it has one.
+    """
+
+    __slots__ = ("_all_finite", "_highs", "_lows", "columns", "values", "world_size")
+
+    def __init__(self, columns: dict[str, int], values: np.ndarray) -> None:
+        self.columns, self.values, self.world_size = columns, values, len(values)
+        self._lows: list[float] = np.minimum.reduce(values).tolist()
+        self._highs: list[float] = np.maximum.reduce(values).tolist()
+        self._all_finite = math.isfinite(sum(self._lows) + sum(self._highs))
 
     @classmethod
     def of(cls, **columns: Sequence[float] | np.ndarray) -> "Table":
@@ -37,38 +37,44 @@ class Table:
         values = np.array(list(columns.values()), dtype=np.float32).T
         return cls({name: index for index, name in enumerate(columns)}, values)
 
-    @classmethod
-    def from_wire(cls, columns: dict[str, int], words: np.ndarray) -> "Table":
-        return cls(columns, words[:, HEADER:-1].view(np.float32))
-
-    @property
-    def world_size(self) -> int:
-        return len(self.values)
-
     def __getitem__(self, name: str) -> np.ndarray:
         return self.values[:, self.columns[name]]
 
-    @cached_property
-    def _extremes(self) -> tuple[list[float], list[float]]:
-        """Each column's least and greatest value, NaN if it has one. Most of a healthy step is judged from these."""
-        return np.minimum.reduce(self.values).tolist(), np.maximum.reduce(self.values).tolist()
-
     def low(self, name: str) -> float:
-        return self._extremes[0][self.columns[name]]
+        return self._lows[self.columns[name]]
 
     def high(self, name: str) -> float:
-        return self._extremes[1][self.columns[name]]
+        return self._highs[self.columns[name]]
 
     def agrees(self, name: str) -> bool:
         """Whether every rank has the same value."""
-        return self.low(name) == self.high(name)
+        index = self.columns[name]
+        return self._lows[index] == self._highs[index]
 
     def finite(self, *names: str) -> bool:
-        return all(math.isfinite(self.low(name) + self.high(name)) for name in names)
+        return self._all_finite or all(math.isfinite(self.low(name) + self.high(name)) for name in names)
 
 
-def invalid_rows(words: np.ndarray, serial: int, weights: np.ndarray) -> list[int]:
-    """The ranks whose row did not arrive as it was sent, or belongs to another step."""
-    expected = words[:, :-1] @ weights
-    sound = (expected == words[:, -1]) & (words[:, 0] == np.arange(len(words))) & (words[:, 1] == serial)
-    return [] if sound.all() else np.flatnonzero(~sound).tolist()
+def checksum_weights(width: int) -> np.ndarray:
+    """One for each value, and a last of 1 for the tag. All are odd, so a change to any one word changes the sum."""
+    weights = (np.arange(1, width + 1, dtype=np.uint32) * np.uint32(2654435761)) | 1
+    return np.append(weights.view(np.int32), np.int32(1))
+
+
+class Checksums:
+    """Follows the exchanges of one run. Rank ``r``'s tag for the one under way is ``first_tag + r``, and never 0."""
+
+    def __init__(self, width: int, world_size: int) -> None:
+        self.first_tag, self._world_size = 1, world_size
+        self._to_tag = -checksum_weights(width)
+        self._to_tag[-1] = 1
+
+    def advance(self) -> None:
+        self.first_tag = (self.first_tag + self._world_size) % (1 << 30) + 1
+
+    def invalid_rows(self, words: np.ndarray) -> list[int]:
+        """The ranks whose row did not arrive as it was sent, or belongs to another step."""
+        tags, first = words.dot(self._to_tag).tolist(), self.first_tag
+        if tags == list(range(first, first + self._world_size)):
+            return []
+        return [rank for rank, tag in enumerate(tags) if tag != first + rank]

@@ -81,6 +81,8 @@ def tensors_of(batch: Any) -> list[tuple[str, Tensor]]:
 
 def map_tensors(batch: Any, change: Callable[[str, Tensor], Any], path: str = "", depth: int = 0) -> Any:
     """New containers around ``change(path, tensor)`` for each tensor."""
+    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the common case, at once
+        return type(batch)([change(f"{path}[{index}]", tensor) for index, tensor in enumerate(batch)])
     parts = children(batch)
     if parts is None:
         return change(path, batch) if isinstance(batch, Tensor) else batch

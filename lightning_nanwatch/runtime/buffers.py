@@ -92,7 +92,7 @@ class Buffers:
             self._strict_copies += [flat] * strict
 
     def save(self) -> None:
-        """Copy the buffers. Call it with gradients off, like ``measure``."""
+        """Copy the buffers. Call it with gradients off."""
         self._originals = current = self._current()
         layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:

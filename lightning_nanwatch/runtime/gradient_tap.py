@@ -105,8 +105,7 @@ class GradientTap:
         return result, norms or self._read(groups)
 
     def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
-        with torch.no_grad():
-            return [total_norm(gradients_of(group), self._device) for group in groups]
+        return [total_norm(gradients_of(group), self._device) for group in groups]
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
         stand_ins = unsharded_parameters(self._model) if self._sharded else {}
@@ -123,14 +122,12 @@ class GradientTap:
             self._use_hooks = False
             self.close()
         self._may_drop_hooks = False
-        with torch.no_grad():
-            return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
+        return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._hooked is not None and parameter.grad is not None:
             self._passes.add(torch._C._current_graph_task_id())
-            with torch.no_grad():
-                self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
+            self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
             if self.sketch is not None:
                 self.sketch.note(parameter)
 

@@ -3,6 +3,7 @@
 Indices are noted as the loader's own iterator takes them from its sampler, so no iterator or random number is used up.
 """
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -38,8 +39,8 @@ class _NotingSampler:
 def _as_ints(indices: Any) -> list[int]:
     indices = indices.tolist() if hasattr(indices, "tolist") else indices
     try:
-        return [index.__index__() for index in indices]
-    except (AttributeError, TypeError):
+        return list(map(operator.index, indices))
+    except TypeError:
         return []
 
 

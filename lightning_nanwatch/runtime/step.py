@@ -82,5 +82,12 @@ class Step:
     dropped: bool = False
     sound: bool = True  # the gradients that the optimizer gets are finite
 
-    def mark(self, place: str, value: Tensor, optimizer: int | None = None, **how: bool) -> None:
-        self.marks.append((Flag(place, len(self.micros) - 1, self.era, **how), value, optimizer))
+    def mark(
+        self,
+        place: str,
+        value: Tensor,
+        optimizer: int | None = None,
+        spreads: bool = False,
+        in_collective: bool = False,
+    ) -> None:
+        self.marks.append((Flag(place, len(self.micros) - 1, self.era, spreads, in_collective), value, optimizer))

@@ -26,7 +26,7 @@ from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
 from lightning_nanwatch.runtime.user_hooks import gradient_hooks
 from lightning_nanwatch.runtime.weights import Weights, gradients_of, parameters_of
 
-COLUMNS = ("loss", "grad_norm", "reduced_norm", "buffers", "weights", "scale", "batch_size", "last", "step_time")
+COLUMNS = ("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale", "batch_size", "last", "step_time")
 _MOST_MICROS = 256  # whose batches are kept; manual optimization and SWA can go a whole epoch without an update
 
 
@@ -43,7 +43,7 @@ class Listener(Protocol):
 
 def loss_of(output: Any) -> Tensor | None:
     """The loss in what a step returned, as a detached scalar of its own."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    loss = output.get("loss") if not isinstance(output, Tensor) and isinstance(output, Mapping) else output
     if not (isinstance(loss, Tensor) and loss.is_floating_point()):
         return None
     loss = dense(loss)
@@ -187,7 +187,7 @@ class StepWatcher:
     def _note_buffers(self, step: Step) -> None:
         if not self.buffers.exist:
             return
-        with torch.no_grad(), self._run.failures.tolerated("measure the buffers"):
+        with self._run.failures.tolerated("measure the buffers"):
             if (norm := self.buffers.measure()) is not None:
                 step.buffer_norms.append(norm)
                 step.mark("buffer", norm)
@@ -197,8 +197,7 @@ class StepWatcher:
         if step is None or self._paused or not (self._in_forward or self._in_backward):
             return
         if floats := [tensor for tensor in tensors if is_float(tensor)]:
-            with torch.no_grad():
-                norm = total_norm(floats, self._run.device)
+            norm = total_norm(floats, self._run.device)
             step.mark("backward" if self._in_backward else "forward", norm, spreads=True, in_collective=True)
             step.era += 1
 
@@ -249,7 +248,7 @@ class StepWatcher:
         if (step := self.step) is not None and not step.dropped:
             step.updates += 1
             when = (step.number, step.epoch, step.micros[-1].batch_idx)
-            with torch.no_grad(), self._run.failures.tolerated("measure the weights"):
+            with self._run.failures.tolerated("measure the weights"):
                 self.weights.updated(optimizer, when if step.sound else None)
         self._run.progress.enter("between steps")
 
@@ -283,7 +282,7 @@ class StepWatcher:
                 step.number = run.progress.step if self._automatic else run.trainer.global_step
                 step.optimizer_index = next((i for i, each in enumerate(optimizers) if each is optimizer), 0)
                 run.progress.step = step.number
-                with torch.no_grad():
+                with torch.set_grad_enabled(False):
                     row: Row = {}
                     with run.failures.tolerated("measure a step"):
                         row = self._measure(step)

@@ -11,13 +11,13 @@ class Stopwatch:
     """On CUDA the host runs ahead, so events are timed and each reading is that of the step before."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._on_host = device, device.type != "cuda"
         self._start: Any = None
         self._spans: list[tuple[Any, Any]] = []
         self._earlier: deque[list[tuple[Any, Any]]] = deque([[]])
 
     def _now(self) -> Any:
-        if self._device.type != "cuda":
+        if self._on_host:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
@@ -34,7 +34,7 @@ class Stopwatch:
     def read(self) -> float:
         """Seconds between each start and stop since the last reading."""
         spans, self._spans = self._spans, []
-        if self._device.type != "cuda":
+        if self._on_host:
             return sum(stop - start for start, stop in spans)
         self._earlier.append(spans)
         return sum(start.elapsed_time(stop) for start, stop in self._earlier.popleft() if stop.query()) / 1000

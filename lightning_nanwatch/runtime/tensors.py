@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,13 +41,19 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The L2 norm of all the tensors together, in a number of ops that does not depend on how many there are.
 
     It is NaN or Inf if any element is. It also overflows for elements above 1e19, so it raises a suspicion
-    and proves nothing. Call it with gradients off.
+    and proves nothing.
     """
     if not tensors:
         return torch.zeros((), device=device)
-    if set(map(type, tensors)) <= _PLAIN:
-        with suppress(RuntimeError):  # sparse or float8: rare enough not to test each tensor for
+    recording = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # as `no_grad`, which would take a fifth of the time for a small model
+    try:
+        if _PLAIN.issuperset(map(type, tensors)):
             return _plain_norm(tensors, device)
+    except RuntimeError:  # sparse or float8: rare enough not to test each tensor for
+        pass
+    finally:
+        torch._C._set_grad_enabled(recording)
     return _plain_norm([dense(tensor) for tensor in tensors], device)
 
 
