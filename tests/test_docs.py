@@ -1,6 +1,7 @@
 """The examples in the README and the docs run, and their links and option tables are true."""
 
 import inspect
+import os
 import re
 import shlex
 from pathlib import Path
@@ -12,7 +13,6 @@ from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.cli.dispatch import COMMANDS
 from lightning_nanwatch.records.incident import SEVERITIES, Incident
 from tests.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
 from tests.ranks import launch, run_ranks
@@ -48,14 +48,45 @@ def test_python_examples(code):
     run_ranks(job, 2 if ".fit(" in code else 1)
 
 
-@pytest.mark.parametrize("code", blocks("bash", "sh"))
-def test_commands_and_their_flags_exist(code):
-    for line in re.findall(r"nanwatch (\w+.*)", code.replace("\\\n", " ")):
-        name, *words = shlex.split(line, comments=True)
-        assert name in COMMANDS
-        (only,) = launch(lambda _, name=name: main([name, "--help"]), 1)
-        assert all(word in only.output for word in words if word.startswith("--")), line
+def commands():
+    for block in blocks("bash", "sh"):
+        for line in block.values[0].replace("\\\n", " ").splitlines():
+            if "nanwatch " in line:
+                yield pytest.param(line, id=block.id)
+
+
+def run_in(folder, words, world=1):
+    def job(_):
+        os.chdir(folder)
+        try:
+            return main(words)
+        except SystemExit as stop:
+            return stop.code
+
+    return launch(job, world)[0]
+
+
+@pytest.fixture(scope="module")
+def after_the_demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "configs").symlink_to(ROOT / "configs")
+    assert run_in(folder, ["demo", "--trainer.max_epochs=1"], 2).value == 0
+    (checkpoint,) = folder.rglob("*.ckpt")
+    (folder / "PATH.ckpt").symlink_to(checkpoint)
+    return folder
+
+
+@pytest.mark.parametrize("line", list(commands()))
+def test_shell_examples(line, after_the_demo):
+    """Those that need GPUs, a cluster or ten minutes are only held against the command's options."""
+    words = shlex.split(line.partition("nanwatch ")[2], comments=True)
+    if re.search("torchrun|srun|all_gpus|--soak", line):
+        options = run_in(after_the_demo, [words[0], "--help"]).output
+        assert all(word in options for word in words if word.startswith("--"))
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
+    else:
+        first = run_in(after_the_demo, words, 2 if words[0] in ("demo", "test") else 1)
+        assert first.value == ("exits 1" in line), first.error or first.output
 
 
 @pytest.mark.parametrize("code", blocks("yaml"))

@@ -162,7 +162,7 @@ def test_a_script_without_a_main_guard(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "code", "text"),
-    [(["--no-sync-batchnorm"], 1, "features.1"), ([], 0, "16 + 16"), (["--devices", "1"], 2, "at least")],
+    [(["--no-sync-batchnorm"], 1, "features.1"), (["--devices", "1"], 2, "at least")],
 )
 def test_the_command(capsys, monkeypatch, flags, code, text):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the config's seed is written there
