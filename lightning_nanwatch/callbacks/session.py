@@ -24,7 +24,8 @@ from lightning_nanwatch.runtime.loaders import Loaders
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
-from lightning_nanwatch.runtime.step_watcher import COLUMNS, StepWatcher
+from lightning_nanwatch.runtime.step_watcher import StepWatcher
+from lightning_nanwatch.runtime.update_gate import COLUMNS, UpdateGate
 
 if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.base import PackCallback, Part
@@ -107,6 +108,7 @@ class Session:
         run = self.run
         if self.fitting:
             self.watcher = StepWatcher(run, self.loaders, self)
+            UpdateGate(run, self.watcher, self.on_update)
             loops.around_epoch(self._trainer, patches, self._epoch)
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         for part in self._parts:

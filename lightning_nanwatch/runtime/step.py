@@ -70,6 +70,7 @@ class Step:
     marks: list[tuple[Flag, Tensor, int | None]] = field(default_factory=list)  # with the optimizer concerned
     era: int = 0
     losses: list[Tensor] = field(default_factory=list)
+    losses_reported: int = 0  # how many of them a decision has covered
     buffer_norms: list[Tensor] = field(default_factory=list)
     local_norms: list[Tensor] = field(default_factory=list)  # for each optimizer, after the last backward pass
     layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # only under watch_layers

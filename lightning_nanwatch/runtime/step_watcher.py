@@ -1,13 +1,12 @@
-"""Follows each training step on this rank, and holds the optimizer until the ranks have decided.
+"""Follows each training step on this rank through its forward and backward passes, and measures on the way.
 
-The strategy's methods are wrapped because no callback hook gives the unscaled loss, the moment before the gradients
-are averaged, or a way to call off an update. The decision comes after every ``on_before_optimizer_step`` hook, so it
-sees the gradients that the optimizer would get, and before clipping smears a NaN over all of them.
+The strategy's methods are wrapped because no callback hook gives the unscaled loss, or the moment before the gradients
+are averaged. Nothing here waits for the device or for another rank.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from lightning_nanwatch.runtime import collective_tap
 from lightning_nanwatch.runtime.buffers import Buffers
-from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.gradient_tap import GradientTap
 from lightning_nanwatch.runtime.loaders import Loaders
 from lightning_nanwatch.runtime.random_state import RandomState
@@ -24,21 +22,15 @@ from lightning_nanwatch.runtime.step import BatchKeeper, Micro, Step
 from lightning_nanwatch.runtime.stopwatch import Stopwatch
 from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
 from lightning_nanwatch.runtime.user_hooks import gradient_hooks
-from lightning_nanwatch.runtime.weights import Weights, gradients_of, parameters_of
+from lightning_nanwatch.runtime.weights import Weights, parameters_of
 
-COLUMNS = ("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale", "batch_size", "last", "step_time")
 _MOST_MICROS = 256  # whose batches are kept; manual optimization and SWA can go a whole epoch without an update
-
-
-class _Dropped(BaseException):
-    """Unwinds from the decision to just outside ``optimizer.step``, past any ``except Exception``."""
 
 
 class Listener(Protocol):
     def is_watching(self) -> bool: ...
     def on_batch_start(self, step: Step) -> None: ...
     def on_batch_end(self, step: Step, loss: Tensor | None) -> None: ...
-    def on_update(self, step: Step, row: Row) -> None: ...
 
 
 def loss_of(output: Any) -> Tensor | None:
@@ -61,23 +53,16 @@ class StepWatcher:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.step: Step | None = None
         self._paused = False  # during a replay
-        self._stopwatch = Stopwatch(run.device)
-        self._automatic = run.module.automatic_optimization
-        self._in_forward = self._in_backward = self._in_optimizer = False
+        self.stopwatch = Stopwatch(run.device)
+        self.automatic = run.module.automatic_optimization
+        self.in_forward = self._in_backward = False
+        #: Set while an optimizer that has had its decision may evaluate the batch again, as LBFGS does.
+        self.repeats_batch = False
         self._keeper = BatchKeeper()
-        self._unreported = 0  # index of the first loss that no decision has covered
-        self._decisions = 0  # within one call of the optimizer
-
-        self.tap.reads_reduced = not self._automatic or bool(gradient_hooks(trainer))
+        self.tap.reads_reduced = not self.automatic or bool(gradient_hooks(trainer))
         patches.callback(self.tap.close)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         patches.wrap(trainer.strategy, "backward", self._backward)
-        patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
-        patches.wrap(trainer.precision_plugin, "_clip_gradients", self._before_clipping)
-        if not self._automatic:
-            for optimizer in filter(lambda each: hasattr(each, "register_step_pre_hook"), trainer.optimizers):
-                patches.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
-                patches.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
         if run.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
             if run.sharded:
@@ -109,32 +94,32 @@ class StepWatcher:
     def _call_layer(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
         first = output[0] if isinstance(output, tuple) and output else output
-        watched = self._in_forward and not self._paused and self.step is not None
+        watched = self.in_forward and not self._paused and self.step is not None
         if watched and isinstance(first, Tensor) and first.is_floating_point() and first.numel():
             self.step.layer_flags.append((name, dense(first).max()))  # type: ignore[union-attr]
         return output
 
-    def _live_step(self) -> Step | None:
-        return self.step if not self._paused and self._listener.is_watching() else None
+    def active(self) -> bool:
+        return not self._paused and self._listener.is_watching()
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._listener.is_watching():
             return original(*args, **kwargs)
         run = self._run
         run.check()
-        step = self.step if self._in_optimizer and self._decisions else None  # LBFGS evaluates one batch many times
+        step = self.step if self.repeats_batch else None
         if step is None:
             step = self._begin_batch(args)
             self._listener.on_batch_start(step)
         run.progress.enter("forward")
-        self._stopwatch.start()
-        self._in_forward = True
+        self.stopwatch.start()
+        self.in_forward = True
         try:
             output = original(*args, **kwargs)
         finally:
-            self._in_forward = False
+            self.in_forward = False
         loss = loss_of(output)
-        if self._automatic and loss is not None:
+        if self.automatic and loss is not None:
             self._note_loss(step, loss)
         if step.dropped:
             self.drop(step)  # manual optimization went on after the decision
@@ -146,7 +131,7 @@ class StepWatcher:
         epoch_loop = run.trainer.fit_loop.epoch_loop
         random = RandomState.take(run.device, step.micros[-1].random if step is not None else None)
         progress.step, progress.batch_idx = epoch_loop.global_step, epoch_loop.batch_idx
-        if step is None or step.decided or (not self._automatic and len(step.micros) >= _MOST_MICROS):
+        if step is None or step.decided or (not self.automatic and len(step.micros) >= _MOST_MICROS):
             self.step = step = self._begin_step()
         last = epoch_loop._num_ready_batches_reached()
         micro = Micro(None, epoch_loop.batch_idx, args[1:], 0, last, random, self.loaders.drawn())
@@ -163,7 +148,7 @@ class StepWatcher:
         progress, ddp = self._run.progress, self.tap.ddp
         if progress.batches < 2:
             self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
-        step, self._unreported = Step(progress.step, progress.epoch, buffers_broadcast=False), 0
+        step = Step(progress.step, progress.epoch, buffers_broadcast=False)
         if self.buffers.exist:
             step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
             with torch.no_grad(), self._run.failures.tolerated("copy the buffers"):
@@ -184,7 +169,7 @@ class StepWatcher:
         step.mark("loss", step.losses[-1])
         step.micros[-1].loss = step.losses[-1]
 
-    def _note_buffers(self, step: Step) -> None:
+    def note_buffers(self, step: Step) -> None:
         if not self.buffers.exist:
             return
         with self._run.failures.tolerated("measure the buffers"):
@@ -194,124 +179,35 @@ class StepWatcher:
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.step
-        if step is None or self._paused or not (self._in_forward or self._in_backward):
+        if step is None or self._paused or not (self.in_forward or self._in_backward):
             return
         if floats := [tensor for tensor in tensors if is_float(tensor)]:
             norm = total_norm(floats, self._run.device)
             step.mark("backward" if self._in_backward else "forward", norm, spreads=True, in_collective=True)
             step.era += 1
 
-    def _parameters(self, optimizer: Any) -> list[Tensor]:
+    def parameters(self, optimizer: Any) -> list[Tensor]:
         return parameters_of(optimizer) if self._run.support.sees_gradients else []
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        step = self._live_step()
-        if step is None:
+        if (step := self.step) is None or not self.active():
             return original(loss, *args, **kwargs)
-        if not self._automatic and (scalar := loss_of(loss)) is not None:
+        if not self.automatic and (scalar := loss_of(loss)) is not None:
             self._note_loss(step, scalar)
         self._run.progress.enter("backward")
-        groups = [self._parameters(optimizer) for optimizer in self._run.trainer.optimizers]
+        groups = [self.parameters(optimizer) for optimizer in self._run.trainer.optimizers]
         spreads = self.tap.synchronises
         self._in_backward = True
         try:
             result, step.local_norms = self.tap.backward(
-                lambda: original(loss, *args, **kwargs), loss, groups, self._stopwatch.stop
+                lambda: original(loss, *args, **kwargs), loss, groups, self.stopwatch.stop
             )
         finally:
             self._in_backward = False
         for index, norm in enumerate(step.local_norms):
             step.mark("backward", norm, index, spreads=spreads)
-        self._note_buffers(step)
+        self.note_buffers(step)
         step.era += spreads
-        if not self._automatic:
-            self._stopwatch.start()
+        if not self.automatic:
+            self.stopwatch.start()
         return result
-
-    def _optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._paused or not self._listener.is_watching():
-            return original(optimizer, *args, **kwargs)
-        self._in_optimizer, self._decisions = True, 0
-        try:
-            result = original(optimizer, *args, **kwargs)
-        except _Dropped:
-            optimizer._opt_called = True  # or the scheduler warns that it was stepped before the optimizer
-            if self.scaler is not None:
-                self.scaler._per_optimizer_states.pop(id(optimizer), None)
-            return None
-        finally:
-            self._in_optimizer = False
-        self._note_update(optimizer)
-        return result
-
-    def _note_update(self, optimizer: Any) -> None:
-        if (step := self.step) is not None and not step.dropped:
-            step.updates += 1
-            when = (step.number, step.epoch, step.micros[-1].batch_idx)
-            with self._run.failures.tolerated("measure the weights"):
-                self.weights.updated(optimizer, when if step.sound else None)
-        self._run.progress.enter("between steps")
-
-    def _before_clipping(self, original: Callable[..., Any], model: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
-        if (step := self._live_step()) is not None and self._in_optimizer:
-            step.moved_midway = self._decisions > 0
-            self._decisions += 1
-            self._decide(step, optimizer)
-            if step.dropped:
-                raise _Dropped
-        return original(model, optimizer, *a, **k)
-
-    def _before_bare_step(self, optimizer: Any, *_: Any) -> None:
-        """For ``optimizers(use_pl_optimizer=False)``: the step runs, on no gradients if it is dropped."""
-        if (step := self._live_step()) is not None and not self._in_optimizer:
-            self._decide(step, optimizer)
-
-    def _after_bare_step(self, optimizer: Any, *_: Any) -> None:
-        if self._live_step() is not None and not self._in_optimizer:
-            self._note_update(optimizer)
-
-    def _decide(self, step: Step, optimizer: Any) -> None:
-        run = self._run
-        in_forward, self._in_forward = self._in_forward, False  # our own collective is not the model's
-        step.decided = True
-        try:
-            if not step.dropped:
-                run.progress.enter("optimizer")
-                optimizers = run.trainer.optimizers
-                step.optimizer, step.sound = optimizer, True
-                step.number = run.progress.step if self._automatic else run.trainer.global_step
-                step.optimizer_index = next((i for i, each in enumerate(optimizers) if each is optimizer), 0)
-                run.progress.step = step.number
-                with torch.set_grad_enabled(False):
-                    row: Row = {}
-                    with run.failures.tolerated("measure a step"):
-                        row = self._measure(step)
-                    self._listener.on_update(step, row)
-        finally:
-            self._in_forward = in_forward
-            if step.dropped:
-                for parameter in run.module.parameters():
-                    parameter.grad = None
-
-    def _measure(self, step: Step) -> Row:
-        self._stopwatch.stop()
-        if not (self._automatic and step.local_norms):
-            self._note_buffers(step)
-        row: Row = {
-            "reduced_norm": total_norm(gradients_of(self._parameters(step.optimizer)), self._run.device),
-            "weights": self.weights.measure(),
-            "batch_size": sum(micro.size for micro in step.micros) / len(step.micros),
-            "last": step.micros[-1].last,
-            "step_time": self._stopwatch.read(),
-        }
-        if losses := step.losses[self._unreported :] or step.losses[-1:]:
-            row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-            self._unreported = len(step.losses)
-        if step.buffer_norms:
-            row["buffers"] = reduce(torch.add, step.buffer_norms)
-        if step.local_norms:
-            row["grad_norm"] = step.local_norms[step.optimizer_index]
-            if self.scaler is not None and (scale := self.scaler._get_scale_async()) is not None:
-                row["scale"] = scale = scale.reshape(()).to(self._run.device, non_blocking=True)
-                row["grad_norm"] = row["grad_norm"] / scale
-        return row
