@@ -31,6 +31,13 @@ def is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
+def require_limits(max_consecutive_skips: int, max_skip_share: float, diagnosis_timeout: float) -> None:
+    in_a_row, share, seconds = max_consecutive_skips, max_skip_share, diagnosis_timeout
+    require(is_count(in_a_row, 0), "max_consecutive_skips", in_a_row, "0 or more")
+    require(is_number(share) and 0 <= share <= 1, "max_skip_share", share, "between 0 and 1")
+    require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a number of seconds above 0")
+
+
 class PackCallback(EitherCallback):
     """Of the pack's callbacks in a trainer, the first holds the session and the others only give it settings."""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_number, require
+from lightning_nanwatch.callbacks.base import Part, PathLike, require, require_limits
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.divergence import Outlier, RankOutliers
@@ -58,14 +58,11 @@ class DivergenceMonitor(Part):
         fatal: Sequence[str] = (),
     ) -> None:
         super().__init__(dirpath, silence, fatal)
-        seconds, in_a_row, share = diagnosis_timeout, max_consecutive_skips, max_skip_share
         require(on_spike in ACTIONS, "on_spike", on_spike, f"one of {', '.join(map(repr, ACTIONS))}")
         require(isinstance(diagnose, bool), "diagnose", diagnose, "True or False")
-        require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a positive number of seconds")
-        require(is_count(in_a_row, 0), "max_consecutive_skips", in_a_row, "0 or more")
-        require(is_number(share) and 0 <= share <= 1, "max_skip_share", share, "between 0 and 1")
-        self.on_spike, self.diagnose, self.diagnosis_timeout = on_spike, diagnose, seconds
-        self.max_consecutive_skips, self.max_skip_share = in_a_row, share
+        require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
+        self.on_spike, self.diagnose, self.diagnosis_timeout = on_spike, diagnose, diagnosis_timeout
+        self.max_consecutive_skips, self.max_skip_share = max_consecutive_skips, max_skip_share
 
     @override
     def _monitor(self, session: Session) -> Monitor | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, is_number, require
+from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require, require_limits
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.nonfinite import judge_evaluation
@@ -72,18 +72,14 @@ class FiniteGuard(Part):
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require(on_nonfinite in ACTIONS, "on_nonfinite", on_nonfinite, f"one of {', '.join(map(repr, ACTIONS))}")
-        require(is_count(max_consecutive_skips, 1), "max_consecutive_skips", max_consecutive_skips, "1 or more")
-        share = max_skip_share
-        require(is_number(share) and 0.01 <= share <= 1, "max_skip_share", share, "between 0.01 and 1")
-        seconds = diagnosis_timeout
-        require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a number of seconds above 0")
+        require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
         require(is_count(max_bundles, 0), "max_bundles", max_bundles, "0 or more")
-        diagnosis = DiagnosisSettings(bool(diagnose), seconds, max_bundles)
+        diagnosis = DiagnosisSettings(bool(diagnose), diagnosis_timeout, max_bundles)
         require(is_count(snapshot_every_n_steps, 1), "snapshot_every_n_steps", snapshot_every_n_steps, "1 or more")
         require(is_count(max_rollbacks, 1), "max_rollbacks", max_rollbacks, "1 or more")
         rollback = RollbackSettings(snapshot_every_n_steps, max_rollbacks)
         self.settings = GuardSettings(
-            on_nonfinite, max_consecutive_skips, share, diagnosis, rollback, checkpoint_on_stop
+            on_nonfinite, max_consecutive_skips, max_skip_share, diagnosis, rollback, checkpoint_on_stop
         )
         self._tally, self._resumed = Tally(), False
         self.watch_layers = watch_layers

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 from typing_extensions import override
 
 from lightning_nanwatch.demo.faults import corrupt
+from lightning_nanwatch.demo.supervised import FixedSplit
 
 _HELD_OUT = 360  # divides evenly among 1 to 6 ranks, so that no sample is counted twice
 
 
-class Digits(LightningDataModule):
+class Digits(FixedSplit):
     """A fixed split: 1,437 images to train on, and 360 that serve for both validation and test.
 
     Args:
@@ -21,24 +21,14 @@ class Digits(LightningDataModule):
     """
 
     def __init__(self, batch_size: int = 16, corrupt_samples: Sequence[int] = ()) -> None:
-        super().__init__()
         from sklearn.datasets import load_digits  # an extra
 
         pixels, digits = load_digits(return_X_y=True)
         order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))
         images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8)[order] / 16
         labels = torch.tensor(digits, dtype=torch.int64)[order]
-        self.batch_size = batch_size
-        self.train_set = TensorDataset(corrupt(images[_HELD_OUT:], corrupt_samples), labels[_HELD_OUT:])
-        self.held_out = TensorDataset(images[:_HELD_OUT], labels[:_HELD_OUT])
-
-    @override
-    def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, self.batch_size, shuffle=True)
-
-    @override
-    def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.held_out, self.batch_size)
+        train_set = TensorDataset(corrupt(images[_HELD_OUT:], corrupt_samples), labels[_HELD_OUT:])
+        super().__init__(train_set, TensorDataset(images[:_HELD_OUT], labels[:_HELD_OUT]), batch_size)
 
     @override
     def test_dataloader(self) -> DataLoader:

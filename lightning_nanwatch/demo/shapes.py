@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from typing_extensions import override
 
+from lightning_nanwatch.demo.supervised import FixedSplit
+
 COLOURS = 3
 IGNORED = -100  # the label that cross-entropy leaves out
 _TRAIN, _HELD_OUT = 256, 64
@@ -28,7 +30,7 @@ def _draw(index: int, height: int = 16, width: int = 16) -> tuple[Tensor, Tensor
     return image, mask, {"boxes": boxes, "labels": labels, "image_id": torch.tensor(index)}
 
 
-class Masks(LightningDataModule):
+class Masks(FixedSplit):
     """256 images to train on and 64 to validate on, with a class for each pixel.
 
     Args:
@@ -37,21 +39,11 @@ class Masks(LightningDataModule):
     """
 
     def __init__(self, batch_size: int = 8, unlabelled: Sequence[int] = ()) -> None:
-        super().__init__()
         drawn = [_draw(index) for index in range(_TRAIN + _HELD_OUT)]
         images, masks = torch.stack([each[0] for each in drawn]), torch.stack([each[1] for each in drawn])
         masks[_TRAIN:][list(unlabelled)] = IGNORED
-        self.batch_size = batch_size
-        self.train_set = TensorDataset(images[:_TRAIN], masks[:_TRAIN])
-        self.held_out = TensorDataset(images[_TRAIN:], masks[_TRAIN:])
-
-    @override
-    def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, self.batch_size, shuffle=True)
-
-    @override
-    def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.held_out, self.batch_size)
+        train_set = TensorDataset(images[:_TRAIN], masks[:_TRAIN])
+        super().__init__(train_set, TensorDataset(images[_TRAIN:], masks[_TRAIN:]), batch_size)
 
 
 class Boxes(LightningDataModule):

@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from lightning_nanwatch.runtime.processes import how_it_died
+
 Job = Callable[[], Iterator[Any]]
 
 _SPAWNING = 120.0  # more seconds for a child that has to import torch
@@ -67,9 +69,7 @@ def _receive(pipe: Any, child: Any, outcome: Outcome) -> bool:
         kind, value = pipe.recv()
     except (EOFError, OSError):
         child.join(2)
-        code = child.exitcode or 0
-        how = f"from signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
-        outcome.failure, outcome.detail = "crash", f"the process died {how}"
+        outcome.failure, outcome.detail = "crash", f"the process died {how_it_died(child.exitcode or 0)}"
         return False
     if kind == "error":
         outcome.failure, outcome.detail = "error", value

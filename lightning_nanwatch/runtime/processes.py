@@ -20,6 +20,14 @@ def is_running(pid: int) -> bool | None:
         return False
 
 
+def how_it_died(code: int) -> str:
+    """
+    >>> how_it_died(3)
+    'with exit code 3'
+    """
+    return f"from signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
+
+
 def _descendants(pid: int) -> list[int]:
     found = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):

@@ -28,6 +28,7 @@ import cloudpickle
 
 from lightning_nanwatch.records.user_code import short, user_line
 from lightning_nanwatch.runtime import shipping
+from lightning_nanwatch.runtime.processes import how_it_died
 
 _STARTUP = 300.0  # seconds for the imports, which can be slow on a network file system
 _LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_", "PL_GLOBAL_SEED")
@@ -127,10 +128,8 @@ def _results(folder: Path, timeout: float) -> list[Any]:
     errors = {rank: _read(file) for rank in range(len(codes)) if (file := folder / f"{rank}.error").exists()}
     # A rank that fails takes its peers' collectives along, so a death, or else the earliest error, is the cause.
     if dead := [r for r, code in enumerate(codes) if not (code is None or r in errors or _done(folder, r))]:
-        code = codes[dead[0]]
-        how = f"from signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
         output = _text(folder / f"{dead[0]}.out")[-2000:]
-        raise RankError(f"rank {dead[0]} died {how}.\n{output}".rstrip(), "crash", dead)
+        raise RankError(f"rank {dead[0]} died {how_it_died(codes[dead[0]])}.\n{output}".rstrip(), "crash", dead)
     if errors:
         first = min(errors, key=errors.__getitem__)
         raise RankError(f"rank {first} raised {errors[first][1]}", "error", [first])
