@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torchmetrics import MeanSquaredError
+from torchmetrics import MeanSquaredError, PearsonCorrCoef
 
 from lightning_nanwatch import FiniteGuard, NanWatch
 from lightning_nanwatch.policy import nonfinite as policy
@@ -336,3 +336,51 @@ def test_a_buffer_that_is_an_expanded_view_is_restored(tmp_path):
 
     (stopped,) = run_ranks(job, 1)
     assert (stopped.error.step, finite(stopped.state)) == (3, True)
+
+
+@pytest.mark.parametrize(("metric", "ranks"), [(MeanSquaredError, [1]), (PearsonCorrCoef, [0, 1])])
+def test_a_logged_metric_that_overflows_or_computes_to_nan(tmp_path, metric, ranks):
+    class Measured(Net):
+        def validation_step(self, batch, batch_idx):
+            self.metric.update(torch.zeros(8), batch[0][:, 1])
+            self.log("score", self.metric)
+
+    def job(rank):
+        model = Measured()
+        model.metric = metric()
+        fit(tmp_path, model, batches(rank), val=spoiled(rank, 1 if ranks == [1] else None, value=INF))
+
+    incident = the_alarm(tmp_path, job)
+    assert (incident.severity, incident.ranks, incident.path) == ("warning", ranks, "logged metric 'score'")
+
+
+def test_an_overflow_in_adams_state_is_a_warning(tmp_path):
+    def job(rank):
+        model = Net(lambda self, b, index: self.loss(b) + self.head.bias.sum() * (1e23 if index == 3 else 0))
+        return fit(tmp_path, model, batches(rank), [FiniteGuard()], max_epochs=2).steps
+
+    assert run_ranks(job) == [12, 12]
+    incident = the_alarm(tmp_path)
+    assert (incident.severity, incident.cause) == ("warning", "optimizer")
+    assert "exp_avg_sq of head.bias" in incident.message
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_validation_epoch_end"])
+def test_a_minimum_reset_to_infinity_and_returned_targets_are_quiet(tmp_path, hook):
+    class Tracking(Net):
+        def training_step(self, batch, batch_idx):
+            self.least.clamp_(max=batch[0].min())
+            return self.loss(batch)
+
+        def validation_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "last": batch[2][:, -1], "targets": batch[2][1:].flip(0)}
+
+    def job(rank):
+        model = Tracking()
+        model.register_buffer("least", torch.zeros(()))
+        reset = hooks(**{hook: lambda _, module: module.least.fill_(INF)})
+        val = [[*each, torch.full((8, 4), NAN)] for each in batches(rank)]
+        return fit(tmp_path, model, batches(rank), [NanWatch(), reset], val=val, max_epochs=2).steps
+
+    assert run_ranks(job) == [12, 12]
+    assert not alarms(tmp_path)

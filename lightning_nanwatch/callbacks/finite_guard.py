@@ -124,6 +124,7 @@ class _EvaluationGuard(Monitor):
     @override
     def evaluation_end(self) -> None:
         def look() -> Any:
+            self._watch.computed(loops.computed_results(self.run.trainer))
             faults = self._watch.take()
             return faults, Buffers(self.run.module, self.run.device).damage() if faults else {}
 

@@ -80,6 +80,22 @@ def _broken_weights(broken: dict[int, Evidence]) -> Finding:
     return Finding(incident, skippable=False)
 
 
+def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
+    """A warning, since the weights stay finite and the others go on learning."""
+    if not (found := {rank: names for rank, names in overflowed.items() if names}):
+        return None
+    details = {
+        "Origin": listed(next(iter(found.values())), 3),
+        "Cause": "optimizer: a finite gradient overflowed when squared, and the weights concerned no longer move",
+        "Next": "clip gradients, or keep the weights in float32; resume from an earlier checkpoint, or without this "
+        "optimizer state",
+    }
+    summary = "Inf in the optimizer's state"
+    return Incident(
+        "nonfinite", summary, sorted(found), "warning", origin="optimizer", cause="optimizer", details=details
+    )
+
+
 def first_failures(flags: dict[int, list[Flag]]) -> tuple[dict[int, Flag], bool]:
     """The ranks that failed before any other rank's failure could reach them, and whether it then spread."""
     failed = {rank: each for rank, each in flags.items() if any(not flag.in_collective for flag in each)}

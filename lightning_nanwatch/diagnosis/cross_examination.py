@@ -5,18 +5,19 @@ the guilty ranks try float32 and look for the samples. Within a round a rank wor
 talk through the store, so one that throws strands no other.
 """
 
+import math
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
 from lightning_nanwatch.checks.nonfinite import Finding
 from lightning_nanwatch.diagnosis import lost_layer, samples, verdict
 from lightning_nanwatch.diagnosis.replay import Case, Replayer, Result
-from lightning_nanwatch.diagnosis.verdict import Experiments, Sample
-from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.runtime.dataset_index import dataset_indices
+from lightning_nanwatch.diagnosis.suspects import Suspects
+from lightning_nanwatch.diagnosis.tracer import Birth
+from lightning_nanwatch.diagnosis.verdict import Experiments
+from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.runtime.fingerprint import weights_hash
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.sandbox import is_compiled
@@ -25,7 +26,7 @@ from lightning_nanwatch.runtime.step_watcher import StepWatcher
 
 WITNESSES = 3
 SHARDED = "a sharded model cannot be rerun on one rank"
-_MOST_SAMPLES = 64  # named for one rank
+_MOST_SAMPLES = 256  # named in one incident
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class CrossExamination:
         doubt = first.doubt
         if first.result.collectives and len(ranks) == run.world_size > 1:
             doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
+        if first.result.writes and len(ranks) > 1:  # too much of a coincidence for hardware
+            doubt = doubt or f"the step had already changed {listed(first.result.writes, 3)}"
         tried = Experiments(lead, first.result, first.size, doubt)
 
         if first.result.status == "failed" and not tried.from_input:
@@ -117,7 +120,8 @@ class CrossExamination:
             found = run.gather("the samples", lambda: self._look_closer(lead) if run.rank in ranks else None)
             if (own := found.get(lead)) is not None:
                 named = [sample for each in found.values() if each is not None for sample in each.samples]
-                tried = replace(tried, float32=own.float32, samples=named[: 4 * _MOST_SAMPLES], confirmed=own.confirmed)
+                tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone_index=own.lone_index)
+                tried = replace(tried, samples=named[:_MOST_SAMPLES])
 
         incident = verdict.conclude(replace(incident, ranks=ranks), tried)
         if first.bracket is not None:
@@ -138,7 +142,7 @@ class CrossExamination:
         if reason := obstacle(self._run, step):
             return _Testimony(Result("threw", error=reason), 0, None, None)
         self._catch_up()
-        self._own = result = self._separate_inputs(self._replayer.run(self._case))
+        self._own = result = self._separate_inputs(self._follow_outside(self._replayer.run(self._case)))
         bracket = lost_layer.locate(step, buffers, result.modules) if result.status == "passed" else None
         return _Testimony(replace(result, modules=[]), self._case.size, self._doubt(result), bracket)
 
@@ -155,13 +159,26 @@ class CrossExamination:
                     state = self._replayer.buffers_after
             self.case = self._case = replace(self._case, state=state)
 
+    def _follow_outside(self, result: Result) -> Result:
+        """The trace ends where a value enters torch. Its source is whichever makes the step pass when cleaned."""
+        if not any(birth.foreign for birth in result.births):
+            return result
+        for path, value in [each for each in samples.spoiled_parts(self._case.batch).items() if each[1] != "-Inf"][:3]:
+            if self._replayer.run(samples.cleaned(self._case, [path])).status == "passed":
+                return replace(result, births=[Birth(0, "input", path, value)])
+        numbers = {path: 1.0 for path, value in result.writes.items() if not math.isfinite(value)}
+        if numbers and self._replayer.run(replace(self._case, numbers=numbers)).status == "passed":
+            return replace(result, births=[Birth(0, "attribute", next(iter(numbers)))])
+        return result
+
     def _separate_inputs(self, result: Result) -> Result:
         """A masked NaN in the batch can mingle with the real failure. Cleaning inputs shows which of them matter."""
         inputs = [birth for birth in result.births if birth.kind == "input"]
         paths = [birth.name for birth in inputs]
         if inputs and len(inputs) < len(result.births):
             without = self._replayer.run(clean := samples.cleaned(self._case, paths))
-            if without.status == "failed" and without.births:
+            # What an attribute holds now may have come from these very inputs.
+            if without.status == "failed" and any(birth.kind != "attribute" for birth in without.births):
                 self._case = clean
                 return without
         if 1 < len(inputs) <= 3 and self._thorough:
@@ -187,30 +204,14 @@ class CrossExamination:
         return None
 
     def _look_closer(self, lead: int) -> Experiments:
-        own, case, run = self._own, self._case, self._run
+        own, run = self._own, self._run
         tried = Experiments(run.rank, own)
         if own.birth is None:
             return tried
-        paths = [birth.name for birth in own.births if birth.kind == "input"]
+        if self._thorough and own.narrow and not tried.from_input and run.rank == lead:
+            tried = replace(tried, float32=self._replayer.run(self._case, float32=True))
         micro, loaders = self._step.micros[self._index], self._watcher.loaders.training
-        for prefix, drawn in micro.drawn.items():
-            if prefix and paths and paths[0].startswith(prefix):  # each of several loaders has its own batch size
-                case, micro = replace(case, size=len(drawn)), replace(micro, size=len(drawn))
-        hint = samples.holders(case, paths) if paths else list(own.birth.rows)
-        if self._thorough and own.narrow and not paths and run.rank == lead:
-            tried = replace(tried, float32=self._replayer.run(case, float32=True))
-        found = (
-            samples.search(case.size, partial(self._trial, case, own), hint) if self._thorough and case.size > 1 else []
-        )
-        positions = (found or (hint if paths else []))[:_MOST_SAMPLES]
-        indices = dataset_indices(run.trainer, loaders, micro, positions, next(iter(paths), None)) if positions else []
-        named = [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]
-        return replace(tried, samples=named, confirmed=bool(found))
-
-    def _trial(self, case: Case, original: Result, positions: list[int]) -> bool | None:
-        result, birth = self._replayer.run(case.only(positions)), original.birth
-        if result.status == "passed":
-            return False
-        assert birth is not None
-        same = any(each.place == birth.place or each.kind == birth.kind == "input" for each in result.births)
-        return True if same else None
+        suspects = Suspects(run, self._replayer, loaders, micro, self._case, own)
+        named, confirmed = suspects.find(self._thorough)
+        lone = suspects.at([0])[0].index if self._case.size == 1 else None
+        return replace(tried, samples=named, confirmed=confirmed, lone_index=lone)

@@ -50,7 +50,7 @@ def replay_bundle(
     device = torch.device(device or (bundle.device_type if available else "cpu"))
     device = torch.device(device.type, 0) if device.type != "cpu" and device.index is None else device
     precision = precision or bundle.precision
-    with attached(model, device, precision, bundle.incident["step"], bundle.incident["epoch"]), Patches() as undo:
+    with attached(model, device, precision, bundle), Patches() as undo:
         notes = _check_fit(bundle, model)
         for name, layer in model.named_modules():
             undo.set(layer, "training", name not in bundle.in_eval_mode)
@@ -87,6 +87,8 @@ def _report(bundle: Bundle, result: Result, device: torch.device, precision: str
     setting = f"on {device.type} in {precision}"
     if result.status == "failed":
         lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
+        if bundle.numbers:
+            lines[0] += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
         birth = result.birth
         if birth is None:
             return ReplayReport("reproduced", lines[0])

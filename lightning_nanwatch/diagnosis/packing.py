@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_nanwatch.diagnosis.replay import Case
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.runtime.bare_trainer import lengths_of
 from lightning_nanwatch.runtime.batches import children, label, tensors_of
 from lightning_nanwatch.runtime.random_state import RandomState
 from lightning_nanwatch.runtime.sandbox import trainable
@@ -130,6 +131,8 @@ def pack(module: Any, case: Case, incident: Incident, rank: int, limit: int) -> 
         device_type=random.device_type,
         precision=str(module.trainer.precision),
         versions=_versions(),
+        numbers=case.numbers,
+        trainer=lengths_of(module.trainer),
     )
 
 
@@ -137,4 +140,5 @@ def unpack(bundle: Bundle) -> Case:
     python, numpy = from_layout(bundle.random["host"], {})
     random = RandomState(bundle.random["cpu"], bundle.random["accelerator"], bundle.device_type, python, numpy)
     batch = from_layout(bundle.layout, bundle.batch)
-    return Case(batch, tuple(bundle.arguments), bundle.batch_size, random, bundle.parameters | bundle.buffers)
+    state = bundle.parameters | bundle.buffers
+    return Case(batch, tuple(bundle.arguments), bundle.batch_size, random, state, bundle.numbers)

@@ -40,6 +40,8 @@ def explain(op: Op, name: str) -> tuple[str, str] | None:
         return "a row in which every position is masked", "leave one key unmasked in each row, or drop empty sequences"
     if name in _SPREADS and not backward and inputs and inputs[0].numel() <= op.outputs[0].numel():
         return f"the {name} of one value", "pass correction=0, or set drop_last=True"
+    if name == "pow" and not backward and op.scalars and float(op.scalars[-1]).is_integer():
+        name = "reciprocal" if op.scalars[-1] < 0 and any(has_zero) else "power"
     if name in _ROOTS | _SPREADS and any(has_zero) and (backward or name == "rsqrt"):
         return "a root at 0, where its derivative is infinite", "keep the argument of the root above 0 with an epsilon"
     if name in ("sqrt", "rsqrt", "pow") and negative and not backward:
@@ -60,6 +62,8 @@ def explain(op: Op, name: str) -> tuple[str, str] | None:
         return "a result beyond float16's 65504", "use bf16-mixed, or run this layer in float32"
     if "batch_norm" in name:
         return "values so large that their variance overflows", "normalise or clip the inputs"
+    if name == "power":
+        return "values so large that their power overflows", "normalise or clip the inputs"
     if name == "exp":
         return "an exponential that overflows", "subtract the maximum first, or use logsumexp"
     if name == "mul" and any(has_zero) and any(tensor.isinf().any() for tensor in inputs):

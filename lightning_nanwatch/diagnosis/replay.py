@@ -11,31 +11,37 @@ from torch import Tensor
 
 from lightning_nanwatch.diagnosis.sites import Sites
 from lightning_nanwatch.diagnosis.tracer import Birth, Tracer
+from lightning_nanwatch.runtime.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.runtime.batches import map_tensors, select, tensors_of
 from lightning_nanwatch.runtime.random_state import RandomState
 from lightning_nanwatch.runtime.replay_mode import OutOfTime, ReplayMode
 from lightning_nanwatch.runtime.sandbox import Sandbox, own_copy, sandbox
-from lightning_nanwatch.runtime.tensors import flaw, total_norm
+from lightning_nanwatch.runtime.tensors import flaw, is_mask, total_norm
 
 
 @dataclass(frozen=True)
 class Case:
-    """All that a step depends on besides the model. ``state`` overrides buffers or parameters, by name."""
+    """All that a step depends on besides the model. ``state`` overrides buffers or parameters, by name.
+
+    ``numbers`` does so for plain attributes. ``time_first`` is as for ``select``.
+    """
 
     batch: Any
     arguments: tuple[Any, ...]
     size: int
     random: RandomState
     state: Mapping[str, Tensor]
+    numbers: Numbers = field(default_factory=dict)
+    time_first: bool = False
 
     def only(self, positions: list[int]) -> "Case":
         """With just these samples. A lone one is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
-        return replace(self, batch=select(self.batch, positions, self.size), size=len(positions))
+        return replace(self, batch=select(self.batch, positions, self.size, self.time_first), size=len(positions))
 
     def on_host(self) -> "Case":
         def copy(_: str, tensor: Tensor) -> Tensor:
-            return tensor.detach().to("cpu", copy=True)
+            return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
 
         state = {name: copy(name, tensor) for name, tensor in self.state.items()}
         return replace(self, batch=map_tensors(self.batch, copy), state=state)
@@ -53,6 +59,7 @@ class Result:
     narrow: bool = False  # some of it ran in a 16-bit float
     collectives: bool = False
     own_generator: bool = False  # it may have drawn random numbers that were not saved
+    writes: Numbers = field(default_factory=dict)  # the plain attributes that it changed, as they were before
 
     @property
     def birth(self) -> Birth | None:
@@ -79,7 +86,7 @@ class Replayer:
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
         self.runs += 1
         try:
-            with sandbox(self._module, self._device, case.state, float32) as box:
+            with sandbox(self._module, self._device, case.state, case.numbers, float32) as box:
                 result = self._traced(case, box, float32)
                 self.buffers_after = dict(self._module.named_buffers()) if keep_buffers else {}
                 return result
@@ -92,7 +99,8 @@ class Replayer:
     def _traced(self, case: Case, box: Sandbox, float32: bool) -> Result:
         module, device = self._module, self._device
         tracer = Tracer(Sites(module, self._step.__code__), case.size)
-        batch = map_tensors(case.batch, lambda _, tensor: own_copy(tensor, device, float32))
+        batch = map_tensors(case.batch, lambda _, t: own_copy(t, device, float32).requires_grad_(t.requires_grad))
+        numbers = numbers_of(module)
         for path, tensor in tensors_of(batch):
             tracer.seed("input", path, tensor)
         for name, tensor in box.attributes.items():
@@ -114,7 +122,9 @@ class Replayer:
             mode.rewind_generators()
 
         gradients = [each.grad for each in box.parameters.values() if each.grad is not None]
-        buffers = [each for name, each in module.named_buffers() if name not in extreme and flaw(each) != "-Inf"]
+        buffers = [
+            each for name, each in module.named_buffers() if name not in extreme and not (flaw(each) and is_mask(each))
+        ]
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
         bad = {what: spoiled for what, tensors in found.items() if (spoiled := list(filter(flaw, tensors)))}
         failed = bool(bad) and (self._loss_suffices or set(bad) != {"loss"})
@@ -129,6 +139,7 @@ class Replayer:
                 narrow=mode.saw_narrow,
                 collectives=mode.saw_collective,
                 own_generator=mode.saw_own_generator or box.has_own_generator,
+                writes=changed(numbers_of(module), numbers),
             )
 
     def _step(self, batch: Any, arguments: tuple[Any, ...], box: Sandbox, float32: bool) -> None:

@@ -1,13 +1,17 @@
 """Which samples of a batch make it fail. A sample is named only if the batch passes without it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_nanwatch.diagnosis.replay import Case
-from lightning_nanwatch.runtime.batches import map_tensors, select, tensors_of
-from lightning_nanwatch.runtime.tensors import flaw
+from lightning_nanwatch.runtime.batches import leaves, map_leaves, select
+from lightning_nanwatch.runtime.tensors import flaws
 
 #: Reruns the batch with only these positions: True if it fails as before, False if it passes, else None.
 Trial = Callable[[list[int]], bool | None]
@@ -15,24 +19,41 @@ Trial = Callable[[list[int]], bool | None]
 BUDGET = 22
 
 
+def _as_tensor(leaf: Any) -> Tensor | None:
+    """Floats also come as NumPy arrays, as Python numbers and as lists of those."""
+    if isinstance(leaf, (np.ndarray, np.floating, float, list, tuple)):
+        with suppress(ValueError, TypeError):
+            if (values := np.array(leaf)).dtype.kind in "fc":
+                return torch.from_numpy(values)
+    return leaf if isinstance(leaf, Tensor) else None
+
+
+def spoiled_parts(batch: Any) -> dict[str, str]:
+    """The flaw of each part that has one, by path."""
+    return flaws((path, _as_tensor(leaf)) for path, leaf in leaves(batch))
+
+
 def cleaned(case: Case, paths: Sequence[str]) -> Case:
-    """With each non-finite value in these tensors replaced by a typical one."""
+    """With each non-finite value in these parts replaced by a typical one."""
 
-    def clean(path: str, tensor: Tensor) -> Tensor:
-        if path not in paths or tensor.is_sparse:
-            return tensor
+    def clean(path: str, leaf: Any) -> Any:
+        if path not in paths or (tensor := _as_tensor(leaf)) is None or tensor.is_sparse:
+            return leaf
         finite = tensor.isfinite()
-        return tensor.where(finite, tensor[finite].median() if finite.any() else 1.0)
+        tensor = tensor.where(finite, tensor[finite].median() if finite.any() and not tensor.is_complex() else 1.0)
+        if isinstance(leaf, (Tensor, np.ndarray)):
+            return tensor if isinstance(leaf, Tensor) else tensor.numpy()
+        return type(leaf)(tensor.tolist())
 
-    return replace(case, batch=map_tensors(case.batch, clean))
+    return replace(case, batch=map_leaves(case.batch, clean))
 
 
 def holders(case: Case, paths: Sequence[str]) -> list[int]:
-    """The positions whose own part of these tensors is not finite."""
-    batch = cleaned(case, [path for path, tensor in tensors_of(case.batch) if path not in paths and flaw(tensor)]).batch
+    """The positions whose own share of these parts is not finite."""
+    batch = cleaned(case, [path for path in spoiled_parts(case.batch) if path not in paths]).batch
 
     def spoiled(positions: list[int]) -> bool:
-        return any(flaw(tensor) for _, tensor in tensors_of(select(batch, positions, case.size)))
+        return bool(spoiled_parts(select(batch, positions, case.size, case.time_first)))
 
     return [] if spoiled([]) else [position for position in range(case.size) if spoiled([position])]
 
@@ -80,10 +101,16 @@ def _narrow(suspects: list[int], trial: Trial, budget: int) -> list[int]:
     return [suspects[index] for index in found] or suspects
 
 
-def _bisect(positions: list[int], fails: Trial) -> int | None:
-    shown = False
+def _bisect(everyone: list[int], fails: Trial) -> int | None:
+    positions = last_few = everyone
+    shown: bool | None = False
     while len(positions) > 1:
+        last_few = positions if len(last_few) > 3 else last_few
         half = len(positions) // 2
-        shown = bool(fails(positions[:half]))
+        shown = fails(positions[:half])
         positions = positions[:half] if shown else positions[half:]
-    return positions[0] if shown or fails(positions) else None
+    if shown or (alone := fails(positions)):
+        return positions[0]
+    # Some samples fail only in company, as one huge value does in a variance.
+    others = ((each, [other for other in everyone if other != each]) for each in last_few if alone is False)
+    return next((each for each, kept in others if fails(kept) is False), None)

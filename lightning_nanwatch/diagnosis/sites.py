@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from types import CodeType
 
 from torch import nn
+from torch.utils.hooks import BackwardHook
 
 from lightning_nanwatch.records.user_code import short, user_line
 
 _CALL = nn.Module.__call__.__code__
+_HOOKS = BackwardHook.__init__.__code__.co_filename
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Sites:
             stack.append((code.co_filename, frame.f_lineno))
             if (code is _CALL or code.co_name == "forward") and id(layer := frame.f_locals.get("self")) in self._names:
                 layers.append(layer)
+            elif code.co_filename == _HOOKS and isinstance(hook := frame.f_locals.get("self"), BackwardHook):
+                layers += [hook.module] * (id(hook.module) in self._names)
             frame = frame.f_back
         name = self._names[id(layers[0])] if layers else ""
         in_loss = any(word in type(layer).__name__ for layer in layers[:1] for word in ("Loss", "Criterion"))

@@ -4,16 +4,17 @@ A tensor inherits the births of its non-finite inputs. A finite result inherits 
 is forgotten. A -Inf that the code writes on purpose is *intended*: the op that makes a NaN of it takes the blame.
 """
 
+import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from lightning_nanwatch.diagnosis.patterns import describe, explain, is_softmax
 from lightning_nanwatch.diagnosis.sites import Site, Sites
 from lightning_nanwatch.runtime.replay_mode import Op, storage_key
-from lightning_nanwatch.runtime.tensors import dense, flaw
+from lightning_nanwatch.runtime.tensors import dense, flaw, is_mask
 
 _FILLS = re.compile(r"full|fill|where|scalar_tensor|lift_fresh|scatter|index_put|pad")
 _NEVER_MASKED = re.compile(r"mm$|convolution|norm")  # no intended infinity is fed to these
@@ -35,6 +36,7 @@ class Birth:
     inputs: str = ""
     pattern: tuple[str, str] | None = None
     rows: tuple[int, ...] = ()  # positions in the batch, if the result seems to have one row a sample
+    foreign: bool = False  # the op was handed the value, from Python or NumPy, and did not compute it
 
     @property
     def place(self) -> tuple[str, str | None, bool]:
@@ -62,8 +64,7 @@ class Tracer:
         """Note a tensor that is not finite before the step begins."""
         if not (value := flaw(tensor)):
             return
-        values = dense(tensor)
-        mask = value == "-Inf" and (kind != "input" or not values[values.isfinite()].any())
+        mask = value == "-Inf" and (kind != "input" or is_mask(tensor))
         if not mask:  # an untracked -Inf counts as intended
             self._births[storage_key(tensor)] = (Birth(0, kind, path, value),)
 
@@ -83,10 +84,11 @@ class Tracer:
                 self.modules[site.module] = None
         bad = {storage_key(tensor): (tensor, value) for tensor in op.outputs if (value := flaw(tensor))}
         births = self._inherit(op, site, *min(bad.values(), key=lambda each: each[1] != "NaN")) if bad else ()
+        shared = set(map(storage_key, op.sources))
         for key in map(storage_key, op.outputs):
             if key in bad:
                 self._births[key] = births
-            elif not op.in_place:  # which may have cleaned only a part of its storage
+            elif not op.in_place and key not in shared:  # or the rest of its storage may still be bad
                 self._births.pop(key, None)
 
     def _inherit(self, op: Op, site: Site | None, output: Tensor, value: str) -> tuple[Birth, ...]:
@@ -99,12 +101,14 @@ class Tracer:
         if inherited and not masked_row and not (inherited[0].kind == "intended" and misused):
             return tuple(inherited)
         intended = not made_nan and (kinds == {"-Inf"} or (value == "-Inf" and bool(_FILLS.search(op.name))))
-        return (self._birth(op, site or self._backward_site(op), output, value, intended),)
+        untraced = bool(bad) and not (inherited or made_nan)
+        foreign = untraced or op.name == "lift_fresh" or not all(map(math.isfinite, op.scalars))
+        return (replace(self._birth(op, site or self._backward_site(op), output, value, intended), foreign=foreign),)
 
     def _backward_site(self, op: Op) -> Site:
         """The forward line, unless the user's own hook or ``backward`` is running."""
         forward, here = self._forward_sites.get(op.node, Site()), self._sites.here()
-        return Site(forward.module, here.file, here.line, forward.in_model) if here.file else forward
+        return Site(here.module or forward.module, here.file, here.line, forward.in_model) if here.file else forward
 
     def _birth(self, op: Op, site: Site, output: Tensor, value: str, intended: bool) -> Birth:
         name, values, rows = _op_name(op), dense(output), []

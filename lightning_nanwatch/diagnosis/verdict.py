@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from lightning_nanwatch.checks.exchange import LINK_REMEDY
 from lightning_nanwatch.diagnosis.replay import Result
 from lightning_nanwatch.diagnosis.tracer import Birth
-from lightning_nanwatch.records.incident import Incident, name_ranks
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 _FLOAT16_MAX = 65504.0
 _EXPLODED = 1e4
@@ -32,6 +32,7 @@ class Experiments:
     float32: Result | None = None
     samples: list[Sample] = field(default_factory=list)
     confirmed: bool = False  # it passes without those samples
+    lone_index: int | None = None  # in the dataset, of a batch's only sample
 
     @property
     def from_input(self) -> bool:
@@ -50,7 +51,8 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
     if own.status == "passed":
         if tried.doubt:
             return "unknown", f"it passes when rerun, but {tried.doubt}"
-        return "transient", "the same batch, weights and random state pass when rerun on the same device"
+        caveat = f". Unless it depends on {listed(own.writes, 3)}, which the step had changed" if own.writes else ""
+        return "transient", f"the same batch, weights and random state pass when rerun on the same device{caveat}"
     if tried.from_input:
         return "data", "non-finite values in the batch reach the failure"
     if birth is not None and birth.kind == "attribute":
@@ -144,7 +146,8 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
     if tried.samples:
         details["Sample"] = _samples(tried)
     elif tried.batch_size == 1:
-        details["Sample"] = "this rank's batch had one sample"
+        index = "" if tried.lone_index is None else f", dataset index {tried.lone_index}"
+        details["Sample"] = f"this rank's batch had one sample{index}"
     pattern = birth.pattern if birth is not None and cause in ("computation", "unknown") else None
     if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
         details["Next"] = remedy

@@ -13,6 +13,7 @@ from lightning_nanwatch.records.bundle import FILE_NAME
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.files import replacing, shown, unused
+from lightning_nanwatch.runtime.attributes import changed, numbers_of
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -33,6 +34,7 @@ class Inquest:
     def __init__(self, run: Run, watcher: StepWatcher, responder: Responder, settings: DiagnosisSettings) -> None:
         self._run, self._watcher, self._responder, self._settings = run, watcher, responder, settings
         self._held = self._bundles = 0
+        self._first_numbers = numbers_of(run.module)
 
     def hold(self, step: Step, table: Table, finding: Finding, final: bool) -> Incident:
         """Collective. The finding's incident with its cause. ``final`` says that it is going to stop the run."""
@@ -61,10 +63,14 @@ class Inquest:
             incident = verdict.undiagnosed(incident, "diagnose=False, so the step was not rerun")
         if incident.severity == "error" and self._bundles < self._settings.max_bundles:
             self._bundles += 1
-            case = run.share("the replay bundle", examination.lead, examination.case.on_host, [0])
+            case = run.share("the replay bundle", examination.lead, lambda: self._parcel(examination.case), [0])
             kept = run.agree("the replay bundle", lambda: None, lambda _: self._keep(incident, case, examination.lead))
             incident = kept or incident
         return incident
+
+    def _parcel(self, case: Case) -> Case:
+        """Attributes that are as they began are left to the model's code, where a fix may change them."""
+        return replace(case.on_host(), numbers=changed(self._first_numbers, numbers_of(self._run.module)))
 
     def _keep(self, incident: Incident, case: Case | None, rank: int) -> Incident | None:
         if case is None or case.batch is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_nanwatch.checks import scaler
-from lightning_nanwatch.checks.nonfinite import Finding, from_table, judge_state, judge_step
+from lightning_nanwatch.checks.nonfinite import Finding, from_table, judge_moments, judge_state, judge_step
 from lightning_nanwatch.policy.checkpoints import CheckpointGuard
 from lightning_nanwatch.policy.inquest import DiagnosisSettings, Inquest
 from lightning_nanwatch.policy.responder import Responder
@@ -14,7 +14,7 @@ from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.runtime.examine import examine_state, examine_step
+from lightning_nanwatch.runtime.examine import examine_state, examine_step, overflowed_moments
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
@@ -165,6 +165,8 @@ class NonfinitePolicy:
         finding = run.agree("the model's state", partial(examine_state, run, self._watcher), judge_state)
         self.checkpoints.damaged = finding is not None
         if finding is None:
+            if incident := run.agree("the optimizers' state", partial(overflowed_moments, run), judge_moments):
+                self._responder.report(incident, key="moments")
             return
         if self.action != "warn":
             self._damaged(step if step is not None and not step.decided else None, finding.incident)

@@ -1,7 +1,7 @@
 """The replay bundle: a folder with one ``bundle.pt`` that holds only tensors and plain containers."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Bundle:
     device_type: str
     precision: str
     versions: dict[str, str]
+    numbers: dict[str, float] = field(default_factory=dict)  # plain attributes that the run had changed
+    trainer: dict[str, float] = field(default_factory=dict)  # lengths that a step may ask its trainer for
 
     def write(self, file: Path) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)
@@ -48,7 +50,7 @@ class Bundle:
             stored = torch.load(file, map_location="cpu", weights_only=True)
             version = int(stored["format"])
             if version <= FORMAT:
-                return cls(**{each.name: stored[each.name] for each in fields(cls)})
+                return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
         except Exception as error:
             raise BundleError(f"{file} is truncated, or is not a replay bundle ({type(error).__name__}).") from error
         raise BundleError(f"{file} has format {version}, and this release reads up to {FORMAT}. Upgrade to open it.")

@@ -1,15 +1,21 @@
 """A one-device trainer that only lends a model what its ``training_step`` expects to find."""
 
 import logging
+import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightning_nanwatch.records.bundle import Bundle
+from lightning_nanwatch.runtime import batchnorm
 from lightning_nanwatch.runtime.patches import Patches
+
+_LENGTHS = ("max_epochs", "max_steps", "num_training_batches", "estimated_stepping_batches", "accumulate_grad_batches")
 
 
 def lightning_of(module: Any) -> Any:
@@ -18,10 +24,30 @@ def lightning_of(module: Any) -> Any:
     return import_module("pytorch_lightning" if standalone else "lightning.pytorch")
 
 
+def lengths_of(trainer: Any) -> dict[str, float]:
+    return {name: value for name in _LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
+
+
+def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> None:
+    """Shapes are as on that rank. The replay answers every collective itself, so the group needs no peers."""
+
+    def all_gather(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return torch.stack([tensor if sync_grads else tensor.detach()] * world_size)
+
+    strategy.global_rank, strategy.world_size = rank, world_size
+    if world_size > 1:
+        strategy.all_gather = all_gather
+    if dist.is_available() and not dist.is_initialized():  # for a step that calls torch.distributed itself
+        import_module("torch.testing._internal.distributed.fake_pg")
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
+        undo.callback(dist.destroy_process_group)
+
+
 @contextmanager
-def attached(module: Any, device: torch.device, precision: str, step: int, epoch: int) -> Iterator[None]:
+def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
     """The module is as before afterwards, apart from layers that its ``setup`` or ``configure_model`` builds."""
-    pl = lightning_of(module)
+    pl, step, epoch = lightning_of(module), bundle.incident["step"], bundle.incident["epoch"]
     with Patches() as undo:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
@@ -32,6 +58,9 @@ def attached(module: Any, device: torch.device, precision: str, step: int, epoch
         )
         strategy = pl.strategies.SingleDeviceStrategy(device)
         trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **numbers)
+        lengths = {name: bundle.trainer[name] for name in _LENGTHS if name in bundle.trainer}
+        trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # most of them are properties
+        vars(trainer).update(lengths)
         strategy.connect(module)
         for layer in module.modules():
             if hasattr(layer, "_trainer"):
@@ -45,9 +74,12 @@ def attached(module: Any, device: torch.device, precision: str, step: int, epoch
         module.configure_model()
         if next(module.parameters(), None) is None:
             module.setup("fit")
-        if not module.automatic_optimization:
+        # Under automatic optimization few steps look at them, and making them may need the data.
+        with suppress(*[Exception] * module.automatic_optimization), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             strategy.setup_optimizers(trainer)
-        if dist.is_available() and not dist.is_initialized():  # for a step that calls torch.distributed itself
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            undo.callback(dist.destroy_process_group)
+        _pose_as_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.SyncBatchNorm):
+                batchnorm.synchronize(layer, undo)
         yield

@@ -79,16 +79,20 @@ def tensors_of(batch: Any) -> list[tuple[str, Tensor]]:
     return [(path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(batch: Any, change: Callable[[str, Tensor], Any], path: str = "", depth: int = 0) -> Any:
-    """New containers around ``change(path, tensor)`` for each tensor."""
-    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the common case, at once
-        return type(batch)([change(f"{path}[{index}]", tensor) for index, tensor in enumerate(batch)])
+def map_leaves(batch: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
+    """New containers around ``change(path, leaf)`` for each leaf."""
     parts = children(batch)
     if parts is None:
-        return change(path, batch) if isinstance(batch, Tensor) else batch
+        return change(path, batch)
     if depth >= MAX_DEPTH:
         raise UnreadableBatchError
-    return rebuild(batch, [(k, map_tensors(v, change, path + label(batch, k), depth + 1)) for k, v in parts])
+    return rebuild(batch, [(k, map_leaves(v, change, path + label(batch, k), depth + 1)) for k, v in parts])
+
+
+def map_tensors(batch: Any, change: Callable[[str, Tensor], Any]) -> Any:
+    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the common case, at once
+        return type(batch)([change(f"[{index}]", tensor) for index, tensor in enumerate(batch)])
+    return map_leaves(batch, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
@@ -167,19 +171,24 @@ def holds_samples(node: Any, size: int) -> bool:
         return False
     if not (_uniform(node) or all(isinstance(item, Mapping) for item in node)):
         return False
+    if len({_sort(item[0]) for item in node if type(item) in (list, tuple) and item}) > 1:
+        return False  # such as (images, targets), each with two entries
     return _like_images(node) or any(_shape(leaf)[:1] != (size,) for _, leaf in leaves(node))
 
 
-def select(batch: Any, positions: list[int], size: int) -> Any:
-    """The batch with only these samples. Samples lie along a tensor's first axis, or failing that its second."""
+def select(batch: Any, positions: list[int], size: int, time_first: bool = False) -> Any:
+    """The batch with only these samples. They lie along whichever of a tensor's first two axes has their number.
+
+    If both have, it is the first, unless ``time_first``.
+    """
     parts = children(batch)
     if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):
         return type(batch)(batch[position] for position in positions)
     if parts is not None:
-        return rebuild(batch, [(key, select(child, positions, size)) for key, child in parts])
+        return rebuild(batch, [(key, select(child, positions, size, time_first)) for key, child in parts])
     if not isinstance(batch, (Tensor, np.ndarray)) or size not in batch.shape[:2]:
         return batch
-    axis = batch.shape.index(size)
+    axis = 1 if time_first and batch.shape[1:2] == (size,) else batch.shape.index(size)
     if isinstance(batch, np.ndarray):
         return batch.take(positions, axis)
     return batch.index_select(axis, torch.tensor(positions, dtype=torch.long, device=batch.device))

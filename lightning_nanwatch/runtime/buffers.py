@@ -12,6 +12,7 @@ from lightning_nanwatch.runtime.tensors import (
     flaws,
     has_values,
     is_float,
+    is_mask,
     is_sharded,
     suspicion,
     total_norm,
@@ -117,12 +118,16 @@ class Buffers:
             if original is not None and name in self.saved:
                 write_back(original, self.saved[name])
 
-    def damage(self, before: bool = False) -> dict[str, str]:
-        """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good."""
+    def damage(self, before: bool = False, between_steps: bool = False) -> dict[str, str]:
+        """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good.
+
+        One that is filled with an infinity outside a step has been reset, as a running minimum is.
+        """
         named = {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
         found = flaws(named.items(), self._lenient)
         for name in named.keys() - self._lenient - self.statistics.keys():
-            if self._by_design(name, named[name], found.get(name)):
+            reset = (before or between_steps) and name in found and bool(named[name].isinf().all())
+            if reset or self._by_design(name, named[name], found.get(name)):
                 self._lenient.add(name)
                 self._layout = None
                 found.pop(name, None)
@@ -135,4 +140,4 @@ class Buffers:
             owner = self._module.get_submodule(name.rpartition(".")[0])
             fresh = name not in self.saved or self.saved[name].shape != tensor.shape
             return fresh or hasattr(owner, "calculate_qparams")
-        return kind == "-Inf" and bool(tensor.eq(0).any())  # an additive mask
+        return kind == "-Inf" and is_mask(tensor) and bool(tensor.eq(0).any())

@@ -1,5 +1,7 @@
 """From a position in a batch to an index in the dataset: None wherever that would be a guess."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -66,8 +68,20 @@ def dataset_indices(
                     found = [each.pop() if len(each) == 1 else None for each in matches]
             except Exception:  # the dataset may work only in a loader's worker
                 found = [None] * len(positions)
-    return [(index, None if index is None else _underlying(loader.dataset, index)) for index in found]
+    return [(index, None if index is None else under_subset(loader.dataset, index)) for index in found]
 
 
-def _underlying(dataset: Any, index: int) -> int | None:
+@contextmanager
+def reloaded(trainer: Any, loaders: dict[str, Any], micro: Micro) -> Iterator[tuple[Any, list[int], list[Any]]]:
+    """The one loader, the batch's indices, and its samples as the dataset gives them now.
+
+    Raises:
+        LookupError: If the indices are not known, or there are several loaders.
+    """
+    drawn = micro.drawn[""]
+    with random_state_kept(trainer.strategy.root_device):
+        yield loaders[""], drawn, [loaders[""].dataset[index] for index in drawn]
+
+
+def under_subset(dataset: Any, index: int) -> int | None:
     return underlying(dataset, index)[1] if isinstance(dataset, Subset) else None

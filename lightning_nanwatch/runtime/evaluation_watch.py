@@ -1,10 +1,13 @@
 """Non-finite outputs and logged values in validation and test, noted on this rank with no collective."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_nanwatch.records.evidence import EvaluationFault
 from lightning_nanwatch.runtime.batches import UnreadableBatchError, tensors_of
@@ -12,6 +15,7 @@ from lightning_nanwatch.runtime.metrics import tensor_states
 from lightning_nanwatch.runtime.tensors import dense, suspicion
 
 _READ_EVERY = 1024  # flags held on the device between host syncs
+_TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 
 
 def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
@@ -21,11 +25,17 @@ def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
         return []
 
 
+def _resembles(path: str, output: Tensor, given: Tensor) -> bool:
+    shared = output.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+    return given.numel() > 0 and (output.numel() == given.numel() or shared or bool(_TARGETS.search(path)))
+
+
 class EvaluationWatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pending: list[tuple[EvaluationFault, Tensor]] = []
         self._faults: dict[tuple[str, int], EvaluationFault] = {}
+        self._metrics: set[str] = set()
         self._where: tuple[int | None, int] = None, 0
 
     def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
@@ -37,16 +47,25 @@ class EvaluationWatch:
     def logged(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and value.is_floating_point():
             self._note(f"logged value {name!r}", dense(value).sum())
-        elif states := tensor_states(value):  # computing it would be a collective
-            self._note(f"logged metric {name!r}", suspicion([], states, self._device))
+        elif isinstance(value, Metric):  # computing it would be a collective
+            self._metrics.add(name)
+            if any(states := tensor_states(value)):
+                self._note(f"logged metric {name!r}", suspicion(*states, self._device))
+
+    def computed(self, results: Mapping[str, Tensor]) -> None:
+        """What Lightning made of the logged metrics at the end. It can be NaN though every state was finite."""
+        names, self._metrics = self._metrics, set()
+        for key, value in results.items():
+            if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
+                self._note(f"logged metric {key!r}", value.sum())
 
     def returned(self, output: Any, batch: Any) -> None:
-        """A tensor that has the size of one in the batch with a NaN is taken for targets with "no label" in them."""
+        """What resembles a tensor of the batch that holds a NaN is taken for targets with "no label" in them."""
         outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
         given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
         for path, tensor in filter(lambda each: each[1].numel(), outputs):
             flag = tensor.max().to(self._device, non_blocking=True)  # a masked logit's -Inf does not show in it
-            for twin in (each for each in given if tensor.ndim and each.numel() == tensor.numel()):
+            for twin in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
                 flag = flag.masked_fill(twin.max().isnan().to(self._device, non_blocking=True), 0)
             self._note(f"output{path}", flag)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.runtime.batches import tensors_of
@@ -10,22 +11,24 @@ from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 from lightning_nanwatch.runtime.tensors import flaw, flaws
-from lightning_nanwatch.runtime.weights import parameters_of
+from lightning_nanwatch.runtime.weights import parameters_of, state_holder
 
 
-def examine_state(run: Run, watcher: StepWatcher) -> Evidence:
+def examine_state(run: Run, watcher: StepWatcher, in_step: bool = False) -> Evidence:
     """The weights and buffers as they are now."""
     parameters = watcher.weights.damage()
+    between_steps = not in_step and (watcher.step is None or watcher.step.decided)
     return Evidence(
         run.rank,
-        buffers=watcher.buffers.damage(),
+        buffers=watcher.buffers.damage(between_steps=between_steps),
         parameters=parameters,
         broken_by_update=watcher.weights.broken_by_update() if parameters else None,
     )
 
 
 def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
-    state = examine_state(run, watcher)
+    buffers_before = watcher.buffers.damage(before=True)  # first, since it may excuse some
+    state = examine_state(run, watcher, in_step=True)
     buffers = state.buffers | step.repaired_buffers
     marks = [(flag, value) for flag, value, optimizer in step.marks if optimizer in (None, step.optimizer_index)]
     finite = torch.stack([value for _, value in marks]).isfinite().tolist() if marks else []
@@ -41,5 +44,17 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
         gradients=flaws((names.get(id(p), f"parameter {index}"), p.grad) for index, p in optimized),
         reduced_finite=(reduced := watcher.tap.reduced_norm) is not None and bool(reduced.isfinite()),
         buffers=buffers,
-        buffers_before=watcher.buffers.damage(before=True),
+        buffers_before=buffers_before,
     )
+
+
+def overflowed_moments(run: Run) -> list[str]:
+    """The entries of the optimizers' state, of their parameter's shape, that hold an infinity."""
+    names = {id(parameter): name for name, parameter in run.module.named_parameters()}
+    return [
+        f"{key} of {names[id(parameter)]}"
+        for optimizer in run.trainer.optimizers
+        for parameter, state in getattr(state_holder(optimizer), "state", {}).items()
+        for key, value in (state.items() if id(parameter) in names else ())
+        if isinstance(value, Tensor) and value.shape == parameter.shape and flaw(value) == "Inf"
+    ]

@@ -44,6 +44,12 @@ def on_log(loop: Any, patches: Patches, listener: Callable[[str, Any, int | None
     patches.wrap(loop._results, "log", log)
 
 
+def computed_results(trainer: Any) -> dict[str, torch.Tensor]:
+    """``trainer.callback_metrics`` as last computed. The property itself may sync."""
+    results = trainer._logger_connector._callback_metrics
+    return {name: value for name, value in results.items() if isinstance(value, torch.Tensor)}
+
+
 def is_logging_step(trainer: Any) -> bool:
     every = trainer.log_every_n_steps
     return every > 0 and (logging_step(trainer) + 1) % every == 0

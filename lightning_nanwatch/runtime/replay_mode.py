@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_nanwatch.runtime import local_collectives
+from lightning_nanwatch.runtime.tensors import is_float
 
 NARROW = (torch.float16, torch.bfloat16)
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
@@ -52,7 +53,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _floats(value: Any) -> Iterator[Tensor]:
-    return filter(Tensor.is_floating_point, _tensors(value))
+    return filter(is_float, _tensors(value))
 
 
 class ReplayMode(TorchDispatchMode):

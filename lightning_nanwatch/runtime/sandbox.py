@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_nanwatch.runtime.attributes import Numbers, held_tensors
 from lightning_nanwatch.runtime.local_collectives import UnfaithfulReplayError
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.random_state import random_state_kept
@@ -55,9 +56,12 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def sandbox(module: Any, device: torch.device, state: Mapping[str, Tensor], widen: bool) -> Iterator[Sandbox]:
+def sandbox(
+    module: Any, device: torch.device, state: Mapping[str, Tensor], numbers: Numbers, widen: bool
+) -> Iterator[Sandbox]:
     """Args:
     state: Values by name that take the place of the module's own parameters and buffers.
+    numbers: Likewise for its plain attributes.
     widen: Make 16-bit tensors float32.
     """
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
@@ -75,6 +79,9 @@ def sandbox(module: Any, device: torch.device, state: Mapping[str, Tensor], wide
         undo.callback(torch.clear_autocast_cache)
         twins = _swap_state(module, box, undo, state, lambda tensor: own_copy(tensor, device, widen))
         _disarm(module, box, undo, twins)
+        box.attributes |= held_tensors(module)
+        for path, layer in module.named_modules() if numbers else ():
+            vars(layer).update({n.rpartition(".")[2]: v for n, v in numbers.items() if n.rpartition(".")[0] == path})
         yield box
 
 
@@ -129,9 +136,13 @@ def _put_back(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 def _disarm(module: Any, box: Sandbox, undo: Patches, twins: dict[int, Tensor]) -> None:
-    """Optimizers see the copies and take no step; schedulers and the scaler do nothing."""
+    """Optimizers see the copies and take no step; schedulers, the scaler and checkpoints do nothing."""
     trainer = module.trainer
     undo.callback(setattr, trainer, "should_stop", trainer.should_stop)
+    undo.set(trainer, "save_checkpoint", _nothing)
+    # An object cannot be answered op by op, since its size is sent first. Each rank keeps its own.
+    undo.set(trainer.strategy, "broadcast", lambda value, src=0: value)
+    undo.set(torch.distributed, "broadcast_object_list", _nothing)
 
     def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         box.on_backward(loss)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 from lightning_nanwatch.runtime.tensors import flaw, has_values, is_sharded, write_back
+from lightning_nanwatch.runtime.weights import state_holder
 
 
 def _local(tensor: Any) -> Tensor:
@@ -41,8 +42,7 @@ class _Stored:
 
 
 def _states(run: Run) -> list[dict[Any, Any]]:
-    """A ``ZeroRedundancyOptimizer`` keeps its state in an inner optimizer."""
-    return [getattr(optimizer, "optim", optimizer).state for optimizer in run.trainer.optimizers]
+    return [state_holder(optimizer).state for optimizer in run.trainer.optimizers]
 
 
 class Snapshot:

@@ -52,7 +52,7 @@ class BatchKeeper:
         def keep_tensor(_: str, tensor: Tensor) -> Tensor:
             if not tensor.is_inference():
                 versions.append((tensor, tensor._version))
-            return tensor.detach().clone() if clone else tensor
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad) if clone else tensor
 
         micro.batch = map_tensors(batch, keep_tensor)
         micro.size = batch_size(batch, len(next(iter(micro.drawn.values()), ())))

@@ -84,6 +84,12 @@ def flaw(tensor: Tensor) -> str | None:
     return "Inf" if values.is_complex() or values.isposinf().any() else "-Inf"
 
 
+def is_mask(tensor: Tensor) -> bool:
+    """Whether this is an additive mask: nothing but zeros and -Inf. Waits for the device."""
+    values = dense(tensor)
+    return bool((values.eq(0) | values.eq(-math.inf)).all())
+
+
 def flaws(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = ()) -> dict[str, str]:
     """The flaw of each tensor that has one. Those named in ``lenient`` may hold infinities."""
     found = {name: flaw(tensor) for name, tensor in named if tensor is not None}

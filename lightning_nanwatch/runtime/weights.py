@@ -11,6 +11,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """A ``ZeroRedundancyOptimizer`` keeps its state in an inner optimizer."""
+    return getattr(optimizer, "optim", optimizer)
+
+
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 

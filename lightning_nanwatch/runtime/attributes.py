@@ -1,0 +1,44 @@
+"""What a model keeps outside its parameters and buffers: counters, temperatures, a recurrent layer's carried state."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+Numbers = dict[str, float]
+
+_MOST_ITEMS = 64  # a longer container is a log or a dataset, and not state
+
+
+def _public(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    for prefix, layer in module.named_modules():
+        for key, value in () if isinstance(layer, Metric) else vars(layer).items():
+            if not key.startswith("_") and key != "training":
+                yield f"{prefix}.{key}" if prefix else key, value
+
+
+def numbers_of(module: nn.Module) -> Numbers:
+    """The attributes that are plain numbers or switches, by path."""
+    return {path: value for path, value in _public(module) if type(value) in (bool, int, float)}
+
+
+def changed(before: Numbers, after: Numbers) -> Numbers:
+    """
+    >>> changed({"tau": 1.0, "heads": 4}, {"tau": 0.5, "heads": 4})
+    {'tau': 0.5}
+    """
+    return {path: value for path, value in after.items() if (was := before.get(path)) is not value and was != value}
+
+
+def held_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors in attributes that are small tuples, lists and dicts, by path."""
+
+    def inside(path: str, node: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
+        if depth and isinstance(node, (tuple, list, dict)) and len(node) <= _MOST_ITEMS:
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                if type(child) is Tensor:
+                    yield f"{path}[{key!r}]", child
+                yield from inside(f"{path}[{key!r}]", child, depth - 1)
+
+    return dict(each for path, value in _public(module) for each in inside(path, value, 3))
