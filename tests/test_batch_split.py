@@ -35,6 +35,14 @@ def test_duplicate_data(tmp_path, sources, twins):
     assert incident.count == 4
 
 
+def test_duplicate_data_in_one_of_two_loaders(tmp_path):
+    def job(rank):
+        data = {name: DataLoader(Stream(batches(seed, 14)), batch_size=None) for name, seed in [("a", rank), ("b", 7)]}
+        fit(tmp_path, Net(lambda self, batch, _: self.loss(batch["a"]) + self.loss(batch["b"])), data)
+
+    assert the_alarm(tmp_path, job).kind == "duplicate_data"
+
+
 def test_another_dtype_on_one_rank(tmp_path):
     def job(rank):
         data = [{"x": x.double() if rank == 2 else x, "y": y} for x, y in batches(rank)]
@@ -50,18 +58,6 @@ def test_badly_unequal_sizes(tmp_path):
     assert (incident.kind, incident.ranks) == ("batch_mismatch", [1])
 
 
-def test_unequal_lengths_stop_the_run_before_the_first_step(tmp_path):
-    results = run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank, 5 if rank == 1 else 6)), 3)
-    assert all((each.steps, each.error.kind, each.error.ranks) == (0, "uneven_batches", [1]) for each in results)
-    assert "6 on ranks 0, 2; 5 on rank 1" in the_alarm(tmp_path).message
-
-
-def test_unequal_lengths_that_are_never_reached(tmp_path):
-    results = run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank, 5 + rank), max_steps=3))
-    assert all(each.steps == 3 for each in results)
-    assert not alarms(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("norm", "sync", "kinds"),
     [(nn.BatchNorm1d, False, ["small_batch"]), (nn.BatchNorm1d, True, []), (nn.LayerNorm, False, [])],
@@ -69,6 +65,23 @@ def test_unequal_lengths_that_are_never_reached(tmp_path):
 def test_tiny_batches_matter_only_to_unsynced_batchnorm(tmp_path, norm, sync, kinds):
     run_ranks(lambda rank: fit(tmp_path, Net(norm=norm), batches(rank, size=2), [NanWatch(sync_batchnorm=sync)]))
     assert [each.kind for each in alarms(tmp_path)] == kinds
+
+
+def test_tiny_batches_are_not_added_up_under_accumulation(tmp_path):
+    run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank, size=2), accumulate_grad_batches=3))
+    assert the_alarm(tmp_path).kind == "small_batch"
+
+
+def test_a_time_first_stream_is_counted_by_its_loaders_batch_size(tmp_path):
+    def job(rank):
+        def time_first(rows):
+            return torch.stack(rows).expand(5 + 20 * rank, -1, -1)
+
+        data = DataLoader(Stream(samples(48, rank)[0]), 8, collate_fn=time_first)
+        fit(tmp_path, Net(lambda self, batch, _: self(batch.mean(0)).square().mean()), data)
+
+    assert "global batch 16" in launch(job)[0].output
+    assert not alarms(tmp_path)
 
 
 def test_one_sample_is_reported_although_batchnorm_throws(tmp_path):

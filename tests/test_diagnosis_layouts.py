@@ -22,6 +22,7 @@ def verdicts(folder, jobs, world=2):
 def recurrent(loss):
     model = Net(loss, norm=nn.LayerNorm)
     model.rnn, model.carried = nn.GRU(1, 6, batch_first=True), None
+    model.rnn.requires_grad_(False)  # not every run uses it
     return model
 
 

@@ -13,8 +13,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import HangWatchdog, NanWatch
+from lightning_nanwatch.callbacks import hang_watchdog
 from lightning_nanwatch.runtime.processes import is_running
-from tests.models import Net, Validated, alarms, batches, dataset, fit, the_alarm
+from tests.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.ranks import launch, run_ranks
 
 
@@ -98,8 +99,28 @@ def test_waiting_for_a_rank_that_is_still_moving_is_no_hang(tmp_path):
     assert not alarms(tmp_path)
 
 
-@pytest.mark.parametrize(("world", "guilty"), [(3, 1), (2, 0)])
-def test_a_killed_rank_is_named(tmp_path, world, guilty):
-    exits = launch(lambda rank: fit(tmp_path, stuck(guilty, killed), batches(rank)), world, timeout=30)
-    assert all(each.code != 0 for each in exits)
+def test_a_rank_that_has_finished_is_not_the_one_that_hangs(tmp_path):
+    def job(rank):
+        lingering = hooks(on_train_end=lambda *_: asleep() if rank == 0 else None)
+        fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=2), lingering])
+
+    launch(job, timeout=30)
+    assert the_alarm(tmp_path).ranks == [0]
+    assert "rank 1: has finished its run" in the_alarm(tmp_path).message
+
+
+@pytest.mark.parametrize(("world", "guilty", "workers"), [(3, 1, 0), (2, 0, 0), (2, 1, 1)])
+def test_a_killed_rank_is_named(tmp_path, world, guilty, workers):
+    def job(rank):
+        make_trainer(tmp_path).fit(stuck(guilty, killed), DataLoader(dataset(240), 8, num_workers=workers))
+
+    assert all(each.code != 0 for each in launch(job, world, timeout=30))
     assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).summary) == ([guilty], "A rank has died")
+
+
+def test_sigterm_on_one_rank_ends_them_all(tmp_path):
+    def job(rank):
+        hang_watchdog._AFTER_SIGTERM = 1
+        fit(tmp_path, stuck(1, lambda: os.kill(os.getpid(), signal.SIGTERM)), batches(rank))
+
+    assert all(each.code != 0 for each in launch(job, timeout=20))

@@ -33,6 +33,15 @@ def noisy(self, batch, _):
     return {"loss": loss}
 
 
+def logs_its_rate(self, batch, _):
+    self.log("lr", self.optimizers().param_groups[0]["lr"])
+    return self.loss(batch)
+
+
+def padded_with_ones(self, batch, _):
+    return F.cross_entropy(self(batch[0]), batch[1], ignore_index=1)
+
+
 def contrastive(keep_gradient):
     def loss(self, batch, _):
         own = self(batch[0])
@@ -67,6 +76,8 @@ def reports():
         "noisy": Case(net(noisy), batch),
         "transformer": Case(transformer(), {"x": samples(60)[0].view(12, 5, 6), "names": list("abcdefghijkl")}),
         "contrastive": Case(net(contrastive(True)), batch),
+        "logs_its_rate": Case(net(logs_its_rate), batch),
+        "pad_id": Case(net(padded_with_ones), (x, torch.tensor([0, 1, 1, 1, 2, 2, 0, 1, 2, 2, 1, 1]))),
         "manual": Case(Manual(), batch),
         "synced": Case(Net(), batch, sync_batchnorm=True),
         "batchnorm": Case(Net(), batch),
@@ -83,7 +94,7 @@ def reports():
     return dict(zip(cases, found, strict=True))
 
 
-@pytest.mark.parametrize("name", ["plain", "noisy", "transformer", "contrastive", "manual", "synced"])
+@pytest.mark.parametrize("name", ["plain", "noisy", "transformer", "contrastive", "logs_its_rate", "manual", "synced"])
 def test_healthy_models_match(reports, name):
     report = reports[name]
     assert report.ok and report.module is None, report.message
@@ -102,6 +113,7 @@ def test_the_evidence(reports):
     assert reports["batchnorm"].module == "body.1"
     assert reports["summed_loss"].gradient_ratio == pytest.approx(1 / 3, rel=1e-4)
     assert reports["scaled_loss"].gradient_ratio == pytest.approx(3, rel=1e-4)
+    assert "1, 3, 2 in batch[1]" in str(reports["pad_id"])
     assert "1, 4, 4 in batch[1]" in str(reports["token_counts"])
 
 

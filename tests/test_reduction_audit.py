@@ -6,7 +6,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from tests.models import Net, alarms, batches, fit, same, the_alarm
-from tests.ranks import run_ranks
+from tests.ranks import launch, run_ranks
 
 
 class Linked(Net):
@@ -64,4 +64,14 @@ def test_compression_and_rounding_are_no_fault(tmp_path):
         fit(tmp_path, Net(), batches(rank), precision="bf16-true", strategy=strategy, accumulate_grad_batches=2)
 
     run_ranks(job, 3)
+    assert not alarms(tmp_path)
+
+
+def test_an_unused_parameter_draws_the_error_of_ddp_and_accuses_no_link(tmp_path):
+    def job(rank):
+        model = Net()
+        model.unused = torch.nn.Linear(2, 2)
+        fit(tmp_path, model, batches(rank))
+
+    assert all("were not used in producing the loss" in each.error for each in launch(job))
     assert not alarms(tmp_path)

@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     Subset,
     SubsetRandomSampler,
@@ -50,6 +51,51 @@ class Prefetcher:
         return len(self.wrapped)
 
 
+class Wrapper(Dataset):
+    """As people write to add a transform."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+class Columns(Dataset):
+    def __init__(self, x, y):
+        self.columns = {"x": x, "y": y}
+
+    def __len__(self):
+        return len(self.columns["x"])
+
+    def __getitem__(self, index):
+        return self.columns["x"][index], self.columns["y"][index]
+
+
+class Windows(Dataset):
+    def __init__(self, sequence):
+        self.sequence = sequence
+
+    def __len__(self):
+        return len(self.sequence) // 6
+
+    def __getitem__(self, index):
+        window = self.sequence[6 * index : 6 * index + 6]
+        return window, window[:3].argmax()
+
+
+class Unshuffled(Stream):
+    """Has an epoch that nothing depends on, as Hugging Face's streams do."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
 def sampled(sampler):
     return DataLoader(dataset(), 8, sampler=sampler)
 
@@ -65,6 +111,12 @@ FAULTS = {
         "split_mismatch",
         lambda r: (DataLoader(random_split(dataset(), [80, 16], seeded(r))[0], 8), {}),
     ),
+    "unseeded split in a wrapper": (
+        "split_mismatch",
+        lambda r: (DataLoader(Wrapper(random_split(dataset(), [80, 16], seeded(r))[0]), 8), {}),
+    ),
+    "sliced columns": ("split_mismatch", lambda r: (DataLoader(Columns(*(t[r::2] for t in samples(96))), 8), {})),
+    "sliced sequence": ("split_mismatch", lambda r: (DataLoader(Windows(samples(96)[0].view(2, -1)[r]), 8), {})),
     "seed by rank": ("split_mismatch", lambda r: (sampled(DistributedSampler(dataset(), 2, r, seed=r)), {})),
     "partial overlap": ("split_mismatch", lambda r: (sampled(range(32 * r, 64 + 32 * r)), OWN)),
     "no sharding": ("duplicate_data", lambda r: (DataLoader(dataset(), 8, True, generator=seeded(r)), OWN)),
@@ -76,6 +128,13 @@ FAULTS = {
 }
 HEALTHY = {
     "seeded split": lambda r: (DataLoader(random_split(dataset(), [81, 15], seeded(0))[0], 9, True), {}),
+    "wrapped split": lambda r: (
+        DataLoader(Wrapper(random_split(dataset(), [80, 16], seeded(0))[0]), 8),
+        {},
+    ),
+    "columns": lambda r: (DataLoader(Columns(*samples(96)), 8, True), {}),
+    "sequence": lambda r: (DataLoader(Windows(samples(96)[0].flatten()), 8, True), {}),
+    "stream with an epoch": lambda r: (DataLoader(Unshuffled(batches(r)), batch_size=None), {}),
     "oversampled": lambda r: (DataLoader(Subset(dataset(), [*range(96), *range(0, 96, 2)]), 36, True), {}),
     "own shards": lambda r: (DataLoader(Subset(dataset(), range(r, 96, 2)), 8, True), OWN),
     "own datasets": lambda r: (DataLoader(dataset(seed=r), 8, True), OWN),
@@ -125,35 +184,6 @@ def test_notes_on_padding_and_shared_noise(tmp_path, count, own_seed):
         not own_seed
     )
     assert own_seed or "repeats 2 of 31 samples" in notes[1].message
-
-
-class Boastful(Stream):
-    def __len__(self):
-        return 9
-
-
-@pytest.mark.parametrize(
-    ("counts", "accumulate", "stream"),
-    [([4, 7], 1, Stream), ([7, 4, 7], 3, Stream), ([5, 4, 4], 2, Stream), ([7, 0], 1, Stream), ([7, 4], 3, Boastful)],
-)
-def test_a_stream_that_runs_dry_ends_every_rank(tmp_path, counts, accumulate, stream):
-    def job(rank):
-        data = DataLoader(stream(batches(rank, counts[rank])), batch_size=None)
-        return fit(tmp_path, Validated(), data, val=batches(rank), accumulate_grad_batches=accumulate, **OWN).error
-
-    dry = [rank for rank, count in enumerate(counts) if count == min(counts)]
-    assert all((each.kind, each.ranks) == ("uneven_batches", dry) for each in run_ranks(job, len(counts), timeout=15))
-    assert f"had {min(counts)} batches" in the_alarm(tmp_path).message
-
-
-def test_streams_of_one_length_and_streams_cut_short_are_quiet(tmp_path):
-    def job(rank):
-        for count, options in [(5, {}), (5 + rank, {"limit_train_batches": 5}), (5 + rank, {"max_steps": 5})]:
-            data = DataLoader(Stream(batches(rank, count)), batch_size=None)
-            assert fit(tmp_path, Net(), data, max_epochs=2, **options).error is None
-
-    run_ranks(job)
-    assert not alarms(tmp_path)
 
 
 def test_a_kind_can_be_silenced_or_made_fatal(tmp_path):

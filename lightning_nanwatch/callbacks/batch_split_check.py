@@ -18,7 +18,7 @@ from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.fingerprint import batch_hash, text_hash
 from lightning_nanwatch.runtime.step import Step
 
-_SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared, counting from each epoch's start
+_SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared for each loader, from each epoch's start
 
 
 class BatchSplitCheck(Part):
@@ -62,7 +62,7 @@ class BatchSplitCheck(Part):
 
 
 class _BatchSplit(Monitor):
-    columns = ("hashed", "data", "structure", "random")
+    columns = ("hashed", "data", "structure", "random", "smallest")
 
     def __init__(self, session: Session, min_batch_size: int) -> None:
         super().__init__(session)
@@ -83,8 +83,11 @@ class _BatchSplit(Monitor):
     @override
     def measure(self, step: Step, row: Row) -> None:
         batch = step.micros[-1].batch
-        if self.run.world_size > 1 and batch is not None and self._steps % _PERIOD < _SAMPLED:
-            row["data"] = batch_hash(batch, self.run.device)
+        row["smallest"] = min([micro.size for micro in step.micros])
+        loaders = self.session.loaders.training
+        turn = self._steps % _PERIOD // _SAMPLED  # each of several loaders has one
+        if self.run.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
+            row["data"] = batch_hash(batch, self.run.device, [*loaders, ""][turn])
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
             row["random"] = step.micros[-1].random.hash_if_used(self.run.device)
             row["hashed"] = 1

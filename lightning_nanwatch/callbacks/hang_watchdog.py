@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from typing_extensions import override
@@ -11,12 +12,14 @@ from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.hang import hang
 from lightning_nanwatch.records.incident import NanWatchError
+from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.ranks import Progress, Standstill
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT
 from lightning_nanwatch.runtime.standstill import Standstills, backend_timeout
 
 _DEFAULT = 600.0  # seconds
 _DIAGNOSIS = 300.0  # seconds more for a run that is replaying a failed step
+_AFTER_SIGTERM = 10.0  # seconds
 _JUDGES = 3  # ranks that take turns to report, in case those before them are the ones that hang
 
 
@@ -68,6 +71,9 @@ class _Watchdog(Monitor):
         """On the pulse thread."""
         run, pulse = self.run, self.run.pulse
         self._standstills.keep_armed()
+        if run.progress.idle > 0.5 and not pulse.over:
+            with run.failures.tolerated("watch for hangs"):
+                self._look_for_an_end()
         if run.progress.idle < self._timeout / 2:
             return
         with run.failures.tolerated("watch for hangs"):
@@ -81,6 +87,15 @@ class _Watchdog(Monitor):
             overdue = self._overdue(replace(run.progress, idle=run.progress.idle - turn))
             if overdue and self._reported_at != run.progress.moves and (run.rank < _JUDGES or pulse.lost):
                 self._investigate()
+
+    def _look_for_an_end(self) -> None:
+        """Two cases in which no time-out need pass. A dead rank's loader workers keep its connections open."""
+        run = self.run
+        if run.progress.idle > _AFTER_SIGTERM and self._standstills.stuck_on_sigterm():
+            say(f"NanWatch: rank {run.rank} got SIGTERM and is stuck in a collective, so it exits.")
+            run.end_processes(also=[])
+        if not run.trainer.received_sigterm and self._standstills.someone_died():
+            self._report(self._standstills.collect(), None, stops=True, once="death")
 
     def _overdue(self, progress: Progress) -> bool:
         return progress.idle >= self._timeout + _DIAGNOSIS * (progress.phase == "diagnosis")
@@ -108,11 +123,13 @@ class _Watchdog(Monitor):
             return  # the ranks were asked to go
         if run.world_size == 1 or not run.is_communication_error(error) or run.pulse.peer_has_left:
             return
-        time.sleep(0.1)  # its sockets close a moment before it is gone
+        with suppress(RuntimeError):
+            self._standstills.publish(error)
+        time.sleep(0.2)  # its sockets close a moment before it is gone, and the other survivors publish too
         ranks = {
             r: replace(e, state="dead") if e.state == "silent" else e for r, e in self._standstills.collect().items()
         }
-        ranks[run.rank] = replace(ranks[run.rank], stack=())  # it is here, reporting
+        ranks[run.rank] = self._standstills.own(error)
         if any(each.state == "dead" for each in ranks.values()) and not run.pulse.peer_has_left:
             self._report(ranks, None, stops=True, once="death")
             run.channel.wait(lambda: run.pulse.over, BRIEF_WAIT, interruptible=False)  # until whoever reports it has

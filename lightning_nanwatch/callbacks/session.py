@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_nanwatch.callbacks.monitor import HOOKS, Monitor
 from lightning_nanwatch.callbacks.snapshot_monitor import SnapshotMonitor
 from lightning_nanwatch.checks.exchange import damaged_table
+from lightning_nanwatch.checks.sharding import stopped_alone
 from lightning_nanwatch.policy.responder import Responder, Rules, incident_folder
 from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
 from lightning_nanwatch.records.incident import NanWatchError
@@ -92,6 +93,7 @@ class Session:
         with Patches() as patches:
             self.run = Run(self._trainer, patches)
             self.responder = Responder(self.run, self._rules, incident_folder(self.run, self._dirpath))
+            self.run.roll_call.on_stopping_alone = lambda ranks: self.responder.abort(stopped_alone(ranks))
             try:
                 self._open(patches)
                 result = loop()
@@ -110,6 +112,7 @@ class Session:
             self.watcher = StepWatcher(run, self.loaders, self)
             UpdateGate(run, self.watcher, self.on_update)
             loops.around_epoch(self._trainer, patches, self._epoch)
+            loops.around_batch(self._trainer, patches, self._batch)
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         for part in self._parts:
             self._enlist(part._monitors(self))
@@ -155,6 +158,10 @@ class Session:
         self.each("epoch_end")
         if self.responder.reporter is not None:
             self.responder.reporter.flush()
+
+    def _batch(self, advance: Callable[..., None], *args: Any) -> None:
+        self.run.progress.fetches += 1
+        advance(*args)
 
     def _evaluation(self, loop: Callable[[], Any]) -> Any:
         if not self.is_watching():

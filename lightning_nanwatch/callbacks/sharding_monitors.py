@@ -35,7 +35,8 @@ class EpochLengths(Monitor):
         self._needed, self._met = loops.batches_until_max_steps(trainer), False
         lengths = self.run.gather("the loaders' lengths", lambda: trainer.num_training_batches)
         known = {rank: int(length) for rank, length in lengths.items() if length != float("inf")}
-        self.responder.stop(batch_split.uneven_batches(known, self._needed))
+        # A rank that reaches its last batch goes on to validate, which the others would not.
+        self.responder.stop(batch_split.uneven_batches(known, self._needed + trainer.enable_validation))
 
     @override
     def batch_start(self, step: Step) -> None:
@@ -64,7 +65,7 @@ class Samplers(Monitor):
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
         self._last_epoch: Any = None
-        self._workers = 0
+        self._workers, self._stream = 0, ""
         self._hashes: list[Tensor] = []
 
     @property
@@ -75,13 +76,14 @@ class Samplers(Monitor):
     def epoch_start(self) -> None:
         self._order = []
         if self.run.progress.passes == 1:
-            self._workers = max(map(samplers.stream_workers, self._loaders.values()), default=0)
+            streams = [(samplers.stream_workers(loader), path) for path, loader in self._loaders.items()]
+            self._workers, self._stream = max(streams, default=(0, ""))
 
     @override
     def batch_start(self, step: Step) -> None:
         micro = step.micros[-1]
         if self._workers > 1 and micro.batch is not None:
-            self._hashes.append(batch_hash(micro.batch, self.run.device))
+            self._hashes.append(batch_hash(micro.batch, self.run.device, self._stream))
         for path, indices in micro.drawn.items():
             if len(self._order) < _ORDER:
                 self._order += indices

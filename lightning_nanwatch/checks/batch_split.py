@@ -109,9 +109,9 @@ def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
 
 def tiny_batches(table: Table, minimum: int) -> dict[int, int]:
     """The ranks whose batch is too small for BatchNorm. At the end of an epoch only a single sample is."""
-    if table.low("batch_size") >= minimum:
+    if table.low("smallest") >= minimum:
         return {}
-    sizes = table["batch_size"]
+    sizes = table["smallest"]
     small = (sizes > 0) & (sizes < (min(2, minimum) if table.high("last") else minimum))
     return {rank: int(sizes[rank]) for rank in np.flatnonzero(small).tolist()}
 
@@ -131,9 +131,9 @@ def small_batch(sizes: dict[int, int], layer: str) -> Incident:
 
 
 def uneven_batches(counts: dict[int, int], needed: float = float("inf")) -> Incident | None:
-    """Loaders of different lengths, unless the run stops after ``needed`` batches, before the shortest runs out."""
+    """Loaders of different lengths, unless the run stops after ``needed`` batches, which the shortest has."""
     fewest = min(counts.values(), default=0)
-    if len(set(counts.values())) < 2 or needed < fewest:
+    if len(set(counts.values())) < 2 or needed <= fewest:
         return None
     return Incident(
         "uneven_batches",

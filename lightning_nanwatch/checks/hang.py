@@ -9,7 +9,7 @@ from lightning_nanwatch.records.user_code import FRAMEWORK, distance, short, use
 
 _PHASES = (
     *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
-    *("evaluation", "end of evaluation", "end of epoch"),
+    *("evaluation", "end of evaluation", "end of epoch", "finished"),
 )
 _MOST_GROUPS = 4
 
@@ -35,6 +35,8 @@ def _place(rank: Standstill) -> str:
     where = f"step {progress.step}{batch}, {progress.phase}"
     if rank.state == "dead":
         return f"has died; last seen at {where}"
+    if rank.state == "finished":
+        return f"has finished its run, after step {progress.step}"
     silent = "no heartbeat, as when the GIL is held or the process is stopped; last seen at "
     head = silent + where if rank.state == "silent" else f"{where}, after {rank.collectives} collectives"
     frames = [frame for frame in rank.stack if distance(frame[0]) < FRAMEWORK][:3]
@@ -58,13 +60,18 @@ def hang(ranks: dict[int, Standstill], seconds: float | None, stops: bool) -> In
             f"furthest behind, at {short(*frame)}\n    {linecache.getline(*frame).strip()[:200]}".rstrip()
         )
     if first.state == "dead":
-        summary, remedy = "A rank has died", "look in its output and the kernel's log; running out of memory is usual"
+        summary = "A rank has died"
+        remedy = (
+            "look in its output and the kernel's log; running out of memory is usual. gloo also aborts a rank that "
+            "meets another collective than its own, so look at where the others were"
+        )
     else:
         summary = f"No progress for {seconds:g} s"
         remedy = "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
         remedy += "" if stops else ". The run is left alone; set hang_timeout to end it"
-    # A silent rank's last heartbeat may be some steps old.
-    when = min((each for each in ranks.values() if each.state == "alive"), key=_position, default=first).progress
+    # The last heartbeat of a rank that gave no stack may be some steps old.
+    alive = [each for each in ranks.values() if each.state == "alive"]
+    when = min([each for each in alive if each.stack] or alive, key=_position, default=first).progress
     return Incident(
         "hang",
         summary,

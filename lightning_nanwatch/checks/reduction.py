@@ -29,9 +29,13 @@ def looks_odd(table: Table) -> bool:
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 
+def _unchanged(local: np.ndarray, reduced: np.ndarray, size: float) -> bool:
+    return np.allclose(local, reduced, rtol=0, atol=1e-4 * size)  # the two sketches may be summed in another order
+
+
 def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: float) -> list[int]:
     """Each array has one row a rank, and ``size`` is the usual magnitude of a local row's entries."""
-    if not (np.isfinite(local).all() and np.isfinite(reduced).all()) or np.array_equal(local, reduced):
+    if not (np.isfinite(local).all() and np.isfinite(reduced).all()) or _unchanged(local, reduced, size):
         return []  # the guard's business; or DDP was told not to reduce at all
     errors = np.sqrt(np.square(reduced - local.mean(axis=0, dtype=np.float64)).mean(axis=1))
     return np.flatnonzero(errors > allowed * size + 1e-30).tolist()

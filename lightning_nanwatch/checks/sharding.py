@@ -133,3 +133,11 @@ def ran_dry(ranks: list[int], count: int) -> Incident:
             "Next": f"make every rank's stream equally long, or pass Trainer(limit_train_batches={count})",
         },
     )
+
+
+def stopped_alone(ranks: list[int]) -> Incident:
+    details = {
+        "Found": f"trainer.should_stop is set on {name_ranks(ranks)}, and the other ranks have gone on",
+        "Next": "set it on every rank, as with trainer.strategy.reduce_boolean_decision(stop, all=False)",
+    }
+    return Incident("uneven_batches", "A rank stopped training before the others", ranks, details=details)

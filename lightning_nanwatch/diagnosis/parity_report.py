@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -168,19 +169,29 @@ def _signature(
         return "summed_loss", ""
     if weighted_by(report.split):
         return "unequal_split", ""
-    for counts in zip(*map(_counts, shares), strict=False):
+    for counts in zip(*(_counts(share, _commonest(shares)) for share in shares), strict=False):
         if weighted_by([count for _, count in counts]):
             return "token_counts", f"{', '.join(f'{count:g}' for _, count in counts)} in batch{counts[0][0]}"
     return "unknown", ""
 
 
-def _counts(share: Any) -> Iterator[tuple[str, float]]:
+def _commonest(shares: list[Any]) -> dict[str, int]:
+    """The likeliest padding of each integer tensor: what most of its sequences end with."""
+    ends: dict[str, Counter[int]] = defaultdict(Counter)
+    for path, tensor in (each for share in shares for each in tensors_of(share)):
+        if tensor.dtype in (torch.int32, torch.int64) and tensor.layout == torch.strided and not tensor.is_nested:
+            ends[path].update(tensor[..., -1:].flatten().tolist() if tensor.ndim > 1 else tensor.flatten().tolist())
+    return {path: counts.most_common(1)[0][0] for path, counts in ends.items() if counts}
+
+
+def _counts(share: Any, padding: dict[str, int]) -> Iterator[tuple[str, float]]:
     """What a mean might divide by: labels that are not ignored or padding, a mask's sum, or lengths."""
     for path, tensor in tensors_of(share):
         if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex()):
             for part in (tensor, tensor[:, 1:]) if tensor.ndim > 1 else (tensor,):
                 values = part.detach().cpu().double()
-                for kept in (values >= 0, values != 0, values == 0, values != 255, values.isfinite(), values):
+                unpadded = [values != pad for pad in (0, 255, padding.get(path, 0))]
+                for kept in (values >= 0, *unpadded, values == 0, values.isfinite(), values):
                     yield path, float(kept.sum())
 
 

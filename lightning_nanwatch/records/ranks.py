@@ -15,6 +15,7 @@ class Progress:
     batch_idx: int | None = None
     passes: int = 0  # over the training data, since this run began
     batches: int = 0  # begun in this pass
+    fetches: int = 0  # times that the loop has gone for another batch, since this run began
     ending: bool = False  # no batch follows in this pass
     beat: int = 0
     idle: float = 0.0  # seconds since the last move
@@ -22,6 +23,10 @@ class Progress:
     def enter(self, phase: str) -> None:
         self.phase = phase
         self.moves += 1
+
+    @property
+    def finished(self) -> bool:
+        return self.phase == "finished"
 
     def begin_pass(self, step: int, epoch: int) -> None:
         self.batches, self.ending, self.batch_idx = 0, False, None
@@ -35,7 +40,7 @@ class Standstill:
     """A rank in a run that has stopped moving. ``stack`` is ``(file, line, function)``, innermost first."""
 
     progress: Progress
-    state: str = "alive"  # or "silent", with no heartbeat, or "dead"
+    state: str = "alive"  # or "silent", with no heartbeat, or "dead", or "finished"
     stack: tuple[tuple[str, int, str], ...] = ()
     collectives: int = 0
 

@@ -30,7 +30,8 @@ class Channel:
     """
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], None]) -> None:
-        self.store, self._rank, self._world_size, self._interrupt = store, rank, world_size, interrupt
+        self.store, self.rank, self.world_size, self._interrupt = store, rank, world_size, interrupt
+        self.waits = 0
         self._rounds: Counter[str] = Counter()
 
     def put(self, key: str, value: Any) -> None:
@@ -50,7 +51,7 @@ class Channel:
 
     def peek_ranks(self, key: str) -> list[Any]:
         """What each rank has put under ``key/RANK``, with None for those that have not."""
-        keys = [f"{key}/{rank}" for rank in range(self._world_size)]
+        keys = [f"{key}/{rank}" for rank in range(self.world_size)]
         if not self.store.check(keys):
             return [self.peek(each) for each in keys]
         return [self._decode(each, head) for each, head in zip(keys, self.store.multi_get(keys), strict=True)]
@@ -63,6 +64,7 @@ class Channel:
 
     def wait(self, ready: Callable[[], Any], seconds: float, interruptible: bool = True) -> bool:
         """Poll until ``ready()``. Returns False if the time ran out first."""
+        self.waits += 1
         start, pause = time.monotonic(), 1e-4
         while not ready():
             if time.monotonic() - start > seconds:
@@ -70,18 +72,18 @@ class Channel:
             if interruptible:
                 self._interrupt()
             time.sleep(pause)
-            pause = min(pause * 1.3, 0.02 + self._world_size / 5000)
+            pause = min(pause * 1.3, 0.02 + self.world_size / 5000)
         return True
 
     def agree(self, label: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """Every rank calls this with its value, and gets what ``decide`` made of all of them on rank 0."""
         self._rounds[label] += 1
         key = f"{label}/{self._rounds[label]}"
-        self.put(f"{key}/{self._rank}", value)
-        if self._rank != 0:
+        self.put(f"{key}/{self.rank}", value)
+        if self.rank != 0:
             self._await(label, [key])
             return self.peek(key)
-        keys = [f"{key}/{rank}" for rank in range(self._world_size)]
+        keys = [f"{key}/{rank}" for rank in range(self.world_size)]
         self._await(label, keys)
         result = decide(self.peek_ranks(key))
         self.put(key, result)
@@ -91,4 +93,4 @@ class Channel:
 
     def _await(self, label: str, keys: list[str]) -> None:
         if not self.wait(lambda: self.store.check(keys), PATIENCE):
-            raise RankLostError(f"Rank {self._rank} waited {PATIENCE:.0f} s for the other ranks ({label}).")
+            raise RankLostError(f"Rank {self.rank} waited {PATIENCE:.0f} s for the other ranks ({label}).")

@@ -37,10 +37,10 @@ def tensor_hash(tensor: Tensor) -> Tensor:
     return total
 
 
-def batch_hash(batch: Any, device: torch.device) -> Tensor:
-    """A hash of all of a batch that fits a column of the table, computed without waiting for the device."""
+def batch_hash(batch: Any, device: torch.device, prefix: str = "") -> Tensor:
+    """A hash of the part of a batch under ``prefix``. It fits a column of the table, and waits for no device."""
     total = torch.zeros((), dtype=torch.int32, device=device)
-    for _, leaf in leaves(batch):
+    for leaf in (leaf for path, leaf in leaves(batch) if path.startswith(prefix)):
         if isinstance(leaf, Tensor):
             total = total * 31 + tensor_hash(leaf).to(device, non_blocking=True)
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:

@@ -56,6 +56,14 @@ class GradientTap:
         """The name of the user's communication hook."""
         return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
 
+    def has_reduced(self) -> bool:
+        """False if DDP still waits for the gradient of an unused parameter. It says so itself at the next step."""
+        try:
+            self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
+        except RuntimeError:
+            return False
+        return True
+
     def averaged_parameters(self) -> list[Tensor]:
         """Those that DDP averages over all ranks: not the ones it ignores, or that were frozen when it wrapped them."""
         ddp = self.ddp

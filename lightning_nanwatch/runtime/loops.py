@@ -23,6 +23,11 @@ def around_epoch(trainer: Any, patches: Patches, around: Around) -> None:
     patches.wrap(trainer.fit_loop.epoch_loop, "run", around)
 
 
+def around_batch(trainer: Any, patches: Patches, around: Around) -> None:
+    """From before the batch is fetched, and before Lightning's own broadcast."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "advance", around)
+
+
 def evaluation_loop(trainer: Any) -> Any:
     loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
     return loops.get(trainer.state.fn.value)

@@ -69,8 +69,8 @@ def measure_step(
     hooks = ("on_train_start", "on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end")
     callback = type("Recorder", (pl.Callback,), {hook: staticmethod(getattr(recorder, hook)) for hook in hooks})
     vars(module).update(configure_callbacks=list)
-    if module.automatic_optimization:  # no step is taken, and a schedule may ask for the length of the real run
-        vars(module).update(configure_optimizers=lambda: None)
+    if module.automatic_optimization:
+        vars(module).update(configure_optimizers=partial(_optional, module.configure_optimizers))
     trainer = pl.Trainer(
         accelerator=device.type,
         devices=world_size,
@@ -88,6 +88,13 @@ def measure_step(
     with suppress(_Finished), recorder.patches, torch.compiler.set_stance("force_eager"):
         trainer.fit(module, DataLoader([None], batch_size=1, collate_fn=lambda _: batch))  # type: ignore[arg-type]
     return recorder.measured
+
+
+def _optional(configure_optimizers: Callable[[], Any]) -> Any:
+    """No update is made, so a step needs them only to look at. Making them may need the real run's data."""
+    with suppress(Exception):
+        return configure_optimizers()
+    return None
 
 
 def _seed() -> None:

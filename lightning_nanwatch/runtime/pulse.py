@@ -41,6 +41,7 @@ class Pulse(threading.Thread):
         self.verdict: Incident | None = None  # the first posted incident that stops the run
         self.lost: str | None = None  # why a rank has left
         self.peer_has_left = False  # and has said why
+        self.host: Progress | None = None  # rank 0 as last seen, which is gone with the store if it has finished
         self.chores: list[Callable[[], None]] = []
 
     @property
@@ -59,6 +60,8 @@ class Pulse(threading.Thread):
                     self._progress.beat += 1
                     self.channel.put(f"progress/{self._rank}", replace(self._progress))
                     self.listen()
+                    if self._rank and self._progress.idle > 1:
+                        self.host = self.channel.peek("progress/0")
             except RuntimeError:
                 self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
             for chore in list(self.chores):
@@ -72,6 +75,7 @@ class Pulse(threading.Thread):
             self.join()
             if not self.over:
                 with suppress(RuntimeError):
+                    self.channel.put(f"progress/{self._rank}", replace(self._progress))
                     self._sign_off()
 
     def _sign_off(self) -> None:

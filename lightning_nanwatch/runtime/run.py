@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,14 +17,13 @@ from lightning_nanwatch.runtime.channel import Channel, default_store
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.processes import end_process, is_running
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Pulse
+from lightning_nanwatch.runtime.roll_call import RollCall
 from lightning_nanwatch.runtime.sharding import data_shard
 from lightning_nanwatch.runtime.support import support_for
 from lightning_nanwatch.runtime.tensors import is_sharded
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-_SILENCE = 300.0  # seconds without a heartbeat after which a rank on another host counts as lost
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,11 @@ class Run:
         self.failures = OwnFailures()
         self.progress = Progress(step=trainer.global_step, epoch=trainer.current_epoch)
         self.members: list[Member] = []
-        self._last_beats: dict[int, tuple[int, float]] = {}
-        self._next_roll_call = 0.0
 
         prefix = f"nanwatch/{trainer.strategy.broadcast(uuid.uuid4().hex)}"
         stores = [default_store(prefix) for _ in range(2)] if connected else [dist.HashStore()] * 2
         self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
+        self.roll_call = RollCall(trainer, self.channel, self.progress)
         self.pulse = Pulse(
             Channel(stores[1], self.rank, self.world_size, lambda: None),
             self.rank,
@@ -139,19 +136,8 @@ class Run:
         self.check()
         if self.pulse.lost:
             raise RankLostError(f"Rank {self.rank} cannot go on: {self.pulse.lost}.")
-        now = time.monotonic()
-        if not self.members or now < self._next_roll_call:
-            return
-        self._next_roll_call = now + 2
-        silent = self.dead_neighbours()
-        for rank, progress in enumerate(self.channel.peek_ranks("progress") if self.rank == 0 else []):
-            beat = progress.beat if progress else 0
-            if self._last_beats.get(rank, (None,))[0] != beat:
-                self._last_beats[rank] = beat, now
-            elif now - self._last_beats[rank][1] > _SILENCE:
-                silent.append(rank)
-        if silent:
-            raise RankLostError(f"Rank {self.rank} cannot go on: rank {silent[0]} has died.")
+        if self.members:
+            self.roll_call.take(self.dead_neighbours)
 
     def tell(self, news: Incident | str, written: bool = False) -> None:
         """From this rank alone, have rank 0 write an incident, or tell every rank why this one is leaving."""
@@ -218,6 +204,7 @@ class Run:
                 if self.rank == 0:
                     store.set("reported", "")
                 self.channel.wait(lambda: pulse.over or store.check(["reported"]), 6 * BRIEF_WAIT, interruptible=False)
+        self.progress.enter("finished")
         pulse.stop()
         if self.rank == 0:
             self._await_sign_offs()

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from lightning_nanwatch.runtime.fingerprint import text_hash
 
 _ROWS = 8
 _FOLLOWED = 20_000  # indices of a dataset; in a larger one, every n-th
-_STORES = (Tensor, np.ndarray, list, tuple)
+_STORES = (Tensor, np.ndarray, list, tuple, range)
 
 
 def parts_of(loader: Any, depth: int = 4) -> Iterator[Any]:
@@ -37,8 +37,10 @@ def distributed_sampler(loader: Any) -> DistributedSampler | None:
 def shuffle_epoch(loader: Any) -> tuple[Any, Any] | None:
     """The seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
     for part in parts_of(loader):
-        if hasattr(part, "set_epoch") and hasattr(part, "epoch") and getattr(part, "shuffle", True) is True:
-            return getattr(part, "seed", None), int(part.epoch)
+        epoch = getattr(part, "epoch", getattr(part, "_epoch", None))
+        shuffles = getattr(part, "shuffle", not isinstance(part, IterableDataset)) is True
+        if hasattr(part, "set_epoch") and epoch is not None and shuffles:
+            return getattr(part, "seed", None), int(epoch)
     return None
 
 
@@ -94,14 +96,20 @@ def _row_hash(row: Any) -> int:
     return total
 
 
-def _stored_row(dataset: Any, index: int) -> list[Any]:
+def _stored_row(dataset: Any, index: int, depth: int = 3) -> list[Any]:
     dataset, index = underlying(dataset, index)
     if isinstance(dataset, ConcatDataset):
         part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
-        return _stored_row(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes][part]))
+        return _stored_row(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes][part]), depth)
     held = [dataset, *getattr(dataset, "__dict__", {}).values(), *getattr(dataset, "tensors", ())]
+    held += [column for each in held[1:] if isinstance(each, Mapping) and len(each) < 64 for column in each.values()]
     stores = [each for each in held if isinstance(each, _STORES) and getattr(each, "shape", None) != ()]
-    return [store[index] for store in stores if len(store) == len(dataset)]
+    row = [store[index] for store in stores if len(store) == len(dataset)]
+    for inner in held[1:] if depth else ():  # as under a wrapper that adds a transform
+        if isinstance(inner, Dataset) and isinstance(inner, Sized) and len(inner) == len(dataset):
+            row += _stored_row(inner, index, depth - 1) or [underlying(inner, index)[1]] * isinstance(inner, Subset)
+    # Failing that, samples may be cut from one long sequence, as a language model's are.
+    return row or [store[index * len(store) // len(dataset)] for store in stores if len(store) > len(dataset)]
 
 
 def _contents(dataset: Any) -> Contents:

@@ -8,7 +8,9 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, takewhile
 from pathlib import Path
+from traceback import walk_stack, walk_tb
 from typing import Any
 
 import torch.distributed as dist
@@ -58,18 +60,33 @@ class Standstills:
         self._armed.acquire()  # for good
         faulthandler.cancel_dump_traceback_later()
 
-    def own(self) -> Standstill:
-        frame, stack = sys._current_frames().get(self._thread), []
-        while frame is not None and frame.f_code.co_name != "_run_stage":
-            stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            frame = frame.f_back
+    def own(self, error: BaseException | None = None) -> Standstill:
+        """Where the training thread is, or where it was when ``error`` was raised."""
+        top = sys._current_frames().get(self._thread)
+        frames = reversed(list(walk_tb(error.__traceback__))) if error else walk_stack(top) if top else ()
+        inside = takewhile(lambda each: each[0].f_code.co_name != "_run_stage", frames)
+        stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in islice(inside, 100))
         collectives = 0
         with suppress(AttributeError, RuntimeError):
             collectives = self._group._get_sequence_number_for_group()
-        return Standstill(replace(self._run.progress), stack=tuple(stack[:100]), collectives=collectives)
+        return Standstill(replace(self._run.progress), stack=stack, collectives=collectives)
 
-    def publish(self) -> None:
-        self._run.pulse.channel.put(f"standstill/{self._run.rank}", self.own())
+    def publish(self, error: BaseException | None = None) -> None:
+        self._run.pulse.channel.put(f"standstill/{self._run.rank}", self.own(error))
+
+    def stuck_on_sigterm(self) -> bool:
+        """Lightning's handler makes a broadcast of its own, which the other ranks need not be about to join."""
+        stack = self.own().stack
+        in_collective = any(Path(file).match("torch/distributed/*") for file, _, _ in stack[:1])
+        in_handler = any(name == "_sigterm_notifier_fn" for _, _, name in stack)
+        return in_collective and (in_handler or self._run.trainer.received_sigterm)
+
+    def someone_died(self) -> bool:
+        """Whether a rank on this host has gone without finishing its run."""
+        with suppress(RuntimeError):
+            last = (self._run.pulse.channel.peek(f"progress/{rank}") for rank in self._run.dead_neighbours())
+            return any(not (each and each.finished) for each in last)
+        return False
 
     def heartbeats(self) -> list[Progress]:
         return [each or Progress() for each in self._run.pulse.channel.peek_ranks("progress")]
@@ -82,22 +99,24 @@ class Standstills:
             time.sleep(0 if run.world_size == 1 or run.dead_neighbours() else 4 * run.pulse.interval)
             after, stacks = self.heartbeats(), run.pulse.channel.peek_ranks("standstill")
         except RuntimeError:  # the store has gone with its host
-            return {
-                **dict.fromkeys(run.dead_neighbours() or [0], Standstill(run.progress, "dead")),
-                run.rank: self.own(),
-            }
+            gone = Standstill(run.progress, "dead")
+            if run.pulse.host is not None and run.pulse.host.finished:
+                return {0: Standstill(run.pulse.host, "finished"), run.rank: self.own()}
+            return {**dict.fromkeys(run.dead_neighbours() or [0], gone), run.rank: self.own()}
         dead, found = run.dead_neighbours(), {}
         for rank, (old, new, stack) in enumerate(zip(before, after, stacks, strict=True)):
-            if rank in dead:
+            if new.finished:
+                found[rank] = Standstill(new, "finished")
+            elif rank in dead:
                 found[rank] = Standstill(new, "dead")
             elif rank == run.rank:
                 found[rank] = self.own()
             elif old.beat == new.beat and not dead:
                 found[rank] = Standstill(new, "silent", self._dumped_stack(rank))
+            elif stack and stack.progress.moves >= new.moves:
+                found[rank] = replace(stack, progress=new) if stack.progress.moves == new.moves else stack
             else:
-                found[rank] = (
-                    replace(stack, progress=new) if stack and stack.progress.moves == new.moves else Standstill(new)
-                )
+                found[rank] = Standstill(new)
         return found
 
     def _dumped_stack(self, rank: int) -> tuple[tuple[str, int, str], ...]:

@@ -44,7 +44,7 @@ class BatchKeeper:
         self._previous: list[tuple[Tensor, int]] | None = None
         self._model_writes = False
 
-    def keep(self, micro: Micro, batch: Any) -> None:
+    def keep(self, micro: Micro, batch: Any, usual_size: int) -> None:
         self._model_writes |= _changed(self._previous or [])
         clone = self._model_writes or self._previous is None
         self._previous = versions = []
@@ -55,7 +55,7 @@ class BatchKeeper:
             return tensor.detach().clone().requires_grad_(tensor.requires_grad) if clone else tensor
 
         micro.batch = map_tensors(batch, keep_tensor)
-        micro.size = batch_size(batch, len(next(iter(micro.drawn.values()), ())))
+        micro.size = batch_size(batch, len(next(iter(micro.drawn.values()), ())) or usual_size)
         micro.versions = [] if clone else versions
 
 

@@ -55,7 +55,7 @@ class StepWatcher:
         self._paused = False  # during a replay
         self.stopwatch = Stopwatch(run.device)
         self.automatic = run.module.automatic_optimization
-        self.in_forward = self._in_backward = False
+        self.in_forward = self._in_backward = self._uncounted = False
         #: Set while an optimizer that has had its decision may evaluate the batch again, as LBFGS does.
         self.repeats_batch = False
         self._keeper = BatchKeeper()
@@ -118,6 +118,7 @@ class StepWatcher:
             output = original(*args, **kwargs)
         finally:
             self.in_forward = False
+        self._count_batch()
         loss = loss_of(output)
         if self.automatic and loss is not None:
             self._note_loss(step, loss)
@@ -138,11 +139,16 @@ class StepWatcher:
         step.micros.append(micro)
         if len(step.micros) > _MOST_MICROS:
             step.micros[-1 - _MOST_MICROS].release()
-        if not isinstance(args[0], Iterator):
-            self._keep_batch(micro, args[0])
         progress.stage, progress.ending = "train", last
-        progress.batches += 1
+        self._uncounted = True
+        if not isinstance(args[0], Iterator):  # a step that fetches its own batch may yet find that there is none
+            self._keep_batch(micro, args[0])
+            self._count_batch()
         return step
+
+    def _count_batch(self) -> None:
+        self._run.progress.batches += self._uncounted
+        self._uncounted = False
 
     def _begin_step(self) -> Step:
         progress, ddp = self._run.progress, self.tap.ddp
@@ -157,7 +163,7 @@ class StepWatcher:
 
     def _keep_batch(self, micro: Micro, batch: Any) -> None:
         try:
-            self._keeper.keep(micro, batch)
+            self._keeper.keep(micro, batch, 0 if micro.last else self.loaders.stream_batch_size)
         except Exception as error:
             micro.batch = None
             if self._run.rank == 0:
@@ -194,6 +200,7 @@ class StepWatcher:
             return original(loss, *args, **kwargs)
         if not self.automatic and (scalar := loss_of(loss)) is not None:
             self._note_loss(step, scalar)
+        self._count_batch()
         self._run.progress.enter("backward")
         groups = [self.parameters(optimizer) for optimizer in self._run.trainer.optimizers]
         spreads = self.tap.synchronises
