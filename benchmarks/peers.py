@@ -37,3 +37,13 @@ class MinimalGuard(Callback):
         dist.all_reduce(row)
         if not row.isfinite().all():
             raise FloatingPointError
+
+
+class AllReduceAlone(Callback):
+    """Checks nothing: the floor for any guard that all-reduces a table as large as ours."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.table = torch.zeros(trainer.world_size, 28, dtype=torch.int32, device=pl_module.device)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        dist.all_reduce(self.table)

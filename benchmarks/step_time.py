@@ -26,11 +26,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.models import BATCH, build
-from benchmarks.peers import IsFiniteLoop, MinimalGuard
+from benchmarks.peers import AllReduceAlone, IsFiniteLoop, MinimalGuard
 from lightning_nanwatch import NanWatch
 
 RANKS, WARM_UP = 2, 10
-OURS = ("bare", "bare again", "NanWatch()")
+OURS = ("bare", "bare again", "our all-reduce alone", "NanWatch()")
 VARIANTS: dict[str, Callable[[], list[Callback]]] = {
     "bare": list,
     "bare again": list,
@@ -38,6 +38,7 @@ VARIANTS: dict[str, Callable[[], list[Callback]]] = {
     "isfinite loop and a vote": lambda: [IsFiniteLoop()],
     "SpikeDetection": lambda: [SpikeDetection(atol=1e9)],
     "minimal guard": lambda: [MinimalGuard()],
+    "our all-reduce alone": lambda: [AllReduceAlone()],
     "NanWatch()": lambda: [NanWatch()],
 }
 
