@@ -147,6 +147,8 @@ def main() -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    # glibc gives each thread an arena and hands freed pages back, which alone moves a variant by 2%.
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_TRIM_THRESHOLD_=str(2**32), MALLOC_MMAP_MAX_="0")
     torch.multiprocessing.spawn(rank_main, (port, options), RANKS)
 
 
