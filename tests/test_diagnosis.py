@@ -15,7 +15,21 @@ from torchmetrics import MeanMetric
 
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.diagnosis.samples import search
-from tests.models import INF, NAN, Net, alarms, batches, finite, fit, same, samples, spoiled, the_alarm
+from tests.models import (
+    INF,
+    NAN,
+    Net,
+    alarms,
+    batches,
+    finite,
+    fit,
+    loader,
+    make_trainer,
+    same,
+    samples,
+    spoiled,
+    the_alarm,
+)
 from tests.ranks import launch, run_ranks
 from tests.test_finite_guard import scaler
 
@@ -321,11 +335,8 @@ def test_a_rerun_that_throws_or_cannot_be_faithful_is_unknown(tmp_path):
 def test_the_first_finding_survives_a_crash_in_diagnosis(tmp_path):
     def job(rank):
         calls = iter(range(99))
-        fit(
-            tmp_path,
-            Net(lambda self, b, _: os._exit(9) if next(calls) == 4 and rank else self.loss(b)),
-            spoiled(rank, 1),
-        )
+        model = Net(lambda self, b, _: os._exit(9) if next(calls) == 4 and rank else self.loss(b))
+        make_trainer(tmp_path, use_distributed_sampler=False).fit(model, loader(spoiled(rank, 1)))
 
     assert [each.code for each in launch(job, timeout=30)] == [1, 9]
     assert [(each.kind, each.ranks) for each in alarms(tmp_path)] == [("nonfinite", [1]), ("hang", [1])]

@@ -15,7 +15,22 @@ from torch import nn
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.records.own_failure import STRICT
 from lightning_nanwatch.reporting import reporter
-from tests.models import INF, NAN, Net, Validated, alarms, batches, finite, fit, hooks, samples, spoiled, the_alarm
+from tests.models import (
+    INF,
+    NAN,
+    Net,
+    Validated,
+    alarms,
+    batches,
+    finite,
+    fit,
+    hooks,
+    loader,
+    make_trainer,
+    samples,
+    spoiled,
+    the_alarm,
+)
 from tests.ranks import launch, run_ranks
 from tests.setups import Kinked
 from tests.test_diagnosis import corrupt
@@ -64,7 +79,8 @@ def test_one_rank_ending_hangs_no_other_and_keeps_earlier_incidents(tmp_path, gu
     def job(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         trouble = hooks(**{hook: lambda trainer, *_: deed() if rank == guilty and trainer.global_step >= 4 else None})
-        fit(tmp_path, Validated(), spoiled(rank, 1), [NanWatch("skip"), trouble], val=batches(rank), max_epochs=2)
+        trainer = make_trainer(tmp_path, [NanWatch("skip"), trouble], max_epochs=2, use_distributed_sampler=False)
+        trainer.fit(Validated(), loader(spoiled(rank, 1)), loader(batches(rank)))
 
     exits = launch(job, timeout=20)
     assert all(each.code != 0 for each in exits)

@@ -166,6 +166,7 @@ def test_several_loaders(tmp_path):
     assert all(run_ranks(job))
     incident = the_alarm(tmp_path)
     assert (incident.path, [each["index"] for each in incident.samples]) == ("batch['b'][0]", [40])
+    assert "passes without that sample" in incident.details["Tested"]
 
 
 def test_every_entry_point_and_fit_twice_with_one_callback(tmp_path):

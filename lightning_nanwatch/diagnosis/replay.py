@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_nanwatch.diagnosis.sites import Sites
 from lightning_nanwatch.diagnosis.tracer import Birth, Tracer
 from lightning_nanwatch.runtime.attributes import Numbers, changed, numbers_of
-from lightning_nanwatch.runtime.batches import map_tensors, select, tensors_of
+from lightning_nanwatch.runtime.batches import change_part, map_tensors, select, tensors_of
 from lightning_nanwatch.runtime.random_state import RandomState
 from lightning_nanwatch.runtime.replay_mode import OutOfTime, ReplayMode
 from lightning_nanwatch.runtime.sandbox import Sandbox, own_copy, sandbox
@@ -23,7 +23,8 @@ from lightning_nanwatch.runtime.tensors import flaw, is_mask, total_norm
 class Case:
     """All that a step depends on besides the model. ``state`` overrides buffers or parameters, by name.
 
-    ``numbers`` does so for plain attributes. ``time_first`` is as for ``select``.
+    ``numbers`` does so for plain attributes. The ``size`` samples are those at the path ``part``, which is one
+    loader's of several. ``time_first`` is as for ``select``.
     """
 
     batch: Any
@@ -33,11 +34,15 @@ class Case:
     state: Mapping[str, Tensor]
     numbers: Numbers = field(default_factory=dict)
     time_first: bool = False
+    part: str = ""
+
+    def cut(self, positions: list[int]) -> Any:
+        return change_part(self.batch, self.part, lambda part: select(part, positions, self.size, self.time_first))
 
     def only(self, positions: list[int]) -> "Case":
         """With just these samples. A lone one is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
-        return replace(self, batch=select(self.batch, positions, self.size, self.time_first), size=len(positions))
+        return replace(self, batch=self.cut(positions), size=len(positions))
 
     def on_host(self) -> "Case":
         def copy(_: str, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.diagnosis.replay import Case
-from lightning_nanwatch.runtime.batches import leaves, map_leaves, select
+from lightning_nanwatch.runtime.batches import leaves, map_leaves
 from lightning_nanwatch.runtime.tensors import flaws
 
 #: Reruns the batch with only these positions: True if it fails as before, False if it passes, else None.
@@ -50,10 +50,11 @@ def cleaned(case: Case, paths: Sequence[str]) -> Case:
 
 def holders(case: Case, paths: Sequence[str]) -> list[int]:
     """The positions whose own share of these parts is not finite."""
-    batch = cleaned(case, [path for path in spoiled_parts(case.batch) if path not in paths]).batch
+    others = [path for path in spoiled_parts(case.batch) if path not in paths or not path.startswith(case.part)]
+    case = cleaned(case, others)
 
     def spoiled(positions: list[int]) -> bool:
-        return bool(spoiled_parts(select(batch, positions, case.size, case.time_first)))
+        return bool(spoiled_parts(case.cut(positions)))
 
     return [] if spoiled([]) else [position for position in range(case.size) if spoiled([position])]
 

@@ -26,9 +26,11 @@ class Suspects:
     ) -> None:
         self._run, self._replayer, self._loaders, self._failure = run, replayer, loaders, failure
         self._paths = [birth.name for birth in failure.births if birth.kind == "input"]
+        paired = len(set(map(len, micro.drawn.values()))) == 1  # the step may match their samples one to one
         for prefix, drawn in micro.drawn.items():
             if prefix and self._paths and self._paths[0].startswith(prefix):  # each loader has its own batch size
-                case, micro = replace(case, size=len(drawn)), replace(micro, size=len(drawn))
+                case = replace(case, size=len(drawn), part="" if paired else prefix)
+                micro = replace(micro, size=len(drawn))
         self._case, self._micro = case, micro
         self._trials = 0
         self._threw = False

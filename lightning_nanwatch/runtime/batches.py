@@ -176,6 +176,22 @@ def holds_samples(node: Any, size: int) -> bool:
     return _like_images(node) or any(_shape(leaf)[:1] != (size,) for _, leaf in leaves(node))
 
 
+def change_part(batch: Any, part: str, change: Callable[[Any], Any]) -> Any:
+    """The batch with ``change`` made to what lies at this path.
+
+    >>> change_part({"a": "x", "b": [{"c": "y"}]}, "['b'][0]", len)
+    {'a': 'x', 'b': [1]}
+    """
+    if not part:
+        return change(batch)
+    parts = children(batch) or []
+    for place, (key, child) in enumerate(parts):
+        if part.startswith(step := label(batch, key)):
+            parts[place] = key, change_part(child, part.removeprefix(step), change)
+            return rebuild(batch, parts)
+    return batch
+
+
 def select(batch: Any, positions: list[int], size: int, time_first: bool = False) -> Any:
     """The batch with only these samples. They lie along whichever of a tensor's first two axes has their number.
 
