@@ -51,6 +51,8 @@ class EpochLengths(Monitor):
         if not self._met:
             self._met = True
             if ranks := self._meeting.attend(before_last_batch):
+                if self.run.trainer.should_stop and not before_last_batch:
+                    self.responder.abort(sharding.stopped_alone(ranks))
                 self.responder.abort(sharding.ran_dry(ranks, self.run.progress.batches))
 
 
