@@ -1,6 +1,7 @@
 """Ranks with synchronized BatchNorm against one device that sees the whole batch."""
 
 import copy
+import inspect
 import pickle
 import traceback
 from collections.abc import Callable
@@ -90,6 +91,8 @@ CASES = {
     "checkpointed": Case(partial(Checkpointed, reentrant=False)),
     "checkpointed, reentrant": Case(partial(Checkpointed, reentrant=True)),
 }
+if "bias" not in inspect.signature(nn.BatchNorm2d).parameters:  # older torch
+    del CASES["no bias"]
 
 
 def built(build, device, dtype=torch.float32):
@@ -307,8 +310,6 @@ def outcomes(kind, world):
 def test_on_ranks(kind, world, name):
     ranks = outcomes(kind, world)
     failures = [f"rank {rank}: {each[name]}" for rank, each in enumerate(ranks) if each.get(name)]
-    if any("unexpected keyword argument 'bias'" in each for each in failures):
-        pytest.skip("this torch has no BatchNorm without a bias")
     assert not failures, "\n".join(failures)
     if any(name not in each for each in ranks):
         pytest.skip("an earlier check failed")
