@@ -16,7 +16,7 @@ from torch.utils.data import (
 )
 
 from lightning_nanwatch import NanWatch, read_incidents
-from tests.models import Net, Validated, alarms, batches, dataset, fit, samples, the_alarm
+from tests.models import Net, Ready, Validated, alarms, batches, dataset, fit, samples, the_alarm
 from tests.ranks import run_ranks
 from tests.test_batch_split import Stream
 
@@ -49,19 +49,6 @@ class Prefetcher:
 
     def __len__(self):
         return len(self.wrapped)
-
-
-class Wrapper(Dataset):
-    """As people write to add a transform."""
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __len__(self):
-        return len(self.inner)
-
-    def __getitem__(self, index):
-        return self.inner[index]
 
 
 class Columns(Dataset):
@@ -113,7 +100,7 @@ FAULTS = {
     ),
     "unseeded split in a wrapper": (
         "split_mismatch",
-        lambda r: (DataLoader(Wrapper(random_split(dataset(), [80, 16], seeded(r))[0]), 8), {}),
+        lambda r: (DataLoader(Ready(random_split(dataset(), [80, 16], seeded(r))[0]), 8), {}),
     ),
     "sliced columns": ("split_mismatch", lambda r: (DataLoader(Columns(*(t[r::2] for t in samples(96))), 8), {})),
     "sliced sequence": ("split_mismatch", lambda r: (DataLoader(Windows(samples(96)[0].view(2, -1)[r]), 8), {})),
@@ -129,7 +116,7 @@ FAULTS = {
 HEALTHY = {
     "seeded split": lambda r: (DataLoader(random_split(dataset(), [81, 15], seeded(0))[0], 9, True), {}),
     "wrapped split": lambda r: (
-        DataLoader(Wrapper(random_split(dataset(), [80, 16], seeded(0))[0]), 8),
+        DataLoader(Ready(random_split(dataset(), [80, 16], seeded(0))[0]), 8),
         {},
     ),
     "columns": lambda r: (DataLoader(Columns(*samples(96)), 8, True), {}),

@@ -74,13 +74,14 @@ class Session:
 
     def each(self, hook: str, *args: Any) -> None:
         for method in self._by_hook.get(hook, ()):
-            try:
-                method(*args)
-            except Exception:
-                with self.run.failures.tolerated(f"finish {method.__qualname__}"):
-                    raise
-            if hook == "judge" and args[0].dropped:
-                break
+            self._call(method, *args)
+
+    def _call(self, method: Callable[..., None], *args: Any) -> None:
+        try:
+            method(*args)
+        except Exception:
+            with self.run.failures.tolerated(f"finish {method.__qualname__}"):
+                raise
 
     def _enlist(self, monitors: list[Monitor]) -> None:
         self.monitors += monitors
@@ -191,4 +192,7 @@ class Session:
         if invalid:
             seen = self.run.compare_notes("invalid rows", invalid)
             return self.responder.abort(damaged_table(seen, self.run.world_size))
-        self.each("judge", step, table)
+        for judge in self._by_hook.get("judge", ()):
+            self._call(judge, step, table)
+            if step.dropped:
+                break

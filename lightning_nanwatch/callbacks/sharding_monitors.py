@@ -51,9 +51,9 @@ class EpochLengths(Monitor):
         if not self._met:
             self._met = True
             if ranks := self._meeting.attend(before_last_batch):
-                if self.run.trainer.should_stop and not before_last_batch:
-                    self.responder.abort(sharding.stopped_alone(ranks))
-                self.responder.abort(sharding.ran_dry(ranks, self.run.progress.batches))
+                stopping = self.run.trainer.should_stop and not before_last_batch
+                count = self.run.progress.batches
+                self.responder.abort(sharding.stopped_alone(ranks) if stopping else sharding.ran_dry(ranks, count))
 
 
 class Samplers(Monitor):

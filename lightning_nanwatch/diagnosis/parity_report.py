@@ -169,7 +169,8 @@ def _signature(
         return "summed_loss", ""
     if weighted_by(report.split):
         return "unequal_split", ""
-    for counts in zip(*(_counts(share, _commonest(shares)) for share in shares), strict=False):
+    padding = _commonest(shares)
+    for counts in zip(*(_counts(share, padding) for share in shares), strict=False):
         if weighted_by([count for _, count in counts]):
             return "token_counts", f"{', '.join(f'{count:g}' for _, count in counts)} in batch{counts[0][0]}"
     return "unknown", ""

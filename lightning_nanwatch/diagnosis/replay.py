@@ -1,7 +1,7 @@
 """Running one micro-batch again, on this rank alone, and seeing whether and where it fails."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -39,10 +39,10 @@ class Case:
     def cut(self, positions: list[int]) -> Any:
         return change_part(self.batch, self.part, lambda part: select(part, positions, self.size, self.time_first))
 
-    def only(self, positions: list[int]) -> "Case":
-        """With just these samples. A lone one is doubled, since BatchNorm refuses a batch of one."""
+    def only(self, positions: list[int], make_batch: Callable[[list[int]], Any] | None = None) -> "Case":
+        """With just these samples, cut or made anew. A lone one is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
-        return replace(self, batch=self.cut(positions), size=len(positions))
+        return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions))
 
     def on_host(self) -> "Case":
         def copy(_: str, tensor: Tensor) -> Tensor:

@@ -84,8 +84,7 @@ class Suspects:
             self._case = replace(self._case, size=len(items))
 
             def only(kept: list[int]) -> Case:
-                kept = kept * 2 if len(kept) == 1 else kept
-                return replace(self._case, batch=loader.collate_fn([items[each] for each in kept]), size=len(kept))
+                return self._case.only(kept, lambda positions: loader.collate_fn([items[each] for each in positions]))
 
             if self._fails_alike(only(list(range(len(items))))):
                 hint = [position for position, item in enumerate(items) if samples.spoiled_parts(item)]

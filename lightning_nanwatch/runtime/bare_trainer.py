@@ -75,7 +75,8 @@ def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) 
         if next(module.parameters(), None) is None:
             module.setup("fit")
         # Under automatic optimization few steps look at them, and making them may need the data.
-        with suppress(*[Exception] * module.automatic_optimization), warnings.catch_warnings():
+        ignored = (Exception,) if module.automatic_optimization else ()
+        with suppress(*ignored), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             strategy.setup_optimizers(trainer)
         _pose_as_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)

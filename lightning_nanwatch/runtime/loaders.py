@@ -52,7 +52,6 @@ class Loaders:
         self._noted: dict[int, tuple[_NotingSampler, Any]] = {}
         self._combined: Any = None
         self._training: dict[str, Any] = {}
-        self.stream_batch_size = 0  # of the one training loader, if it draws no indices
         patches.wrap(trainer.strategy, "process_dataloader", self._process)
         patches.callback(self._noted.clear)
 
@@ -81,19 +80,23 @@ class Loaders:
         if combined is not self._combined:
             self._combined = combined
             self._training = {} if combined is None else _paths(combined.iterables, combined.flattened)
-            only = self._training.get("")
-            streams = isinstance(only, DataLoader) and isinstance(only.dataset, IterableDataset)
-            self.stream_batch_size = (only.batch_size or 0) if only is not None and streams else 0
         return self._training
+
+    @property
+    def stream_batch_size(self) -> int:
+        """That of the one training loader, if it draws no indices, and otherwise 0."""
+        only = self.training.get("")
+        if isinstance(only, DataLoader) and isinstance(only.dataset, IterableDataset):
+            return only.batch_size or 0
+        return 0
 
     def drawn(self) -> dict[str, list[int]]:
         """The indices of the batch that the trainer has just fetched, for each loader where they are certain."""
         fetcher = self._trainer.fit_loop._data_fetcher
-        loaders = self.training
         if fetcher is None or fetcher.length is None:  # without a length, Lightning reads a batch ahead
             return {}
         found = {}
-        for path, loader in loaders.items():
+        for path, loader in self.training.items():
             sampler, reference = self._noted.get(id(loader), (None, lambda: None))
             iterator = reference()
             if sampler is None or iterator is None:
