@@ -6,7 +6,10 @@ import pickle
 import random
 import resource
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -151,6 +154,15 @@ def test_nothing_outlives_the_run_and_the_model_can_be_copied(tmp_path, policy):
         pickle.dumps(watch)
 
     run_ranks(job)
+
+
+def test_a_script_that_ends_in_a_collective_exits_cleanly(tmp_path):
+    script = Path(__file__).with_name("ends_in_a_collective.py")
+    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
+    options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 120}
+    done = subprocess.run([sys.executable, script], **options)
+    assert done.returncode == 0, done.stderr
+    assert "terminate called" not in done.stderr
 
 
 def test_soak(tmp_path):

@@ -1,9 +1,11 @@
 """Finding and ending the processes of a run."""
 
+import atexit
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +28,22 @@ def how_it_died(code: int) -> str:
     'with exit code 3'
     """
     return f"from signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
+
+
+def exit_gently() -> None:
+    """Pause for a tenth of a second when this process exits.
+
+    After a collective has returned, gloo's thread needs the GIL to let go of the tensors. If the interpreter has begun
+    to shut down by then, torch aborts, and a good run ends in SIGABRT. The process group is left alone, since the
+    user's own exit handlers may need it.
+    """
+    atexit.unregister(_give_way)
+    atexit.register(_give_way)
+
+
+def _give_way() -> None:
+    for _ in range(20):  # a single sleep could pass whole while the process is throttled
+        time.sleep(0.005)
 
 
 def _descendants(pid: int) -> list[int]:

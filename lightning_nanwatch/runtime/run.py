@@ -15,7 +15,7 @@ from lightning_nanwatch.records.own_failure import OwnFailures, RankLostError
 from lightning_nanwatch.records.ranks import Progress
 from lightning_nanwatch.runtime.channel import Channel, default_store
 from lightning_nanwatch.runtime.patches import Patches
-from lightning_nanwatch.runtime.processes import end_process, is_running
+from lightning_nanwatch.runtime.processes import end_process, exit_gently, is_running
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Pulse
 from lightning_nanwatch.runtime.roll_call import RollCall
 from lightning_nanwatch.runtime.sharding import data_shard
@@ -53,6 +53,8 @@ class Run:
         self.progress = Progress(step=trainer.global_step, epoch=trainer.current_epoch)
         self.members: list[Member] = []
 
+        if connected:
+            exit_gently()
         prefix = f"nanwatch/{trainer.strategy.broadcast(uuid.uuid4().hex)}"
         stores = [default_store(prefix) for _ in range(2)] if connected else [dist.HashStore()] * 2
         self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
