@@ -30,21 +30,31 @@ class Counting(TorchDispatchMode):
         on_tensor = isinstance(getattr(function, "__self__", None), torch.Tensor)
         self.counts["syncs"] += event == "c_call" and on_tensor and function.__name__ in ("tolist", "cpu")
 
+    def start(self):
+        self.counts = Counter()
+        self.__enter__()
+        sys.setprofile(self.profile)
+
+    def stop(self):
+        sys.setprofile(None)
+        self.__exit__(None, None, None)
+
+
+def deepened(model, layers):
+    model.body.extend(layer for _ in range(layers) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16)))
+    return model
+
 
 def counts_by_batch(folder, rank, layers, watch):
     """What each of batches 20 to 23 does, from the end of the batch before it. Every second one is a step."""
-    model, mode, found = Net(optimizer=lambda p: torch.optim.SGD(p, 0.01)), Counting(), []
-    model.body.extend(layer for _ in range(layers) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16)))
+    model, mode, found = deepened(Net(optimizer=lambda p: torch.optim.SGD(p, 0.01)), layers), Counting(), []
 
     def batch_end(trainer, module, outputs, batch, batch_idx):
         if 20 <= batch_idx <= 23:
-            sys.setprofile(None)
-            mode.__exit__(None, None, None)
+            mode.stop()
             found.append(mode.counts)
         if 19 <= batch_idx < 23:
-            mode.counts = Counter()
-            mode.__enter__()
-            sys.setprofile(mode.profile)
+            mode.start()
 
     fit(folder, model, batches(rank, 26), [*watch, hooks(on_train_batch_end=batch_end)], accumulate_grad_batches=2)
     return found
@@ -61,6 +71,25 @@ def test_a_step_adds_one_collective_one_sync_and_a_fixed_number_of_ops(tmp_path)
     for shallow, deep in run_ranks(job):
         assert [(each["collectives"], each["syncs"]) for each in shallow] == [(0, 0), (1, 1)] * 2
         assert shallow == deep
+
+
+def test_the_syncs_at_an_epochs_end_do_not_grow_with_the_model(tmp_path):
+    def job(rank):
+        def syncs(layers):
+            model, mode = deepened(Net(optimizer=torch.optim.Adam), layers), Counting()
+
+            def batch_end(trainer, module, outputs, batch, batch_idx):
+                if trainer.is_last_batch:
+                    mode.start()
+
+            counter = hooks(on_train_batch_end=batch_end, on_train_end=lambda *_: mode.stop())
+            fit(tmp_path, model, batches(rank), [NanWatch(), counter])
+            return mode.counts["syncs"]
+
+        return syncs(1), syncs(20)
+
+    for shallow, deep in run_ranks(job):
+        assert 0 < shallow == deep
 
 
 @pytest.mark.parametrize(("policy", "copies"), [("skip", 0), ("rollback", 1)])

@@ -51,10 +51,11 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
 def overflowed_moments(run: Run) -> list[str]:
     """The entries of the optimizers' state, of their parameter's shape, that hold an infinity."""
     names = {id(parameter): name for name, parameter in run.module.named_parameters()}
-    return [
-        f"{key} of {names[id(parameter)]}"
+    moments = [
+        (f"{key} of {names[id(parameter)]}", value)
         for optimizer in run.trainer.optimizers
         for parameter, state in getattr(state_holder(optimizer), "state", {}).items()
         for key, value in (state.items() if id(parameter) in names else ())
-        if isinstance(value, Tensor) and value.shape == parameter.shape and flaw(value) == "Inf"
+        if isinstance(value, Tensor) and value.shape == parameter.shape
     ]
+    return [name for name, kind in flaws(moments).items() if kind == "Inf"]

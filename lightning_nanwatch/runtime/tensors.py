@@ -90,9 +90,21 @@ def is_mask(tensor: Tensor) -> bool:
     return bool((values.eq(0) | values.eq(-math.inf)).all())
 
 
+def _surely_finite(tensors: list[Tensor]) -> bool:
+    """A first look at them all, for one host sync."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    try:
+        return bool(total_norm(tensors, device).isfinite())
+    except (RuntimeError, TypeError):  # a subclass with no fused norm
+        return False
+
+
 def flaws(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = ()) -> dict[str, str]:
     """The flaw of each tensor that has one. Those named in ``lenient`` may hold infinities."""
-    found = {name: flaw(tensor) for name, tensor in named if tensor is not None}
+    floats = {name: t for name, t in named if t is not None and is_float(t) and has_values(t)}
+    if not floats or _surely_finite(list(floats.values())):
+        return {}
+    found = {name: flaw(tensor) for name, tensor in floats.items()}
     allowed = set(lenient)
     return {name: kind for name, kind in found.items() if kind and (kind == "NaN" or name not in allowed)}
 
