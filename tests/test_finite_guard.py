@@ -113,6 +113,29 @@ def test_one_huge_value_that_only_reaches_batchnorm_statistics(tmp_path, guilty)
     assert all(finite(each.state) for each in results)
 
 
+@pytest.mark.parametrize("where", ["last gradient", "backward", "on_after_backward"])
+def test_a_buffer_damaged_late_in_the_step_is_caught_in_that_step(tmp_path, where):
+    def job(rank):
+        def damage(*_):
+            if (rank, model.global_step) == (1, 3):
+                model.body[1].running_mean[0] = NAN
+
+        class OwnBackward(Net):
+            def backward(self, loss):
+                loss.backward()
+                damage()
+
+        model = OwnBackward() if where == "backward" else Net()
+        if where == "last gradient":
+            model.body[0].weight.register_post_accumulate_grad_hook(damage)
+        theirs = [hooks(on_after_backward=damage)] if where == "on_after_backward" else []
+        return fit(tmp_path, model, batches(rank), [NanWatch("skip", diagnose=False), *theirs]).state
+
+    assert all(map(finite, run_ranks(job)))
+    incident = the_alarm(tmp_path)
+    assert (incident.ranks, incident.step, incident.origin) == ([1], 3, "buffer")
+
+
 @pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_synced_statistics_do_not_spread_the_blame(tmp_path, fault):
     def job(rank):

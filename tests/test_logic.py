@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from lightning_nanwatch import FiniteGuard, Incident, NanWatch, NanWatchError, read_incidents
+from lightning_nanwatch.checks.batch_split import UnequalSizes
 from lightning_nanwatch.checks.nonfinite import first_failures
 from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.evidence import Flag
-from lightning_nanwatch.records.table import Checksums, checksum_weights
+from lightning_nanwatch.records.table import Checksums, Table, checksum_weights
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.runtime.batches import batch_size, leaves, map_tensors
@@ -46,6 +47,29 @@ def test_any_changed_word_invalidates_its_row_and_no_other():
         assert checksums.invalid_rows(damaged) == [row]
         checksums.advance()
         assert checksums.invalid_rows(words) == list(range(5))
+
+
+@pytest.mark.parametrize("world", [1, 2, 8, 9])
+def test_a_columns_extremes_are_nan_if_any_value_is(world):
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        values = generator.normal(size=(2, world)).astype(np.float32)
+        for _ in range(generator.integers(3)):
+            values[generator.integers(2), generator.integers(world)] = generator.choice([np.nan, np.inf, -np.inf])
+        table = Table.of(a=values[0], b=values[1])
+        for name, column in zip("ab", values, strict=True):
+            np.testing.assert_equal((table.low(name), table.high(name)), (column.min(), column.max()))
+            assert table.finite(name) == np.isfinite(column).all()
+
+
+def test_one_even_step_restarts_the_count_of_unequal_batches():
+    judge, apart, even = (
+        UnequalSizes(2),
+        Table.of(batch_size=[8, 2], last=[0, 0]),
+        Table.of(batch_size=[8, 8], last=[0, 0]),
+    )
+    assert not any(judge.judge(table) for table in [apart, apart, even] * 20 + [apart, apart])
+    assert judge.judge(apart).ranks == [1]
 
 
 def test_a_random_state_that_borrows_from_an_earlier_one_is_the_current_one():

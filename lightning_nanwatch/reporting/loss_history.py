@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 _MOST_COLUMNS = 256
+_AT_ONCE = 32  # steps that are added together, which costs a fraction of adding each between two training steps
 
 
 class LossHistory:
@@ -16,16 +17,26 @@ class LossHistory:
         self._steps: list[int] = []  # the first of each column
         self._width = self._filled = 1
         self._began: list[tuple[int, int]] = []
+        self._waiting: list[tuple[int, np.ndarray]] = []
 
     def add(self, step: int, losses: np.ndarray) -> None:
+        self._waiting.append((step, losses))
+        if len(self._waiting) == _AT_ONCE:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        with np.errstate(invalid="ignore"):
+            for step, losses in waiting:
+                self._take(step, losses)
+
+    def _take(self, step: int, losses: np.ndarray) -> None:
         if self._filled < self._width:
-            with np.errstate(invalid="ignore"):
-                self._sums[-1] = self._sums[-1] + losses
+            self._sums[-1] = self._sums[-1] + losses
             self._filled += 1
             return
         if len(self._sums) == _MOST_COLUMNS:
-            with np.errstate(invalid="ignore"):
-                self._sums = [a + b for a, b in zip(self._sums[::2], self._sums[1::2], strict=True)]
+            self._sums = [a + b for a, b in zip(self._sums[::2], self._sums[1::2], strict=True)]
             self._steps, self._width = self._steps[::2], 2 * self._width
         self._sums.append(losses.astype(float))
         self._steps.append(step)
@@ -37,6 +48,7 @@ class LossHistory:
 
     def painter(self) -> Callable[[], tuple[int, bytes]] | None:
         """A function that gives the last step and a PNG of the history so far, to call on any thread."""
+        self._catch_up()
         sums, steps, began = list(self._sums), list(self._steps), list(self._began)
         counts = [self._width] * (len(sums) - 1) + [self._filled]
 

@@ -21,7 +21,7 @@ from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import BatchKeeper, Micro, Step
 from lightning_nanwatch.runtime.stopwatch import Stopwatch
 from lightning_nanwatch.runtime.tensors import dense, is_float, total_norm
-from lightning_nanwatch.runtime.user_hooks import gradient_hooks
+from lightning_nanwatch.runtime.user_hooks import gradient_hooks, overrides
 from lightning_nanwatch.runtime.weights import Weights, parameters_of
 
 _MOST_MICROS = 256  # whose batches are kept; manual optimization and SWA can go a whole epoch without an update
@@ -60,6 +60,9 @@ class StepWatcher:
         self.repeats_batch = False
         self._keeper = BatchKeeper()
         self.tap.reads_reduced = not self.automatic or bool(gradient_hooks(trainer))
+        # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
+        users = self.tap.reads_reduced or overrides(run.module, "backward")
+        self._reads_buffers_early = self.tap.ddp is not None and not users
         patches.callback(self.tap.close)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         patches.wrap(trainer.strategy, "backward", self._backward)
@@ -171,17 +174,21 @@ class StepWatcher:
                 self._run.failures.warn_once("batch", text)
 
     def _note_loss(self, step: Step, loss: Tensor) -> None:
-        step.losses.append(loss.to(self._run.device, non_blocking=True))
-        step.mark("loss", step.losses[-1])
-        step.micros[-1].loss = step.losses[-1]
+        step.micros[-1].loss = loss = loss.to(self._run.device, non_blocking=True)
+        step.losses.append(loss)
+        step.mark("loss", loss)
 
-    def note_buffers(self, step: Step) -> None:
-        if not self.buffers.exist:
-            return
-        with self._run.failures.tolerated("measure the buffers"):
-            if (norm := self.buffers.measure()) is not None:
-                step.buffer_norms.append(norm)
-                step.mark("buffer", norm)
+    def _measure_buffers(self) -> Tensor | None:
+        if self.buffers.exist:
+            with self._run.failures.tolerated("measure the buffers"):
+                return self.buffers.measure()
+        return None
+
+    def note_buffers(self, step: Step, norm: Tensor | None = None) -> None:
+        """Flag the buffers by this norm, or as they are now."""
+        if (norm := self._measure_buffers() if norm is None else norm) is not None:
+            step.buffer_norms.append(norm)
+            step.mark("buffer", norm)
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.step
@@ -204,16 +211,23 @@ class StepWatcher:
         self._run.progress.enter("backward")
         groups = [self.parameters(optimizer) for optimizer in self._run.trainer.optimizers]
         spreads = self.tap.synchronises
+        buffer_norm = None
+
+        def computed() -> None:
+            nonlocal buffer_norm
+            self.stopwatch.stop()
+            buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
+
         self._in_backward = True
         try:
             result, step.local_norms = self.tap.backward(
-                lambda: original(loss, *args, **kwargs), loss, groups, self.stopwatch.stop
+                partial(original, loss, *args, **kwargs), loss, groups, computed
             )
         finally:
             self._in_backward = False
         for index, norm in enumerate(step.local_norms):
             step.mark("backward", norm, index, spreads=spreads)
-        self.note_buffers(step)
+        self.note_buffers(step, buffer_norm)
         step.era += spreads
         if not self.automatic:
             self.stopwatch.start()

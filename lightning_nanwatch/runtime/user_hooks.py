@@ -4,15 +4,16 @@ import sys
 from typing import Any
 
 
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether this method is the user's, and not Lightning's."""
+    home = getattr(getattr(owner, hook), "__module__", None) or "lightning."
+    return not home.startswith(("lightning.", "pytorch_lightning."))
+
+
 def gradient_hooks(trainer: Any) -> list[str]:
     """The user's hooks that can change gradients between the backward pass and the optimizer."""
-    found = []
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        for hook in ("on_after_backward", "on_before_optimizer_step"):
-            home = getattr(getattr(owner, hook), "__module__", None)
-            if home and not home.startswith(("lightning.", "pytorch_lightning.")):
-                found.append(f"{type(owner).__name__}.{hook}")
-    return found
+    owners, hooks = (trainer.lightning_module, *trainer.callbacks), ("on_after_backward", "on_before_optimizer_step")
+    return [f"{type(owner).__name__}.{hook}" for owner in owners for hook in hooks if overrides(owner, hook)]
 
 
 def import_name(kind: type) -> str | None:
