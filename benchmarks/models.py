@@ -1,4 +1,4 @@
-"""The three models that step time is measured on, each with a batch for one rank."""
+"""The three models that step time is measured on."""
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +53,7 @@ def mlp(width: int) -> nn.Module:
 
 
 def build(name: str, scale: float) -> tuple[Classifier, list[Tensor]]:
-    """A model with about ``scale`` times the usual parameters, and 512 samples. A rank's batch is ``BATCH[name]``."""
+    """A model with about ``scale`` times the usual parameters, and 512 samples."""
     torch.manual_seed(0)
     make, width = {"cnn": (cnn, 32), "transformer": (transformer, 128), "mlp": (mlp, 128)}[name]
     model = Classifier(make(round(width * scale**0.5 / 4) * 4))
@@ -62,4 +62,5 @@ def build(name: str, scale: float) -> tuple[Classifier, list[Tensor]]:
     return model, [torch.randn(512, *((3, 32, 32) if name == "cnn" else (64,))), torch.randint(10, (512,))]
 
 
-BATCH = {"cnn": 12, "transformer": 10, "mlp": 32}
+SECONDS = {"cnn": 0.180, "transformer": 0.170, "mlp": 0.006}  # the bare steps for which the aims are set
+SMALL_BATCH = {"cnn": 12, "transformer": 10, "mlp": 32}  # of one rank
