@@ -9,6 +9,7 @@ so that its bare step takes the time in ``models.SECONDS``, unless ``--small-bat
 """
 
 import argparse
+import gc
 import logging
 import os
 import random
@@ -106,6 +107,7 @@ class Turns(Callback):
 
 
 def take_turns(trainers: list[Turns]) -> None:
+    gc.freeze()  # or one full collection of all the Trainers' objects lands in some variant's total
     order = random.Random(0)
     for number in range(WARM_UP + max(each.steps for each in trainers)):
         for each in order.sample(trainers, len(trainers)):
@@ -113,6 +115,7 @@ def take_turns(trainers: list[Turns]) -> None:
                 each.step()
     for each in trainers:
         each.finish()
+    gc.unfreeze()
 
 
 def sized_batch(name: str, steps: int, options: argparse.Namespace, folder: str) -> int:

@@ -1,4 +1,4 @@
-"""What a user installs: a wheel built from the source archive, and run away from the checkout."""
+"""What a user installs, run away from the checkout: a wheel built from the source archive, or a git URL."""
 
 import os
 import shutil
@@ -28,14 +28,25 @@ def build(kind, source, into):
     return built
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("build")
+def copy_of_the_source(folder):
     source = folder / "source"
     for name in (PACKAGE, "configs"):  # the package reaches the configs through a link, which the build must follow
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+def install(requirement, target):
+    options = ["--no-deps", "--no-index", "--no-compile", "--no-build-isolation", "--target", target]
+    run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=target.parent)
+    return target
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("build")
+    source = copy_of_the_source(folder)
     archive = build("sdist", source, folder / "sdist")
     shutil.rmtree(source)
     run("tar", "xzf", archive, cwd=folder)
@@ -44,10 +55,7 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
-    target = tmp_path_factory.mktemp("installed")
-    options = ["--no-deps", "--no-index", "--no-compile", "--target", target]
-    run(sys.executable, "-m", "pip", "install", *options, wheel, cwd=target)
-    return target
+    return install(wheel, tmp_path_factory.mktemp("installed"))
 
 
 @pytest.fixture
@@ -64,6 +72,20 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(wheel):
     configs = {f"{PACKAGE}/demo/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "configs").rglob("*.yaml")}
     assert {f"{PACKAGE}/demo/configs/{name}.yaml" for name in ("digits", "scenarios/bad-device")} <= configs
     assert shipped == modules | configs | {f"{PACKAGE}/py.typed", f"{PACKAGE}/reporting/page.html"}
+
+
+def test_a_git_url_installs_the_same_files_as_the_wheel(installed, tmp_path):
+    def contents(target):
+        files = (path for path in (target / PACKAGE).rglob("*") if path.is_file() and path.suffix != ".pyc")
+        return {path.relative_to(target): path.read_bytes() for path in files}
+
+    source = copy_of_the_source(tmp_path)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "source"]):
+        run("git", *author, *command, cwd=source)
+    target = install(f"git+{source.as_uri()}", tmp_path / "installed")
+    assert contents(target) == contents(installed)
+    assert (target / "bin" / "nanwatch").is_file()
 
 
 def test_the_demo_runs_from_the_wheel(python, installed, tmp_path):
