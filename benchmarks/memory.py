@@ -35,7 +35,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    model, data = build("mlp", options.scale)
+    model, data, _ = build("mlp", options.scale)
 
     def stream() -> Iterator[list[torch.Tensor]]:
         while True:

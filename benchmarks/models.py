@@ -5,6 +5,10 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+# The batch size, but for the MLP the hidden layers: a larger batch there adds only loading, which flatters a guard.
+USUAL = {"cnn": 27, "transformer": 22, "mlp": 8}  # on two cores, about the 180, 170 and 6 ms that the aims are set for
+SMALL = {"cnn": 12, "transformer": 10, "mlp": 2}
+
 
 class Classifier(LightningModule):
     def __init__(self, net: nn.Module) -> None:
@@ -48,19 +52,17 @@ def transformer(width: int) -> nn.Module:
     return nn.Sequential(nn.Embedding(1000, width), *blocks, nn.Linear(width, 1000))
 
 
-def mlp(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+def mlp(width: int, depth: int) -> nn.Module:
+    hidden = [layer for index in range(depth) for layer in (nn.Linear(width if index else 64, width), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(width, 10))
 
 
-def build(name: str, scale: float) -> tuple[Classifier, list[Tensor]]:
-    """A model with about ``scale`` times the usual parameters, and 512 samples."""
+def build(name: str, scale: float, small: bool = True) -> tuple[Classifier, list[Tensor], int]:
+    """A model with about ``scale`` times the usual parameters, 512 samples, and one rank's batch size."""
     torch.manual_seed(0)
-    make, width = {"cnn": (cnn, 32), "transformer": (transformer, 128), "mlp": (mlp, 128)}[name]
-    model = Classifier(make(round(width * scale**0.5 / 4) * 4))
+    size, width = (SMALL if small else USUAL)[name], round((32 if name == "cnn" else 128) * scale**0.5 / 4) * 4
     if name == "transformer":
-        return model, [torch.randint(1000, (512, 64)), torch.randint(1000, (512, 64))]
-    return model, [torch.randn(512, *((3, 32, 32) if name == "cnn" else (64,))), torch.randint(10, (512,))]
-
-
-SECONDS = {"cnn": 0.180, "transformer": 0.170, "mlp": 0.006}  # the bare steps for which the aims are set
-SMALL_BATCH = {"cnn": 12, "transformer": 10, "mlp": 32}  # of one rank
+        return Classifier(transformer(width)), [torch.randint(1000, (512, 64)), torch.randint(1000, (512, 64))], size
+    if name == "cnn":
+        return Classifier(cnn(width)), [torch.randn(512, 3, 32, 32), torch.randint(10, (512,))], size
+    return Classifier(mlp(width, size)), [torch.randn(512, 64), torch.randint(10, (512,))], 32

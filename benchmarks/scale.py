@@ -58,7 +58,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         on_update(session, *arguments)
         seconds.append(time.perf_counter() - arrived)
 
-    model, data = build("mlp", 1)
+    model, data, _ = build("mlp", 1)
     with (
         mock.patch.object(Session, "_open", open_with_many),
         mock.patch.object(Session, "on_update", timed),

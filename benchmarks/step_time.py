@@ -3,9 +3,6 @@
 Whole runs differ by more than the cost being measured. So each rank keeps one Trainer for each variant, in a thread
 of its own, and they take turns at one step each in shuffled order. The median of the paired ratios is the usual step;
 the ratio of the totals includes periodic work. A second bare Trainer shows the noise.
-
-A guard costs a fixed time a step, so a ratio means something only at a stated step time. Each model's batch is sized
-so that its bare step takes the time in ``models.SECONDS``, unless ``--small-batches`` is given.
 """
 
 import argparse
@@ -29,12 +26,11 @@ from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.models import SECONDS, SMALL_BATCH, build
+from benchmarks.models import USUAL, build
 from benchmarks.peers import AllReduceAlone, IsFiniteLoop, MinimalGuard
 from lightning_nanwatch import NanWatch
 
 RANKS, WARM_UP = 2, 10
-MOST_GROWTH = 32  # of a batch; a GPU might need more than it can hold
 OURS = ("bare", "bare again", "our all-reduce alone", "NanWatch()")
 VARIANTS: dict[str, Callable[[], list[Callback]]] = {
     "bare": list,
@@ -51,13 +47,11 @@ VARIANTS: dict[str, Callable[[], list[Callback]]] = {
 class Turns(Callback):
     """Runs a Trainer in a thread that stops after each step."""
 
-    def __init__(
-        self, variant: str, name: str, batch: int, steps: int, options: argparse.Namespace, folder: str
-    ) -> None:
-        self.anomaly, self.steps = variant == "detect_anomaly", steps
+    def __init__(self, variant: str, name: str, steps: int, options: argparse.Namespace, folder: str) -> None:
+        self.anomaly = variant == "detect_anomaly"
         self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
         self.seconds: list[float] = []
-        model, data = build(name, options.scale)
+        model, data, batch = build(name, options.scale, options.small)
         self.parameters = sum(each.numel() for each in model.parameters())
         samples = batch * RANKS * (steps + WARM_UP + 2)  # one long epoch
         dataset = torch.utils.data.Subset(TensorDataset(*data), torch.arange(samples).remainder(512).tolist())
@@ -106,39 +100,22 @@ class Turns(Callback):
         self.thread.join()
 
 
-def take_turns(trainers: list[Turns]) -> None:
-    gc.freeze()  # or one full collection of all the Trainers' objects lands in some variant's total
-    order = random.Random(0)
-    for number in range(WARM_UP + max(each.steps for each in trainers)):
-        for each in order.sample(trainers, len(trainers)):
-            if number < WARM_UP + each.steps:
-                each.step()
-    for each in trainers:
-        each.finish()
-    gc.unfreeze()
-
-
-def sized_batch(name: str, steps: int, options: argparse.Namespace, folder: str) -> int:
-    """The batch at which a bare step takes ``SECONDS[name]``, on the line through the times of two batches."""
-    small, large = SMALL_BATCH[name], SMALL_BATCH[name] * (8 if name == "mlp" else 2)
-    trials = [Turns("bare", name, batch, steps, options, folder) for batch in (small, large)]
-    take_turns(trials)
-    times = [[median(each.seconds[WARM_UP:]) for each in trials]]
-    dist.broadcast_object_list(times, device=trials[0].device)
-    short, long = times[0]
-    batch = small + (SECONDS[name] - short) * (large - small) / max(long - short, 1e-9)
-    return round(min(max(batch, 4), small * MOST_GROWTH))
-
-
 def measure(name: str, options: argparse.Namespace, folder: str) -> dict[str, str]:
     factor = 10 if name == "mlp" else 1
-    batch = SMALL_BATCH[name] if options.small_batches else sized_batch(name, 30 * factor, options, folder)
     steps = {each: (options.steps if each in OURS else options.peer_steps) * factor for each in VARIANTS}
-    turns = {each: Turns(each, name, batch, count, options, folder) for each, count in steps.items() if count}
-    take_turns(list(turns.values()))
+    turns = {each: Turns(each, name, count, options, folder) for each, count in steps.items() if count}
+    gc.freeze()  # or one full collection of all the Trainers' objects lands in some variant's total
+    order = random.Random(0)
+    for number in range(WARM_UP + max(steps.values())):
+        for each in order.sample(list(turns), len(turns)):
+            if number < WARM_UP + steps[each]:
+                turns[each].step()
+    for each in turns.values():
+        each.finish()
+    gc.unfreeze()
     bare = turns.pop("bare")
     base = bare.seconds[WARM_UP:]
-    column = {"": f"{name}, {median(base) * 1e3:.3g} ms, batch {batch}, {bare.parameters / 1e6:.2g}M parameters"}
+    column = {"": f"{name}, {median(base) * 1e3:.3g} ms, {bare.parameters / 1e6:.2g}M parameters"}
     for variant, each in turns.items():
         own = each.seconds[WARM_UP:]
         typical = median(a / b for a, b in zip(own, base, strict=False))
@@ -164,11 +141,11 @@ def rank_main(rank: int, port: int, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(SECONDS), choices=list(SECONDS))
+    parser.add_argument("--models", nargs="+", default=list(USUAL), choices=list(USUAL))
     parser.add_argument("--steps", type=int, default=200, help="timed steps; ten times as many for the MLP")
     parser.add_argument("--peer-steps", type=int, default=20, help="the same for the peers; 0 leaves them out")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of parameters")
-    parser.add_argument("--small-batches", action="store_true", help="fixed batches, however long their steps take")
+    parser.add_argument("--small", action="store_true", help="steps of about half the length")
     parser.add_argument("--accelerator", default="auto", choices=["auto", "cpu"])
     options = parser.parse_args()
     with socket.socket() as probe:
