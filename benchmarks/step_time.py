@@ -142,7 +142,7 @@ def rank_main(rank: int, port: int, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(USUAL), choices=list(USUAL))
-    parser.add_argument("--steps", type=int, default=200, help="timed steps; ten times as many for the MLP")
+    parser.add_argument("--steps", type=int, default=400, help="timed steps; ten times as many for the MLP")
     parser.add_argument("--peer-steps", type=int, default=20, help="the same for the peers; 0 leaves them out")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of parameters")
     parser.add_argument("--small", action="store_true", help="steps of about half the length")
