@@ -64,16 +64,17 @@ class UnequalSizes:
     def __init__(self, world_size: int) -> None:
         self._streak = np.zeros(world_size, dtype=int)
         self._previous = np.zeros(world_size)
-        self._unchanged = 0  # steps apart at the latest sizes; 0 after a step whose sizes were close
+        self._unchanged = 0
 
     def judge(self, table: Table) -> Incident | None:
-        if table.high("last") or not (smallest := table.low("batch_size")):
+        sizes = table["batch_size"]
+        if table.high("last") or not table.low("batch_size"):
             return None
-        if smallest * self.RATIO >= table.high("batch_size"):
+        if table.low("batch_size") * self.RATIO >= table.high("batch_size"):
+            self._streak.fill(0)
             self._unchanged = 0
             return None
-        sizes = table["batch_size"]
-        self._streak = (self._streak * bool(self._unchanged) + 1) * (sizes * self.RATIO < sizes.max())
+        self._streak = (self._streak + 1) * (sizes * self.RATIO < sizes.max())
         self._unchanged = self._unchanged + 1 if np.array_equal(sizes, self._previous) else 1
         self._previous = sizes
         needed = self.FIXED_STEPS if self._unchanged >= self.FIXED_STEPS else self.VARYING_STEPS

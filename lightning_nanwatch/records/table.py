@@ -12,15 +12,6 @@ import numpy as np
 
 #: Whole numbers up to this size, such as hashes, are exact in a float32 column.
 EXACT = 1 << 24
-_FEW = 8  # ranks, up to which lists are quicker than NumPy's reductions
-
-
-def _extremes(values: np.ndarray) -> tuple[list[float], list[float]]:
-    if 1 < len(values) <= _FEW:
-        rows = values.tolist()
-        if not math.isnan(sum(map(sum, rows))):  # min and max pass over a NaN
-            return list(map(min, *rows)), list(map(max, *rows))
-    return np.minimum.reduce(values).tolist(), np.maximum.reduce(values).tolist()
 
 
 class Table:
@@ -33,7 +24,8 @@ class Table:
 
     def __init__(self, columns: dict[str, int], values: np.ndarray) -> None:
         self.columns, self.values, self.world_size = columns, values, len(values)
-        self._lows, self._highs = _extremes(values)
+        self._lows: list[float] = np.minimum.reduce(values).tolist()
+        self._highs: list[float] = np.maximum.reduce(values).tolist()
         self._all_finite = math.isfinite(sum(self._lows) + sum(self._highs))
 
     @classmethod
