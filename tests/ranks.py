@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -94,6 +95,13 @@ def run_ranks(function, world=2, **options):
     exits = launch(function, world, **options)
     assert not any(each.code for each in exits), _describe(exits)
     return [each.value for each in exits]
+
+
+def run_python(*arguments, cwd=None, timeout=120):
+    """Run a script as a user does, in an interpreter of its own that can import ``tests``."""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def _describe(exits):

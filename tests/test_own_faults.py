@@ -6,8 +6,6 @@ import pickle
 import random
 import resource
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -34,7 +32,7 @@ from tests.models import (
     spoiled,
     the_alarm,
 )
-from tests.ranks import launch, run_ranks
+from tests.ranks import launch, run_python, run_ranks
 from tests.setups import Kinked
 from tests.test_diagnosis import corrupt
 
@@ -157,10 +155,7 @@ def test_nothing_outlives_the_run_and_the_model_can_be_copied(tmp_path, policy):
 
 
 def test_a_script_that_ends_in_a_collective_exits_cleanly(tmp_path):
-    script = Path(__file__).with_name("ends_in_a_collective.py")
-    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
-    options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 120}
-    done = subprocess.run([sys.executable, script], **options)
+    done = run_python(Path(__file__).with_name("ends_in_a_collective.py"), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "terminate called" not in done.stderr
 

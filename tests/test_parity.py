@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from lightning_nanwatch.runtime.measured_step import Measured
 from lightning_nanwatch.runtime.processes import is_running
 from lightning_nanwatch.runtime.ranks import RankError, run_on_ranks
 from tests.models import NAN, Net, samples
+from tests.ranks import run_python
 
 ROOT = Path(__file__).parents[1]
 
@@ -168,8 +167,8 @@ def test_a_script_without_a_main_guard(tmp_path):
         "model.training_step(batch, 0).backward()\n"
         "print(check_parity(model, batch).ok)\n"
     )
-    done = subprocess.run([sys.executable, script], capture_output=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.stdout == b"True\n", done.stderr.decode()
+    done = run_python(script)
+    assert done.stdout == "True\n", done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """In every set-up: a healthy run is bit-identical and quiet, a fault names its rank, and a skip leaves state clean."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -30,7 +27,7 @@ from tests.models import (
     state_of,
     the_alarm,
 )
-from tests.ranks import free_port, launch, run_ranks
+from tests.ranks import free_port, launch, run_python, run_ranks
 from tests.setups import HEALTHY_ONLY, SCALED, SETUPS, Kinked, TensorParallel
 from tests.test_diagnosis import corrupt, zeroed
 
@@ -133,8 +130,7 @@ def test_real_launchers(tmp_path, strategy):
     script = [str(Path(__file__).with_name("launched.py")), str(tmp_path), strategy.replace("torchrun", "ddp")]
     if strategy == "torchrun":
         script = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", *script]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run([sys.executable, *script], capture_output=True, text=True, timeout=200, env=environment)
+    done = run_python(*script, timeout=200)
     assert done.returncode != 0
     assert "NanWatchError" in done.stderr
     assert [(each.ranks, each.step, each.action) for each in alarms(tmp_path)] == [([1], 3, "skip"), ([1], 4, "raise")]
