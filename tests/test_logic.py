@@ -72,15 +72,15 @@ def test_one_even_step_restarts_the_count_of_unequal_batches():
     assert judge.judge(apart).ranks == [1]
 
 
-def test_a_random_state_that_borrows_from_an_earlier_one_is_the_current_one():
-    choices, cpu, state = random.Random(0), torch.device("cpu"), None
-    moves = [int, random.random, lambda: random.gauss(0, 1), lambda: random.seed(1), np.random.rand, np.random.seed]
+def test_a_random_state_gives_the_same_draws_again():
+    """Python and NumPy both keep every second Gaussian in a cache, outside the generator's words."""
+    choices, cpu = random.Random(0), torch.device("cpu")
+    draws = [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: torch.randn(()).item()]
     for _ in range(300):
-        choices.choice(moves)()
-        state = RandomState.take(cpu, state)
-        assert state.python == random.getstate()
-        np.testing.assert_equal(state.numpy, np.random.get_state(False))
-    assert RandomState.take(cpu, state).python is state.python
+        state, draw = RandomState.take(cpu), choices.choice(draws)
+        first = draw()
+        state.apply(cpu)
+        assert draw() == first
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8])

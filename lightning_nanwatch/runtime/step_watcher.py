@@ -133,7 +133,7 @@ class StepWatcher:
     def _begin_batch(self, args: tuple[Any, ...]) -> Step:
         run, step, progress = self._run, self.step, self._run.progress
         epoch_loop = run.trainer.fit_loop.epoch_loop
-        random = RandomState.take(run.device, step.micros[-1].random if step is not None else None)
+        random = RandomState.take(run.device)
         progress.step, progress.batch_idx = epoch_loop.global_step, epoch_loop.batch_idx
         if step is None or step.decided or (not self.automatic and len(step.micros) >= _MOST_MICROS):
             self.step = step = self._begin_step()
