@@ -23,7 +23,7 @@ from lightning_nanwatch.runtime.tensors import (
 def _copyable(tensor: Tensor | None) -> bool:
     if tensor is None or not has_values(tensor):
         return False
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_sharded(tensor))
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_sharded(tensor))
 
 
 class Buffers:

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from lightning_nanwatch.records.evidence import EvaluationFault
 from lightning_nanwatch.runtime.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.runtime.metrics import tensor_states
-from lightning_nanwatch.runtime.tensors import dense, suspicion
+from lightning_nanwatch.runtime.tensors import dense, has_values, suspicion
 
 _READ_EVERY = 1024  # flags held on the device between host syncs
 _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
@@ -20,7 +20,9 @@ _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 
 def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
     try:
-        return [(path, dense(tensor)) for path, tensor in tensors_of(value) if tensor.is_floating_point()]
+        return [
+            (path, dense(each)) for path, each in tensors_of(value) if each.is_floating_point() and has_values(each)
+        ]
     except UnreadableBatchError:
         return []
 

@@ -41,7 +41,7 @@ def batch_hash(batch: Any, device: torch.device, prefix: str = "") -> Tensor:
     """A hash of the part of a batch under ``prefix``. It fits a column of the table, and waits for no device."""
     total = torch.zeros((), dtype=torch.int32, device=device)
     for leaf in (leaf for path, leaf in leaves(batch) if path.startswith(prefix)):
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor) and has_values(leaf):
             total = total * 31 + tensor_hash(leaf).to(device, non_blocking=True)
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
             total = total * 31 + zlib.crc32(leaf.tobytes()) % EXACT

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_nanwatch.runtime.gradient_sketch import Sketch
 from lightning_nanwatch.runtime.sharding import unsharded_parameters
-from lightning_nanwatch.runtime.tensors import total_norm
+from lightning_nanwatch.runtime.tensors import has_values, total_norm
 from lightning_nanwatch.runtime.weights import gradients_of
 
 
@@ -73,8 +73,8 @@ class GradientTap:
             buckets = ddp.reducer._get_zeros_like_grad_buckets()
         except (AttributeError, RuntimeError):
             return []
-        averaged = {parameter.data_ptr() for bucket in buckets for parameter in bucket.parameters()}
-        return [parameter for parameter in ddp.parameters() if parameter.data_ptr() in averaged]
+        averaged = {each.data_ptr() for bucket in buckets for each in bucket.parameters() if has_values(each)}
+        return [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in averaged]
 
     def backward(
         self, run: Callable[[], Any], loss: Tensor, groups: list[list[Tensor]], computed: Callable[[], None]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_ORDINARY = {*_WIDE, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
+_readable_kinds: dict[tuple[Any, ...], bool] = {}
 
 
 def is_float(tensor: Tensor) -> bool:
@@ -20,7 +22,33 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+    """Whether the tensor holds values that the pack can read. The checks leave out every other tensor."""
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)) and is_readable(tensor)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the ops that the checks need work on this kind of tensor. Each unusual kind is tried once.
+
+    They do not work on quantised weights, on float4, or on a subclass that implements only a few ops.
+    """
+    if type(tensor) in _PLAIN and tensor.dtype in _ORDINARY:
+        return True
+    kind = (type(tensor), tensor.dtype, tensor.layout, tensor.device.type)
+    if kind not in _readable_kinds:
+        _readable_kinds[kind] = not tensor.is_quantized and _supports_the_checks(tensor)
+    return _readable_kinds[kind]
+
+
+def _supports_the_checks(tensor: Tensor) -> bool:
+    try:
+        values = dense(tensor).reshape(-1)[:8].clone()
+        values.copy_(values.clone()).view(torch.int8).add(1)
+        if is_float(values):
+            float(_plain_norm([values], values.device))
+            bool(values.sum().isfinite() | values.isnan().any() | values.abs().eq(0).all())
+    except Exception:
+        return False
+    return True
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -54,7 +82,8 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         pass
     finally:
         torch._C._set_grad_enabled(recording)
-    return _plain_norm([dense(tensor) for tensor in tensors], device)
+    readable = [dense(tensor) for tensor in tensors if has_values(tensor)]
+    return _plain_norm(readable, device) if readable else torch.zeros((), device=device)
 
 
 def _plain_norm(tensors: Any, device: torch.device) -> Tensor:
@@ -95,7 +124,7 @@ def _surely_finite(tensors: list[Tensor]) -> bool:
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     try:
         return bool(total_norm(tensors, device).isfinite())
-    except (RuntimeError, TypeError):  # a subclass with no fused norm
+    except Exception:  # the exact look that follows does not need the norm
         return False
 
 

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_nanwatch.runtime.tensors import flaws, has_values, is_float, suspicion
+from lightning_nanwatch.runtime.tensors import flaws, has_values, is_float, is_readable, suspicion
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -68,3 +69,8 @@ class Weights:
     def largest(self) -> float:
         learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
         return max((float(p.detach().abs().max()) for p in learning if has_values(p) and p.numel()), default=0.0)
+
+    def unreadable(self) -> list[str]:
+        """The parameters that train, and that the checks must leave out."""
+        learning = ((name, each) for name, each in self._module.named_parameters() if each.requires_grad)
+        return [name for name, each in learning if not (each.is_meta or is_lazy(each) or is_readable(each))]
