@@ -17,8 +17,8 @@ class DeviceCheck(Part):
     """Stops a fit on a device that computes wrongly (``device_fault``) or a link that alters values (``link_fault``).
 
     Before the first step, each rank runs a short form of ``nanwatch doctor`` in its own training thread. During
-    training, an occasional checksum shows that the reduced gradient is the mean of the ranks' own. A pass shows only
-    that these tests found nothing.
+    training, an occasional checksum shows that the reduced gradient is the mean of the ranks' own. Only wrong values
+    stop the run, and a test that cannot run is a warning. A pass shows only that these tests found nothing.
 
     Args:
         every_n_steps: The interval between checksums of the reduced gradient.
@@ -59,7 +59,7 @@ class _StartUpTest(Monitor):
     def start(self) -> None:
         run, responder = self.run, self.responder
         if responder.wants("device_fault"):
-            responder.stop(run.agree("the devices", partial(device_probes.short_test, run.device), device_incident))
+            responder.warn(run.agree("the devices", partial(device_probes.short_test, run.device), device_incident))
         if run.world_size > 1 and responder.wants("link_fault"):
             test = partial(link_probes.short_test, run.device, run.rank, run.world_size)
-            responder.stop(run.agree("the links", test, link_incident))
+            responder.warn(run.agree("the links", test, link_incident))

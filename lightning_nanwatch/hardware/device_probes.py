@@ -33,8 +33,15 @@ def probes(device: torch.device, scale: int, repeats: int, memory_bytes: int, se
 
 
 def short_test(device: torch.device) -> list[Reading]:
-    deadline = time.monotonic() + _SHORT_BUDGET
-    return [run() for name, run in probes(device, 1, 2, 1 << 18) if "16" not in name or time.monotonic() < deadline]
+    """The test at the start of a fit. A probe that raises gives a reading that says so, whatever the error."""
+    deadline, readings = time.monotonic() + _SHORT_BUDGET, []
+    for name, run in probes(device, 1, 2, 1 << 18):
+        if "16" not in name or time.monotonic() < deadline:
+            try:
+                readings.append(run())
+            except Exception as error:
+                readings.append(Reading(name, 1, 1, note=first_line(error), raised=True))
+    return readings
 
 
 def _guarded(name: str, probe: Callable[[], Reading]) -> Reading:

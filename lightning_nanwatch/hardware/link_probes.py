@@ -66,7 +66,7 @@ def short_test(device: torch.device, rank: int, world_size: int) -> list[Deliver
     for name, run in collectives(device, rank, range(world_size), (64, 1 << 14), sorted({0, world_size - 1})):
         try:
             found += run()
-        except RuntimeError as error:
+        except Exception as error:
             if not cannot_run(error):
                 found.append(Delivery(name, None, rank, "error", first_line(error)))
     return found

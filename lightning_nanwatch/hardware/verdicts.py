@@ -59,14 +59,29 @@ def judge_links(deliveries: list[Delivery]) -> list[Finding]:
     return [Finding("link_fault", first.symptom, sorted(ranks), first.probe, evidence, pairs)]
 
 
-def device_incident(readings: dict[int, list[Reading]]) -> Incident | None:
-    if not (findings := judge_devices(readings)):
+def _could_not_run(kind: str, what: str, errors: dict[int, str]) -> Incident | None:
+    """A warning, because an error in a test does not show that training will go wrong."""
+    if not errors:
         return None
+    details = {
+        "Found": "\n".join(f"rank {rank}, {error}" for rank, error in list(errors.items())[:3]),
+        "Next": "training goes on, since no wrong value was seen; `nanwatch doctor` tests the hardware in full",
+    }
+    return Incident(kind, f"A test of the {what} could not run", sorted(errors), "warning", details=details)
+
+
+def device_incident(readings: dict[int, list[Reading]]) -> Incident | None:
+    """An error if a device gave wrong values, and a warning if a probe raised an exception."""
+    completed = {rank: [each for each in own if not each.raised] for rank, own in readings.items()}
+    if not (findings := judge_devices(completed)):
+        errors = {rank: f"{e.probe}: {e.note}" for rank, own in readings.items() for e in own[::-1] if e.raised}
+        return _could_not_run("device_fault", "device", errors)
     return Incident(
         "device_fault",
         "A device failed a test with known answers",
         [each.ranks[0] for each in findings],
         cause="device",
+        action="raise",
         details={
             "Found": "\n".join(f"rank {each.ranks[0]}, {each.evidence}" for each in findings[:3]),
             "Cause": "device: the test uses neither your model nor your data",
@@ -77,13 +92,16 @@ def device_incident(readings: dict[int, list[Reading]]) -> Incident | None:
 
 
 def link_incident(deliveries: dict[int, list[Delivery]]) -> Incident | None:
-    if not (findings := judge_links([each for own in deliveries.values() for each in own])):
-        return None
+    """An error if wrong values arrived, and a warning if a probe raised an exception."""
+    everything = [each for own in deliveries.values() for each in own]
+    if not (findings := judge_links([each for each in everything if each.symptom != "error"])):
+        return _could_not_run("link_fault", "links", {e.receiver: f"{e.probe}: {e.note}" for e in everything[::-1]})
     return Incident(
         "link_fault",
         "Known values did not cross a link intact",
         findings[0].ranks,
         cause="link",
+        action="raise",
         details={
             "Found": findings[0].evidence,
             "Cause": "link: the test uses neither your model nor your data",
