@@ -1,13 +1,15 @@
 """Count DivergenceMonitor's alarms on healthy training, and time its judges.
 
 One process stands in for data-parallel training: at each step it takes every rank's loss and local gradient norm on
-that rank's own batch, and applies the mean gradient. The recorded tables then go through the real judges.
+that rank's own batch, and applies the mean gradient. The recorded tables then go through the real judges: all
+ranks together, and rank 0 alone as on one device. A step that the judge would skip has still been applied.
 
     python benchmarks/false_alarms.py [--seeds 3] [--steps 2400] [--cache FOLDER]
 """
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_nanwatch.checks.divergence import RankOutliers
-from lightning_nanwatch.checks.spikes import Spikes
+from lightning_nanwatch.checks.spikes import Spikes, SpikeWarnings
+from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.table import Table
 
 
@@ -92,6 +95,81 @@ def gan(steps, world, seed):
         yield [update(optimizers[0], critic_loss, world), update(optimizers[1], generator_loss, world)]
 
 
+def regression(steps, world, weight, batch=16):
+    """Fits a noisy linear map, with ``weight(step, errors)`` turning the samples' squared errors into the loss."""
+    truth, model = torch.randn(10, 1), mlp(10, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+
+    def loss(step):
+        x = torch.randn(batch, 10)
+        return weight(step, (model(x) - x @ truth - torch.randn(batch, 1)).square().ravel())
+
+    for step in range(steps):
+        yield [update(optimizer, partial(loss, step), world)]
+
+
+def term_switched_on(steps, world, seed):
+    """A term 100 or 1,000 times the size of the loss joins it a quarter of the way in."""
+    return regression(
+        steps, world, lambda step, errors: errors.mean() * (1 + (step >= steps // 4) * 10 ** (2 + seed % 2))
+    )
+
+
+def term_ramped_in(steps, world, seed):
+    """The weight of a term rises to 1,000 over 30, 100 or 300 steps."""
+    length = (30, 100, 300)[seed % 3]
+    return regression(steps, world, lambda step, e: e.mean() * (1 + 1000 * np.clip((step - steps // 4) / length, 0, 1)))
+
+
+def task_switch(steps, world, seed):
+    """Half-way, the model must start again on targets 30 times as large."""
+    truths, model = torch.randn(2, 10, 1), mlp(10, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+
+    def loss(task):
+        x = torch.randn(16, 10)
+        return F.mse_loss(model(x), (x @ truths[task] + torch.randn(16, 1)) * (1 + 29 * task))
+
+    for step in range(steps):
+        yield [update(optimizer, partial(loss, int(step >= steps // 2)), world)]
+
+
+def tasks_by_step(steps, world, seed):
+    """Every second, third or fourth step belongs to a task whose loss is 200 times larger."""
+    return regression(steps, world, lambda step, errors: errors.mean() * (200 if step % (2 + seed % 3) == 1 else 1))
+
+
+def tasks_in_blocks(steps, world, seed):
+    """The same two tasks, in blocks of 4, 25 or 200 steps."""
+    block = (4, 25, 200)[seed % 3]
+    return regression(steps, world, lambda step, errors: errors.mean() * (200 if step // block % 2 else 1))
+
+
+def growing_sequences(steps, world, seed):
+    """A loss summed over sequences that grow from 8 to 2,048 items, in two jumps or little by little."""
+
+    def summed(step, errors):
+        stage = 2 * step / steps if seed % 2 else 3 * step // steps
+        return errors[: int(8 * 16**stage)].sum()
+
+    return regression(steps, world, summed, batch=2048)
+
+
+def diffusion(steps, world, seed):
+    """Each of 4 samples is weighted by the inverse square of a log-normal noise level."""
+    return regression(steps, world, lambda _, errors: (errors / (1.2 * torch.randn(4)).exp().square()).mean(), batch=4)
+
+
+def sparse_rewards(steps, world, seed):
+    """About one batch in 12 holds a reward, which weighs 3,000 times as much as another sample."""
+    return regression(steps, world, lambda _, errors: (errors * (1 + 3000 * (torch.rand(16) < 0.005))).mean())
+
+
+STEADY = (classifier, language_model, gan)
+CHANGING = (term_switched_on, term_ramped_in, task_switch, tasks_by_step, tasks_in_blocks, growing_sequences)
+HEAVY_TAILED = (diffusion, sparse_rewards)
+
+
 def record(model, steps, world, seed, cache):
     """An array of steps x optimizers x ranks x (loss, norm)."""
     path = cache and cache / f"{model.__name__}_{steps}_{world}_{seed}.npy"
@@ -113,10 +191,23 @@ def tables_of(trace):
 
 
 def count_alarms(tables):
-    spikes, outliers, alarms = Spikes(), RankOutliers(tables[0].world_size), 0
+    """The steps at which the default settings would warn."""
+    spikes, outliers = SpikeWarnings(), RankOutliers(tables[0].world_size)
+    found = [spikes.judge(table) for table in tables] + [spikes.release()]
+    warnings = sum(each is not None and each.severity != "note" for each in found)
+    return warnings + sum(outliers.judge(table) is not None for table in tables)
+
+
+def count_skips(tables):
+    """The steps that ``on_spike="skip"`` would drop, and whether it would stop the run."""
+    spikes, budget, skips = Spikes(), SkipBudget(10, 0.25), 0
     for table in tables:
-        alarms += bool(spikes.judge(table) or outliers.judge(table))
-    return alarms
+        spike = spikes.judge(table) is not None
+        if spike and budget.refusal():
+            return skips, True
+        budget.note(spike)
+        skips += spike
+    return skips, False
 
 
 def main():
@@ -126,14 +217,14 @@ def main():
     parser.add_argument("--cache", type=Path, help="keep the recorded numbers here, and reuse them")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    for model in (classifier, language_model, gan):
-        for seed in range(options.seeds):
-            world = 4 if seed % 3 == 2 else 2
-            trace = record(model, options.steps, world, seed, options.cache)
-            streams = trace.swapaxes(0, 1)
-            together, alone = (sum(count_alarms(tables_of(each[:, :n])) for each in streams) for n in (world, 1))
-            print(f"{model.__name__}, seed {seed}, {world} ranks: {together} alarms in {len(trace)} steps", end="; ")
-            print(f"{alone} for rank 0 judged alone", flush=True)
+    print("| Run | Ranks | Warnings | Steps skipped | Runs stopped |\n|---|---|---|---|---|")
+    for model in (*STEADY, *CHANGING, *HEAVY_TAILED):
+        traces = [record(model, options.steps, 4 if s % 3 == 2 else 2, s, options.cache) for s in range(options.seeds)]
+        streams = [stream for trace in traces for stream in trace.swapaxes(0, 1)]
+        for ranks, runs in (("2 or 4", streams), ("1", [stream[:, :1] for stream in streams])):
+            tables = [tables_of(run) for run in runs]
+            skips, stops = np.sum([count_skips(each) for each in tables], axis=0)
+            print(f"| {model.__name__} | {ranks} | {sum(map(count_alarms, tables))} | {skips} | {stops} |", flush=True)
     for world in (2, 1024):
         tables = tables_of(np.random.default_rng(0).lognormal(0, 0.3, (2000, world, 2)))
         began = time.process_time()

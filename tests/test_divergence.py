@@ -160,7 +160,7 @@ def test_skipping_and_raising_leave_no_trace_of_the_spike(tmp_path):
             ("clean", "warn", [1] * 8),
             ("skip", "skip", [1] * 8 + [1000]),
             ("raise", "raise", [1] * 8 + [1000, 1]),
-            ("endless", "skip", [1] * 8 + [1000] * 5),
+            ("endless", "skip", [1] * 8 + [1000 * 3**step for step in range(5)]),
         ]:
             monitor = DivergenceMonitor(action, max_consecutive_skips=2)
             outcomes[name] = fit(tmp_path / name, *weighted(rank, weights), [monitor])

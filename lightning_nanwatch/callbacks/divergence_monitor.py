@@ -10,8 +10,11 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, require, require_l
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.divergence import Outlier, RankOutliers
-from lightning_nanwatch.checks.spikes import Spikes
-from lightning_nanwatch.diagnosis.outlier import examine_outlier, unexplained
+from lightning_nanwatch.checks.spikes import Spikes, SpikeWarnings
+from lightning_nanwatch.diagnosis.outlier import examine_outlier, perhaps_by_design, unexplained
+from lightning_nanwatch.hardware import device_probes
+from lightning_nanwatch.hardware.findings import Reading
+from lightning_nanwatch.hardware.verdicts import device_incident
 from lightning_nanwatch.policy.skips import SkipBudget
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
@@ -27,11 +30,12 @@ class DivergenceMonitor(Part):
     Args:
         on_spike: What to do when the loss or the gradient norm explodes on all ranks. ``"warn"`` only reports.
             ``"skip"`` drops the step on every rank. ``"raise"`` stops with the state as before the step.
-            ``"rollback"`` goes back to an earlier state.
+            ``"rollback"`` goes back to an earlier state. Under ``"skip"`` and ``"rollback"``, a size that lasts without
+            climbing is accepted as the new level after a few steps.
         diagnose: Rerun an outlier's batch on several ranks, to tell its device from its data. Turn it off if
             ``training_step`` has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
-        max_consecutive_skips: One more spike in a row than this stops the run.
+        max_consecutive_skips: One more spike in a row than this stops the run, if the loss is still climbing.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
         dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
@@ -78,7 +82,10 @@ class _Divergence(Monitor):
         # Each of these has one entry for each optimizer.
         self._outliers: dict[int, RankOutliers] = defaultdict(lambda: RankOutliers(run.world_size, not run.sharded))
         resumed = run.trainer.global_step > 0
-        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(self._action == "warn", resumed))
+        limit = options.max_consecutive_skips if self._rollback is None else min(2, self._rollback.retries)
+        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(resumed, limit))
+        self._warnings: dict[int, SpikeWarnings] = defaultdict(lambda: SpikeWarnings(resumed))
+        self.responder.before_nonfinite.append(self._release_warnings)
         self._skips: dict[int, SkipBudget] = defaultdict(
             lambda: SkipBudget(options.max_consecutive_skips, options.max_skip_share)
         )
@@ -88,15 +95,33 @@ class _Divergence(Monitor):
     @override
     def judge(self, step: Step, table: Table) -> None:
         index = step.optimizer_index
-        if self.responder.wants("loss_spike") and (spike := self._spikes[index].judge(table)):
-            self._spike(step, spike)
-        elif self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table)):
+        spiking = self.responder.wants("loss_spike") and self._judge_spike(step, table)
+        if not spiking and self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table)):
             self._outlier(step, outlier)
         self._skips[index].note(step.dropped)
 
-    def _spike(self, step: Step, incident: Incident) -> None:
+    def _judge_spike(self, step: Step, table: Table) -> bool:
+        index, progress = step.optimizer_index, self.run.progress
         if self._action == "warn":
-            return self.responder.report(incident, key="loss_spike")
+            spike = self._warnings[index].judge(table, progress.step, progress.epoch, progress.batch_idx)
+            self._warn(spike)
+        elif spike := self._spikes[index].judge(table):
+            self._spike(step, spike)
+        return spike is not None
+
+    def _warn(self, incident: Incident | None) -> None:
+        if incident is not None:
+            self.responder.report(incident, key=("loss_spike", incident.severity))
+
+    def _release_warnings(self) -> None:
+        for judge in self._warnings.values():
+            self._warn(judge.release())
+
+    @override
+    def close(self, error: BaseException | None) -> None:
+        self._release_warnings()
+
+    def _spike(self, step: Step, incident: Incident) -> None:
         if self._rollback is not None:
             # The gaps belong to the steps being undone. The levels have not learnt the spike, so they still hold.
             self._outliers.clear()
@@ -119,6 +144,8 @@ class _Divergence(Monitor):
                 self.responder.has_seen(key)
             return
         incident = self._explain(step, outlier)
+        if outlier.from_start:
+            incident = perhaps_by_design(incident, self._device_failure(incident.ranks))
         key = ("rank_outlier", len(self._reported))
         self._reported = dict.fromkeys([*outlier.ranks, *incident.ranks], key) | self._reported
         if "rank_outlier" in self.responder.rules.fatal:
@@ -135,3 +162,12 @@ class _Divergence(Monitor):
         with self.run.failures.tolerated("diagnose an outlier"):
             return examine_outlier(self.run, self.session.watcher, step, outlier, self._options.diagnosis_timeout)
         return outlier.incident()
+
+    def _device_failure(self, ranks: list[int]) -> str | None:
+        """Collective. What the device of one of these ranks gets wrong in the start-up test, if anything."""
+
+        def test() -> list[Reading]:
+            return device_probes.short_test(self.run.device) if self.run.rank in ranks else []
+
+        found = self.run.agree("the outlier's device", test, device_incident)
+        return found.details["Found"] if found is not None and found.cause == "device" else None

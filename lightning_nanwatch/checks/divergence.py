@@ -46,7 +46,10 @@ def readings(table: Table) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Outlier:
-    """``settled`` is False where there are two ranks and their past does not show which of them moved."""
+    """``settled`` is False where there are two ranks and their past does not show which of them moved.
+
+    ``from_start`` is True where the ranks have been apart since the run's first step.
+    """
 
     ranks: list[int]
     quantity: int
@@ -54,19 +57,20 @@ class Outlier:
     own: float  # the latest value on the first of the ranks
     peers: float
     settled: bool = True
+    from_start: bool = False
 
     def incident(self) -> Incident:
         name, shown = NAMES[self.quantity], f"{self.own:.4g} on rank {self.ranks[0]}"
         others = f"; so is that of {name_ranks(self.ranks[1:])}" if self.ranks[1:] else ""
+        advice = f"compare the curves of rank {listed(self.ranks)} with the others' in TensorBoard, then look at its "
+        since = "since the first step" if self.from_start else f"for {self.steps} steps"
         return Incident(
             "rank_outlier",
             f"{name.capitalize()} departs from the other ranks'",
             self.ranks,
             details={
-                "Found": f"{name} is {shown} against {self.peers:.4g} elsewhere, and has been apart for "
-                f"{self.steps} steps{others}",
-                "Next": f"compare the curves of rank {listed(self.ranks)} with the others' in TensorBoard, then look "
-                "at its data and its device",
+                "Found": f"{name} is {shown} against {self.peers:.4g} elsewhere, and has been apart {since}{others}",
+                "Next": f"{advice}data and its device",
             },
         )
 
@@ -91,11 +95,14 @@ class RankOutliers:
         self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # past readings, when there are two ranks
         self._wide = [0, 0]  # for each quantity, an upper bound on the streaks
         self._unrecorded: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=2 * _MEMORY)
+        self._opening: list[np.ndarray] = []  # the readings of the first steps
         self._steps = 0
         self._blamed: tuple[int, bool] | None = None
         self._blamed_at = 0
 
     def judge(self, table: Table) -> Outlier | None:
+        if len(self._opening) < self._needed and table.finite(*COLUMNS):
+            self._opening.append(readings(table))
         if self._world < 2 or self._put_off(table):
             return None
         while self._unrecorded:
@@ -109,14 +116,21 @@ class RankOutliers:
         for quantity in self._quantities:
             if not (ranks := self._apart(quantity, lengths[quantity], table["batch_size"])):
                 continue
-            steps = int(lengths[quantity, ranks[0]])
+            steps, early = int(lengths[quantity, ranks[0]]), self._apart_from_start(ranks[0])
             if self._world > 2:
-                return Outlier(ranks, quantity, steps, values[quantity, ranks[0]], middle[quantity, 0])
+                return Outlier(ranks, quantity, steps, values[quantity, ranks[0]], middle[quantity, 0], True, early)
             if self._blamed is None or self._steps - self._blamed_at > _MEMORY:
                 self._blamed = self._who_moved(quantity, steps)
             (rank, settled), self._blamed_at = self._blamed, self._steps
-            return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled)
+            return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled, early)
         return None
+
+    def _apart_from_start(self, rank: int) -> bool:
+        """Whether this rank's loss or norm was well to one side of its peers' at every one of the first steps."""
+        opening = np.array(self._opening).reshape(-1, 2, self._world)[:, self._quantities]
+        own, peers = opening[..., rank], np.median(np.delete(opening, rank, axis=2), axis=2)
+        wide = np.abs(own - peers) > (1 - 1 / _RATIO) * np.maximum(np.abs(own), np.abs(peers))
+        return bool((np.abs((np.sign(own - peers) * wide).sum(axis=0)) == self._needed).any())
 
     def _put_off(self, table: Table) -> bool:
         """While the extremes show that no streak is long enough, steps are only kept, to be recorded when one is."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from lightning_nanwatch.checks.divergence import NORM, Outlier
 from lightning_nanwatch.diagnosis.cross_examination import WITNESSES, case_of, obstacle, second_opinions
 from lightning_nanwatch.diagnosis.replay import Replayer, Result
-from lightning_nanwatch.records.incident import Incident, by_rank
+from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -73,6 +73,27 @@ def _alike(first: Result, second: Result) -> bool:
 
 def unexplained(outlier: Outlier, reason: str) -> Incident:
     return _with(outlier.incident(), "unknown", reason)
+
+
+def perhaps_by_design(incident: Incident, device_failure: str | None) -> Incident:
+    """Reword the incident for a rank that has been apart from the first step, as ranks with different tasks are.
+
+    Args:
+        device_failure: What the rank's device got wrong in a test with known answers, if anything.
+    """
+    if device_failure is not None:
+        advice = f"run `nanwatch doctor`, and train without the device of {name_ranks(incident.ranks)}"
+        why = f"it also fails a test with known answers ({device_failure})"
+        return _with(incident, "device", why, Next=advice)
+    lead = "the ranks may train different tasks or data by design, since they have been apart from the first step"
+    advice = 'if that is intended, pass silence=["rank_outlier"]; if not, '
+    if incident.cause == "device":
+        why = "The same batch gives other numbers on this rank, and its device passes a short test with known answers"
+        advice += "look for code that depends on the rank, and run `nanwatch doctor`"
+        return _with(incident, "unknown", f"{lead}. {why}", Next=advice)
+    why = incident.details.get("Cause", "").partition(": ")[2]
+    reasons = f"{lead}. {why[:1].upper()}{why[1:]}" if why else lead
+    return _with(incident, incident.cause, reasons, Next=advice + incident.details["Next"])
 
 
 def _with(incident: Incident, cause: str, why: str, **details: str) -> Incident:

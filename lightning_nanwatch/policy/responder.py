@@ -44,6 +44,8 @@ class Responder:
         self._known: set[Hashable] = set()
         #: Called on every rank with an incident that is about to stop the run. It may add to it.
         self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
+        #: Called before a non-finite value is written up, for warnings that were held back and belong ahead of it.
+        self.before_nonfinite: list[Callable[[], None]] = []
         run.pulse.record = self._record_posted
 
     def complete(self, incident: Incident) -> Incident:
@@ -76,6 +78,9 @@ class Responder:
         self._known.discard(key)
 
     def first_finding(self, incident: Incident) -> None:
+        if incident.kind == "nonfinite":
+            for release in self.before_nonfinite:
+                release()
         if self.reporter is not None and self.wants(incident.kind):
             self.reporter.first_finding(self.complete(incident))
 

@@ -26,7 +26,7 @@ class Rollback:
         self, run: Run, watcher: StepWatcher, responder: Responder, settings: RollbackSettings, tally: Tally
     ) -> None:
         self._run, self._watcher, self._responder, self._settings = run, watcher, responder, settings
-        self._tally = tally
+        self._tally, self.retries = tally, settings.retries
         self._good: Snapshot | None = None
         self._candidate: Snapshot | None = None
         self._steps = self._retries = 0  # since the last good snapshot, or since going back to it
