@@ -64,7 +64,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         mock.patch.object(Session, "on_update", timed),
         mock.patch.object(Run, "agree", lambda run, label, look, decide: decide({0: look()})),
         mock.patch.object(Run, "leave"),
-        mock.patch("lightning_nanwatch.runtime.epoch_meeting.EpochMeeting.attend", return_value=[]),
+        mock.patch.object(Session, "_finish"),
         mock.patch("lightning_nanwatch.callbacks.device_check._StartUpTest.start"),
         mock.patch("torch.distributed.all_reduce", all_reduce),
     ):

@@ -1,5 +1,5 @@
 # A U-Net trains on one device; on two, its loss rises at once and turns NaN.
-# Stand-in: a comm hook garbles what the all-reduce delivers.
+# Stand-in: what the all-reduce delivers is garbled beneath DDP.
 seed_everything: 0
 model:
   class_path: lightning_nanwatch.demo.unet.UNet

@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.policy.responder import Rules
+from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.runtime.both_lightnings import EitherCallback
 from lightning_nanwatch.runtime.patches import Patches
 
@@ -41,12 +43,14 @@ def require_limits(max_consecutive_skips: int, max_skip_share: float, diagnosis_
 class PackCallback(EitherCallback):
     """Of the pack's callbacks in a trainer, the first holds the session and the others only give it settings."""
 
+    _session: Session | None = None
+    _has_said_so = False
+
     def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:
         local = dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and "://" not in os.fspath(dirpath))
         require(local, "dirpath", dirpath, "the path of a local folder")
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.rules = Rules.of(silence, fatal)
-        self._session: Session | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None}
@@ -64,6 +68,27 @@ class PackCallback(EitherCallback):
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_session()
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, PackCallback)]
+        if ours[0] is self and not any(callback._session for callback in ours):
+            self._cannot_guard("it was added after the trainer's set-up, or its `setup` was not called")
+
+    @override
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._pass_on("train_end")
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric calls this, and a Trainer never does."""
+        self._cannot_guard("it needs a Lightning Trainer, and does not work under Fabric")
+
+    on_after_optimizer_step = on_after_setup  # Fabric calls this one even if no module was set up
+
+    def _cannot_guard(self, reason: str) -> None:
+        if not self._has_said_so and getattr(rank_zero_only, "rank", 0) == 0:
+            say(f"NanWatch warning: {type(self).__name__} does not guard or check this run, because {reason}.")
+        self._has_said_so = True
 
     def _end_session(self) -> None:
         if self._session is not None:
@@ -96,6 +121,11 @@ class PackCallback(EitherCallback):
 
 class Part(PackCallback):
     """A callback with one concern."""
+
+    #: What the user is told if this part cannot be set up.
+    _if_left_out = "Training goes on without its checks."
+    #: A part that changes the maths cannot be left out, so an error in its set-up is raised.
+    _changes_training = False
 
     @override
     def _parts(self) -> Sequence["Part"]:

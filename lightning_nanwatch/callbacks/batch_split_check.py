@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
+from lightning_nanwatch.callbacks.epoch_lengths import EpochLengths
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.callbacks.sharding_monitors import EpochLengths, EvaluationPadding, Samplers
+from lightning_nanwatch.callbacks.sharding_monitors import EvaluationPadding, Samplers
 from lightning_nanwatch.checks import batch_split, sharding
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.table import Table
@@ -62,7 +63,8 @@ class BatchSplitCheck(Part):
 
 
 class _BatchSplit(Monitor):
-    columns = ("hashed", "data", "structure", "random", "smallest")
+    columns = ("data", "structure", "random", "smallest")
+    switches = ("hashed",)
 
     def __init__(self, session: Session, min_batch_size: int) -> None:
         super().__init__(session)
@@ -71,11 +73,12 @@ class _BatchSplit(Monitor):
         self._sizes = batch_split.UnequalSizes(self.run.world_size)
         self._steps = self._mismatches = 0
         self._introduced = False
-        self._unsynced: list[str] | None = None
+        self._unsynced: list[str] = []
+        self._tiny_steps = 0
 
     @override
     def epoch_start(self) -> None:
-        self._steps, self._unsynced = 0, None
+        self._steps = 0
 
     def _structure(self, step: Step) -> set[str]:
         return structure(step.micros[-1].batch, step.micros[-1].size)
@@ -89,7 +92,8 @@ class _BatchSplit(Monitor):
         if self.run.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.run.device, [*loaders, ""][turn])
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
-            row["random"] = step.micros[-1].random.hash_if_used(self.run.device)
+            if (random := step.micros[-1].random) is not None:
+                row["random"] = random.hash_if_used(self.run.device)
             row["hashed"] = 1
 
     @override
@@ -105,8 +109,10 @@ class _BatchSplit(Monitor):
             self._judge_structure(step, table)
             self.responder.warn(sharding.shared_rng({rank: table["random"][rank] for rank in self._speakers}))
         if tiny := batch_split.tiny_batches(table, self._minimum):
-            if self._unsynced is None:
-                self._unsynced = self.run.gather("BatchNorm layers", lambda: unsynced_layers(self.run.module)[:1])[0]
+            if self._tiny_steps % _PERIOD == 0 or table.high("last"):  # layers may be unfrozen as training goes on
+                layers = self.run.gather("BatchNorm layers", lambda: unsynced_layers(self.run.module)[:1])
+                self._unsynced = layers.get(0, [])
+            self._tiny_steps += 1
             if self._unsynced:
                 self.responder.warn(batch_split.small_batch(tiny, self._unsynced[0]))
 

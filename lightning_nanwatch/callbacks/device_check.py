@@ -9,8 +9,9 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.reduction_audit import ReductionAudit
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.hardware import device_probes, link_probes
-from lightning_nanwatch.hardware.verdicts import device_incident, link_incident
+from lightning_nanwatch.hardware import device_probes
+from lightning_nanwatch.hardware.link_test import link_test
+from lightning_nanwatch.hardware.verdicts import device_incident
 
 
 class DeviceCheck(Part):
@@ -61,5 +62,4 @@ class _StartUpTest(Monitor):
         if responder.wants("device_fault"):
             responder.warn(run.agree("the devices", partial(device_probes.short_test, run.device), device_incident))
         if run.world_size > 1 and responder.wants("link_fault"):
-            test = partial(link_probes.short_test, run.device, run.rank, run.world_size)
-            responder.warn(run.agree("the links", test, link_incident))
+            responder.warn(link_test(run))

@@ -94,14 +94,14 @@ class _Divergence(Monitor):
 
     @override
     def judge(self, step: Step, table: Table) -> None:
-        index = step.optimizer_index
+        index = step.series
         spiking = self.responder.wants("loss_spike") and self._judge_spike(step, table)
         if not spiking and self.responder.wants("rank_outlier") and (outlier := self._outliers[index].judge(table)):
             self._outlier(step, outlier)
         self._skips[index].note(step.dropped)
 
     def _judge_spike(self, step: Step, table: Table) -> bool:
-        index, progress = step.optimizer_index, self.run.progress
+        index, progress = step.series, self.run.progress
         if self._action == "warn":
             spike = self._warnings[index].judge(table, progress.step, progress.epoch, progress.batch_idx)
             self._warn(spike)
@@ -126,7 +126,7 @@ class _Divergence(Monitor):
             # The gaps belong to the steps being undone. The levels have not learnt the spike, so they still hold.
             self._outliers.clear()
             return self._rollback.perform(step, incident)
-        refusal = self._skips[step.optimizer_index].refusal()
+        refusal = self._skips[step.series].refusal()
         if step.moved_midway:
             refusal = "this optimizer moves weights between evaluations"
         details = {"State": "weights and buffers are as before this step"}

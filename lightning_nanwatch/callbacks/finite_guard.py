@@ -10,10 +10,13 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require,
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.nonfinite import judge_evaluation
+from lightning_nanwatch.policy.checkpoints import CheckpointGuard
 from lightning_nanwatch.policy.inquest import DiagnosisSettings
 from lightning_nanwatch.policy.last_checkpoint import leave_checkpoint
 from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, NonfinitePolicy
 from lightning_nanwatch.policy.rollback import RollbackSettings
+from lightning_nanwatch.policy.state import StateGuard
+from lightning_nanwatch.policy.updates import UpdateGuard
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
@@ -52,6 +55,8 @@ class FiniteGuard(Part):
         >>> FiniteGuard(on_nonfinite="skip").settings.on_nonfinite
         'skip'
     """
+
+    _if_left_out = "This run is not guarded against NaN and Inf."
 
     def __init__(
         self,
@@ -106,6 +111,9 @@ class _EvaluationGuard(Monitor):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._watch = EvaluationWatch(self.run.device)
+        self._post = self.responder.topic(
+            "the evaluation", judge_evaluation, lambda each: (each.stage, each.path, *each.ranks[:8])
+        )
         if (loop := loops.evaluation_loop(self.run.trainer)) is not None:
             loops.on_log(loop, self.run.patches, lambda name, value, _: self._watch.logged(name, value))
 
@@ -126,38 +134,55 @@ class _EvaluationGuard(Monitor):
         def look() -> Any:
             self._watch.computed(loops.computed_results(self.run.trainer))
             faults = self._watch.take()
-            return faults, Buffers(self.run.module, self.run.device).damage() if faults else {}
+            return faults, Buffers(self.run.module, self.run.device).not_finite() if faults else {}
 
-        if incident := self.run.agree("the evaluation", look, judge_evaluation):
-            self.responder.report(incident, key=(self.run.progress.stage, incident.path, *incident.ranks[:8]))
+        self._post(look)
 
 
 class _TrainingGuard(_EvaluationGuard):
+    judges_every_table = True
+
     def __init__(self, session: Session, settings: GuardSettings, tally: Tally) -> None:
         super().__init__(session)
-        self._tally, responder = tally, self.responder
-        self.policy = NonfinitePolicy(self.run, session.watcher, responder, settings, tally, session.lasting)
+        run, watcher, responder, self._tally = self.run, session.watcher, self.responder, tally
+        checkpoints = CheckpointGuard(run, session.lasting, responder.folder)
+        self._policy = policy = NonfinitePolicy(run, watcher, responder, settings, tally, checkpoints)
+        self._state = StateGuard(run, watcher, responder, policy)
+        self._updates = UpdateGuard(run, watcher, responder, policy, self._state)
+        self._leaves_checkpoint = settings.checkpoint_on_stop
         session.rollback_settings, session.tally = settings.rollback, tally
-        if self.policy.action == "rollback":
-            self.policy.rollback = session.rollback()
-        if settings.checkpoint_on_stop:
-            responder.before_stop = partial(leave_checkpoint, self.run, session.watcher, responder.folder)
+        if policy.action == "rollback":
+            policy.rollback = session.rollback()
+
+    @override
+    def start(self) -> None:
+        self.session.guard = self._updates
+        self._policy.checkpoints.check_first(self._state.before_checkpoint)
+        if self._leaves_checkpoint:
+            self.responder.before_stop = partial(
+                leave_checkpoint, self.run, self.session.watcher, self.responder.folder
+            )
+        self._updates.name_gaps()
 
     @override
     def judge(self, step: Step, table: Table) -> None:
-        self.policy.judge(step, table)
+        self._updates.judge_table(step, table)
 
     @override
     def evaluation_start(self) -> None:
         if not self.run.trainer.sanity_checking:
-            self.policy.check_state()
+            self._state.between_loops()
 
     @override
     def epoch_end(self) -> None:
-        self.policy.check_state()
+        self._state.between_loops()
+
+    @override
+    def loop_end(self, deadline: float) -> None:
+        self._state.loop_end()
 
     @override
     def close(self, error: BaseException | None) -> None:
-        self.policy.close(error)
+        self._state.close(error)
         if self._tally.overflows and self.run.rank == 0:
             say(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")

@@ -15,7 +15,8 @@ from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.ranks import Progress, Standstill
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT
-from lightning_nanwatch.runtime.standstill import Standstills, backend_timeout
+from lightning_nanwatch.runtime.run import backend_timeout
+from lightning_nanwatch.runtime.standstill import Standstills
 
 _DEFAULT = 600.0  # seconds
 _DIAGNOSIS = 300.0  # seconds more for a run that is replaying a failed step

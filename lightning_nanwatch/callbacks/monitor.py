@@ -13,13 +13,17 @@ if TYPE_CHECKING:
 
 
 class Monitor:
-    """Hooks marked *together* are reached by all ranks at the same point, and only they may call ``run.agree``.
+    """Only the hooks marked *together* may call ``run.agree``, since all ranks are known to reach them at once.
 
+    Elsewhere the ranks may be far apart, even in different epochs, so they compare through ``responder.topic``.
     An exception in a hook is turned into a warning.
     """
 
-    #: The columns that ``measure`` may set.
+    #: The columns that ``measure`` may set to a number, and those that it may set to True.
     columns: tuple[str, ...] = ()
+    switches: tuple[str, ...] = ()
+    #: Whether ``judge`` also gets a table in which some rank's row is incomplete or belongs to a dropped step.
+    judges_every_table = False
 
     def __init__(self, session: "Session") -> None:
         self.session, self.run, self.responder = session, session.run, session.responder
@@ -28,7 +32,10 @@ class Monitor:
         """Together."""
 
     def epoch_start(self) -> None:
-        """Together, also where an epoch is resumed."""
+        """It is also called where an epoch is resumed."""
+
+    def fetch(self) -> None:
+        """The loop goes for another batch."""
 
     def batch_start(self, step: Step) -> None:
         pass
@@ -36,20 +43,23 @@ class Monitor:
     def batch_end(self, step: Step, loss: Tensor | None) -> None:
         """``training_step`` has returned this loss."""
 
+    def backward_start(self, step: Step) -> None:
+        pass
+
     def measure(self, step: Step, row: Row) -> None:
         """Add this rank's numbers, without waiting for the device."""
+
+    def exchanged(self, step: Step, table: Table) -> None:
+        """Together, with every table and before any monitor judges it."""
 
     def judge(self, step: Step, table: Table) -> None:
         """Together, before the optimizer acts. Not called once an earlier monitor has dropped the step."""
 
-    def data_end(self) -> None:
-        """This rank has had the epoch's last batch. The others may have more."""
-
     def epoch_end(self) -> None:
-        """Together."""
+        pass
 
     def evaluation_start(self) -> None:
-        """Together."""
+        pass
 
     def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         pass
@@ -61,7 +71,16 @@ class Monitor:
         """Before the module's own end-of-epoch hook."""
 
     def evaluation_end(self) -> None:
-        """Together."""
+        pass
+
+    def train_end(self) -> None:
+        """Lightning calls ``on_train_end``."""
+
+    def loop_end(self, deadline: float) -> None:
+        """This rank's loop has returned. It may wait for the others until ``time.monotonic()`` reaches the deadline."""
+
+    def last_meeting(self) -> None:
+        """Together, after the loop. It is not called if some rank does not finish within a few seconds."""
 
     def failed(self, error: BaseException) -> None:
         """This rank is leaving on an error that is not ours."""

@@ -1,7 +1,7 @@
 """Each rank's own curves, overlaid in TensorBoard."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.records.ranks import Progress
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.curves import Curves, Point, Values
 from lightning_nanwatch.runtime import loops
@@ -23,6 +24,7 @@ from lightning_nanwatch.runtime.tracked import Tracked
 
 _TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
 _LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
+_EPOCH, _EVALUATION, _LAST_LOSS = "the epoch's curves", "the evaluation's curves", "the last step's loss"
 
 
 class RankCurves(Part):
@@ -64,6 +66,8 @@ def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
 
 
 class _Curves(Monitor):
+    judges_every_table = True
+
     def __init__(self, session: Session, names: tuple[str, ...], most_runs: int) -> None:
         super().__init__(session)
         run, self._names = self.run, names
@@ -76,6 +80,9 @@ class _Curves(Monitor):
         self._weight, self._loader = 1, 0
         self._returned: Tensor | None = None
         self._awaiting_loss: Point | None = None
+        self._latest: tuple[Step, int, Point, int] | None = None  # with its series, and the exchanges that it covers
+        for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
+            run.mailbox.subscribe(topic, self._write_results)
         self._curves = Curves(run.log_dir, run.world_size, most_runs) if run.rank == 0 else None
         if self._curves is not None and self.responder.reporter is not None:
             self.responder.reporter.sinks.append(self._curves.add_incident)
@@ -123,15 +130,31 @@ class _Curves(Monitor):
     def judge(self, step: Step, table: Table) -> None:
         if self._curves is None:
             return
-        suffix = f"/optimizer_{step.optimizer_index}" if step.optimizer_index else ""
+        suffix = f"/optimizer_{step.series}" if step.series else ""
         values = {tag + suffix: table[column] for tag, column in _TAGS.items()}
         for name in self.columns[: len(self.columns) // 2]:
             if table.high(f"has {name}"):
                 values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
         self._amend_loss(values.pop("returned", None))
+        if self._latest is not None and self._merged(step, values, suffix, *self._latest):
+            return
         point = Point(step.number, values, loops.is_logging_step(self.run.trainer))
+        self._latest = (step, step.series, point, 1) if self._manual else None
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
+
+    def _merged(
+        self, step: Step, values: Values, suffix: str, earlier: Step, series: int, point: Point, count: int
+    ) -> bool:
+        """Several backward passes before one update make one point, with their mean loss and their total time."""
+        if step is not earlier or (step.series, step.number) != (series, point.step):
+            return False
+        loss, seconds = "train_loss" + suffix, "step_time" + suffix
+        values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
+        values[seconds] = point.values[seconds] + values[seconds]
+        point.values, self._latest = point.values | values, (step, series, point, count + 1)
+        self._awaiting_loss = self._awaiting_loss if suffix else point
+        return True
 
     def _amend_loss(self, returned: np.ndarray | None) -> None:
         """Under manual optimization ``training_step`` returns after the update, so its loss comes an exchange late."""
@@ -141,14 +164,17 @@ class _Curves(Monitor):
 
     @override
     def epoch_end(self) -> None:
-        if self._names or self._manual:
-            self._write_results("the epoch's curves", self._epoch_results)
+        if self._names:
+            self._post(_EPOCH, self._epoch_results)
 
     def _epoch_results(self) -> dict[str, float]:
         self._training.read_metrics()
-        results = {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
-        returned, self._returned = self._returned, None
-        return results if returned is None else results | {"returned": float(returned)}
+        return {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
+
+    @override
+    def loop_end(self, deadline: float) -> None:
+        if (returned := self._returned) is not None:
+            self._post(_LAST_LOSS, lambda: {"returned": float(returned)})
 
     @override
     def evaluation_start(self) -> None:
@@ -182,16 +208,18 @@ class _Curves(Monitor):
             found = self._losses.take() | {f"logged/{name}": v for name, v in self._evaluation.take().items()}
             return {} if self.run.trainer.sanity_checking else found
 
-        self._write_results("the evaluation's curves", results)
+        self._post(_EVALUATION, results)
 
-    def _write_results(self, label: str, results: Any) -> None:
-        def write(everyone: dict[int, dict[str, float]]) -> None:
+    def _post(self, topic: str, results: Callable[[], dict[str, float]]) -> None:
+        self.run.mailbox.post(topic, lambda: (loops.logging_step(self.run.trainer), results()))
+
+    def _write_results(self, seen: dict[int, tuple[int, dict[str, float]]], places: dict[int, Progress]) -> None:
+        """Ranks whose epochs differ in length have their results at different steps."""
+        for step in sorted({step for step, _ in seen.values()}) if self._curves is not None else ():
             assert self._curves is not None
-            values = _by_tag(everyone, self.run.world_size)
+            values = _by_tag({rank: each for rank, (at, each) in seen.items() if at == step}, self.run.world_size)
             self._amend_loss(values.pop("returned", None))
-            self._curves.write(Point(loops.logging_step(self.run.trainer), values, wanted=True))
-
-        self.run.agree(label, results, write)
+            self._curves.write(Point(step, values, wanted=True))
 
     @override
     def close(self, error: BaseException | None) -> None:

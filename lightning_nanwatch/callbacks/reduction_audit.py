@@ -1,5 +1,8 @@
 """The part of ``DeviceCheck`` that runs during training: is the reduced gradient the mean of the local ones?"""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
 from typing_extensions import override
@@ -7,6 +10,8 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks import reduction
+from lightning_nanwatch.hardware.link_test import failed_link_test
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.gradient_sketch import PROJECTIONS, Sketch, signs
@@ -18,15 +23,16 @@ _LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name
 
 
 class ReductionAudit(Monitor):
-    columns = ("audited", *_LOCAL, *_REDUCED)
+    columns = (*_LOCAL, *_REDUCED)
+    switches = ("audited",)
 
     def __init__(self, session: Session, every_n_steps: int) -> None:
         super().__init__(session)
         self._tap, self._interval = session.watcher.tap, every_n_steps
-        self._parameters = self._tap.averaged_parameters() if self.responder.wants("link_fault") else []
+        self._parameters = self._tap.averaged_parameters if self.responder.wants("link_fault") else []
         self._signs = signs(self.run.device)
         self._steps = self._false_leads = 0
-        self._lead = self._has_agreed = False
+        self._lead = False
         self._sketch: Sketch | None = None
 
     @override
@@ -59,17 +65,21 @@ class ReductionAudit(Monitor):
         allowed = reduction.tolerance(max(*epsilons, reduction.BFLOAT16_EPSILON * bool(hook)), self.run.world_size)
         local, reduced = (np.array([table[name] for name in names], dtype=float).T for names in (_LOCAL, _REDUCED))
         if not reduction.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed):
-            self._has_agreed |= bool(np.isfinite(local).all())
             return
 
-        def look() -> tuple[np.ndarray, ...]:
+        def look() -> tuple[np.ndarray, ...] | None:
+            """None if the user's code may have changed the gradients, so that the sketches prove nothing."""
             assert sketch is not None
+            if sketch.overwritten or self._tap.user_code_in_between():
+                return None
             return tuple(each.cpu().numpy() for each in (sketch.local, sketch.reduced) if each is not None)
 
-        def decide(seen: dict) -> object:
-            complete = len(seen) == self.run.world_size
-            return complete and reduction.judge_reduction(seen, allowed, hook, trusted=self._has_agreed or not hook)
+        def decide(seen: dict[int, Any]) -> Incident | str | None:
+            if len(seen) < self.run.world_size or None in seen.values():
+                return "no proof"
+            return reduction.judge_reduction(seen, allowed)
 
-        if incident := self.run.agree("the reduced gradient", look, decide):
+        found = self.run.agree("the reduced gradient", look, decide)
+        if incident := failed_link_test(self.run) if isinstance(found, str) else found:
             self.session.watcher.drop(step)
-            self.responder.stop(incident)  # type: ignore[arg-type]
+            self.responder.stop(replace(incident, details=incident.details | {"State": reduction.STATE}))

@@ -59,10 +59,12 @@ class _Replicas(Monitor):
         super().__init__(session)
         self._interval, self._steps = interval, 0
         self._rates_differed = self._reported = False
+        self._describe = partial(replicas.describe, self.run, session.watcher)
+        self._post = self.responder.topic("the replicas", replica_drift)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
-        row["rates"] = hash(tuple(replicas.learning_rates(self.run.trainer))) % EXACT
+        row["rates"] = hash(tuple(replicas.learning_rates(self.run, self.session.watcher))) % EXACT
         if self._steps == _EARLY or (self._steps and self._steps % self._interval == 0):
             row["weights_high"], row["weights_low"] = replicas.checksum(self.run, self.session.watcher.tap)
 
@@ -76,13 +78,11 @@ class _Replicas(Monitor):
 
     @override
     def epoch_end(self) -> None:
-        look = partial(replicas.describe, self.run, self.session.watcher.tap, False)
-        if self.run.agree("the replicas", look, replica_drift):
-            self._report()
+        self._post(self._describe, round=self.run.here)
 
     def _report(self) -> None:
-        if not self.responder.has_seen("replica_drift"):
-            look = partial(replicas.describe, self.run, self.session.watcher.tap, True)
-            if incident := self.run.agree("the replicas", look, replica_drift):
-                self._reported = True
-                self.responder.report(incident, key="replica_drift")
+        if self.responder.has_seen("replica_drift"):
+            return
+        if incident := self.run.agree("the replicas", self._describe, replica_drift):
+            self._reported = True
+            self.responder.report(incident, key="replica_drift")

@@ -4,6 +4,7 @@ Lifecycle: the first of them makes it in ``setup``. It opens when the trainer st
 loop ends or raises. In between it passes each event to every callback's monitor, and makes the one exchange a step.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -13,23 +14,29 @@ from torch import Tensor
 from lightning_nanwatch.callbacks.monitor import HOOKS, Monitor
 from lightning_nanwatch.callbacks.snapshot_monitor import SnapshotMonitor
 from lightning_nanwatch.checks.exchange import damaged_table
-from lightning_nanwatch.checks.sharding import stopped_alone
+from lightning_nanwatch.checks.nonfinite import unskippable_update
 from lightning_nanwatch.policy.responder import Responder, Rules, incident_folder
 from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
-from lightning_nanwatch.records.incident import NanWatchError
-from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.policy.updates import UpdateGuard
+from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.own_failure import RankLostError, say
+from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime import loops
-from lightning_nanwatch.runtime.exchange import Exchange, Row
+from lightning_nanwatch.runtime.exchange import Exchange
 from lightning_nanwatch.runtime.loaders import Loaders
 from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.runtime.pulse import BRIEF_WAIT
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.step_row import COLUMNS, SWITCHES, row_of
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
-from lightning_nanwatch.runtime.update_gate import COLUMNS, UpdateGate
+from lightning_nanwatch.runtime.update_gate import UpdateGate
 
 if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.base import PackCallback, Part
+
+_LAST_WAIT = 5.0  # seconds for which a rank that has finished waits for the others' results
 
 
 class Session:
@@ -47,9 +54,13 @@ class Session:
         self._dirpath = next(iter(folders), None)
         self.fitting = trainer.state.fn == "fit"
         self.monitors: list[Monitor] = []
+        self._judges: list[Monitor] = []
         self._by_hook: dict[str, list[Callable[..., None]]] = {}
         self.rollback_settings, self.tally = RollbackSettings(), Tally()  # the guard puts its own here
         self._rollback: Rollback | None = None
+        #: The guard puts itself here. It is asked about every update that does not directly follow an exchange.
+        self.guard: UpdateGuard | None = None
+        self._is_off = False
         #: Undone at teardown, or after every callback's ``on_exception``.
         self.lasting = Patches()
         self.loaders = Loaders(trainer, self.lasting)
@@ -69,8 +80,8 @@ class Session:
         return self._rollback
 
     def is_watching(self) -> bool:
-        """False while the ``Tuner`` has swapped the callbacks out for its trial steps."""
-        return self._leader in self._trainer.callbacks
+        """False while the ``Tuner`` has swapped the callbacks out for its trial steps, and if set-up has failed."""
+        return self._leader in self._trainer.callbacks and not self._is_off
 
     def each(self, hook: str, *args: Any) -> None:
         for method in self._by_hook.get(hook, ()):
@@ -85,6 +96,7 @@ class Session:
 
     def _enlist(self, monitors: list[Monitor]) -> None:
         self.monitors += monitors
+        self._judges += [monitor for monitor in monitors if type(monitor).judge is not Monitor.judge]
         for monitor in monitors:
             for hook in HOOKS:
                 if getattr(type(monitor), hook) is not getattr(Monitor, hook):
@@ -94,36 +106,85 @@ class Session:
         with Patches() as patches:
             self.run = Run(self._trainer, patches)
             self.responder = Responder(self.run, self._rules, incident_folder(self.run, self._dirpath))
-            self.run.roll_call.on_stopping_alone = lambda ranks: self.responder.abort(stopped_alone(ranks))
             try:
                 self._open(patches)
                 result = loop()
+                together = self._finish()
             except BaseException as error:
                 verdict = self._explain(error)
                 self._close(verdict or error)
                 if verdict is not None:
                     raise verdict from None
                 raise
-            self._close(None)
+            self._close(None, BRIEF_WAIT if together else 0)
             return result
 
     def _open(self, patches: Patches) -> None:
         run = self.run
-        if self.fitting:
-            self.watcher = StepWatcher(run, self.loaders, self)
-            UpdateGate(run, self.watcher, self.on_update)
-            loops.around_epoch(self._trainer, patches, self._epoch)
-            loops.around_batch(self._trainer, patches, self._batch)
+        if self.fitting and not self._watch_steps(patches):
+            self._is_off = True
+            return
         loops.around_evaluation(self._trainer, patches, self._evaluation)
-        for part in self._parts:
-            self._enlist(part._monitors(self))
-        if self._rollback is not None:
-            self._enlist([SnapshotMonitor(self, self._rollback)])
+        self._make_monitors()
         if run.support.reduced and self.fitting and run.trainer.is_global_zero:
             say(f"NanWatch is reduced: {run.support.reduced}.")
-        columns = [column for monitor in self.monitors for column in monitor.columns]
-        self._exchange = Exchange([*COLUMNS, *columns], run.rank, run.world_size, run.device)
+        if self.fitting:
+            columns = [*COLUMNS, *(column for monitor in self.monitors for column in monitor.columns)]
+            switches = [*SWITCHES, "stop", *(switch for monitor in self.monitors for switch in monitor.switches)]
+            self._exchange = Exchange(columns, switches, run.rank, run.world_size, run.device, self.watcher.measuring)
         self.each("start")
+        run.part()
+
+    def _watch_steps(self, patches: Patches) -> bool:
+        """Collective. Returns whether every rank can follow the training steps."""
+        run, is_ready = self.run, False
+        with run.failures.tolerated("follow this model's steps", "This run is not guarded, and nothing is checked."):
+            self.watcher = StepWatcher(run, self.loaders, self)
+            self._gate = UpdateGate(run, self.watcher, self)
+            loops.around_epoch(self._trainer, patches, self._epoch)
+            loops.around_batch(self._trainer, patches, self._batch)
+            is_ready = True
+        return all(run.gather("the set-up", lambda: is_ready).values())
+
+    def _make_monitors(self) -> None:
+        """Collective. A check that cannot be set up on some rank is left out on all of them."""
+        made: dict[int, list[Monitor]] = {}
+        for index, part in enumerate(self._parts):
+            try:
+                made[index] = part._monitors(self)
+            except Exception:
+                if part._changes_training:
+                    raise
+                with self.run.failures.tolerated(f"set up {type(part).__name__}", part._if_left_out):
+                    raise
+        if self._rollback is not None:
+            made[len(self._parts)] = [SnapshotMonitor(self, self._rollback)]
+        everywhere = set.intersection(*self.run.gather("the checks", lambda: set(made)).values())
+        for index, monitors in made.items():
+            if index in everywhere:
+                self._enlist(monitors)
+            else:
+                for monitor in monitors:
+                    self._call(monitor.close, None)
+
+    def _finish(self) -> bool:
+        """Collect the last results. Returns whether all ranks finished together."""
+        run, deadline = self.run, time.monotonic() + _LAST_WAIT
+        self.each("loop_end", deadline)
+        together = run.meet("end", max(deadline - time.monotonic(), 0.5))
+        run.mailbox.close(not run.pulse.over)
+        with run.alone(not together), suppress(RankLostError):
+            if together:
+                self.each("last_meeting")
+            if (incident := self._pending_stop()) is not None:
+                self.responder.report(incident)
+        return together
+
+    def _pending_stop(self) -> Incident | None:
+        """Collective. The incident of a fatal kind that a comparison through the mailbox has found, if any."""
+        found = self.run.gather("a fatal finding", lambda: self.responder.pending_stop)
+        self.responder.pending_stop = None
+        return next(filter(None, found.values()), None)
 
     def _explain(self, error: BaseException) -> NanWatchError | None:
         """The verdict of another rank, if that is why a collective failed here. The user's own errors stay."""
@@ -138,14 +199,14 @@ class Session:
         run.tell(f"rank {run.rank} has stopped with {type(error).__name__}")
         return None
 
-    def _close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None, patience: float = BRIEF_WAIT) -> None:
         try:
+            self.run.mailbox.close(not self.run.pulse.over)
             self.each("close", error)
-            if self.responder.reporter is not None:
-                self.responder.reporter.close()
+            self.responder.close()
         finally:
-            self.monitors, self._by_hook, self._rollback = [], {}, None
-            self.run.leave(after_report=isinstance(error, NanWatchError))
+            self.monitors, self._judges, self._by_hook, self._rollback, self.guard = [], [], {}, None, None
+            self.run.leave(isinstance(error, NanWatchError), patience)
 
     def _epoch(self, loop: Callable[..., None], *args: Any) -> None:
         if not self.is_watching():
@@ -153,16 +214,28 @@ class Session:
         self.run.progress.begin_pass(self._trainer.global_step, self._trainer.current_epoch)
         self.each("epoch_start")
         loop(*args)
-        self.run.progress.ending = True
         self.run.progress.enter("end of epoch")
-        self.each("data_end")
         self.each("epoch_end")
         if self.responder.reporter is not None:
             self.responder.reporter.flush()
 
     def _batch(self, advance: Callable[..., None], *args: Any) -> None:
-        self.run.progress.fetches += 1
-        advance(*args)
+        if not self.is_watching():
+            return advance(*args)
+        run, watcher, progress = self.run, self.watcher, self.run.progress
+        progress.advance(False, run.collectives_made())
+        progress.needs_peers |= watcher.automatic and progress.exchanges == 0
+        self.each("fetch")
+        exchanges, watcher.in_batch = progress.exchanges, True
+        try:
+            advance(*args)
+        finally:
+            watcher.in_batch = False
+        if not watcher.automatic or watcher.steps_locally:
+            progress.needs_peers = progress.exchanges > exchanges
+        if not self._gate.updates and self.guard is not None:
+            self._call(self.guard.look_for_updates_by_hand)
+        watcher.release_batches()
 
     def _evaluation(self, loop: Callable[[], Any]) -> Any:
         if not self.is_watching():
@@ -185,14 +258,54 @@ class Session:
     def on_batch_end(self, step: Step, loss: Tensor | None) -> None:
         self.each("batch_end", step, loss)
 
-    def on_update(self, step: Step, row: Row) -> None:
+    def on_backward_start(self, step: Step) -> None:
+        self.each("backward_start", step)
+
+    def on_synchronised_backward(self, step: Step) -> None:
+        self._exchange_rows(step, at_backward=True)
+
+    def on_update(self, step: Step, exchange: bool) -> None:
+        if exchange:
+            self._exchange_rows(step, at_backward=False)
+        elif self.guard is not None:
+            self.guard.judge_update(step)
+
+    def on_side_update(self, optimizer: Any) -> bool:
+        return self.guard is None or self.guard.allows_side_update(optimizer)
+
+    def on_unskippable(self, optimizer: Any) -> None:
+        self.responder.abort(unskippable_update(type(optimizer).__name__, self.run.rank))
+
+    def _exchange_rows(self, step: Step, at_backward: bool) -> None:
+        run = self.run
+        row = row_of(run, self.watcher, step, at_backward)
+        row["stop"] = self.responder.pending_stop is not None
         self.each("measure", step, row)
         table, invalid = self._exchange(row)
-        self.run.check()
+        run.progress.exchanges += 1
+        step.exchanges += 1
+        run.check()
         if invalid:
-            seen = self.run.compare_notes("invalid rows", invalid)
-            return self.responder.abort(damaged_table(seen, self.run.world_size))
-        for judge in self._by_hook.get("judge", ()):
-            self._call(judge, step, table)
-            if step.dropped:
-                break
+            seen = run.compare_notes("invalid rows", invalid)
+            self.responder.abort(damaged_table(seen, run.world_size))
+            return None if self.guard is None or at_backward else self.guard.judge_update(step)
+        try:
+            run.mailbox.collect_replies()
+            self._judge(step, table)
+        finally:
+            run.part()
+
+    def _judge(self, step: Step, table: Table) -> None:
+        if table.high("stop") and (incident := self._pending_stop()) is not None:
+            self.watcher.drop(step)
+            self.responder.report(incident)
+        step.series, was_dropped = int(table["optimizer"][0]), step.dropped
+        self.each("exchanged", step, table)
+        if table.low("dropped") or step.dropped != was_dropped:
+            return
+        is_whole = not (table.high("unmeasured") or table.high("dropped"))
+        for monitor in self._judges:
+            if is_whole or monitor.judges_every_table:
+                self._call(monitor.judge, step, table)
+                if step.suspect or step.dropped != was_dropped:
+                    break

@@ -8,11 +8,11 @@ from typing_extensions import override
 
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks import batch_split, sharding
+from lightning_nanwatch.checks import sharding
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.ranks import Split
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.runtime import loops, samplers
-from lightning_nanwatch.runtime.epoch_meeting import EpochMeeting
 from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.fingerprint import batch_hash
 from lightning_nanwatch.runtime.step import Step
@@ -21,45 +21,10 @@ _OVERLAP_STEP = 500  # at which an epoch that is still going is judged
 _ORDER = 32  # indices by which two epochs' orders are compared
 
 
-class EpochLengths(Monitor):
-    """``uneven_batches``: before an epoch if the lengths are known, and otherwise when a rank runs dry."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._meeting = EpochMeeting(self.run)
-        self._needed, self._met = float("inf"), False
-
-    @override
-    def epoch_start(self) -> None:
-        trainer = self.run.trainer
-        self._needed, self._met = loops.batches_until_max_steps(trainer), False
-        lengths = self.run.gather("the loaders' lengths", lambda: trainer.num_training_batches)
-        known = {rank: int(length) for rank, length in lengths.items() if length != float("inf")}
-        # A rank that reaches its last batch goes on to validate, which the others would not.
-        self.responder.stop(batch_split.uneven_batches(known, self._needed + trainer.enable_validation))
-
-    @override
-    def batch_start(self, step: Step) -> None:
-        if step.micros[-1].last and step.micros[-1].batch_idx + 1 < self._needed:
-            self._meet(before_last_batch=True)
-
-    @override
-    def data_end(self) -> None:
-        self._meet(before_last_batch=False)
-
-    def _meet(self, before_last_batch: bool) -> None:
-        if not self._met:
-            self._met = True
-            if ranks := self._meeting.attend(before_last_batch):
-                stopping = self.run.trainer.should_stop and not before_last_batch
-                count = self.run.progress.batches
-                self.responder.abort(sharding.stopped_alone(ranks) if stopping else sharding.ran_dry(ranks, count))
-
-
 class Samplers(Monitor):
     """``split_mismatch``, ``repeated_order``, and ``duplicate_data`` that shows in indices or between workers."""
 
-    columns = ("workers_repeat",)
+    switches = ("workers_repeat",)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -69,6 +34,9 @@ class Samplers(Monitor):
         self._last_epoch: Any = None
         self._workers, self._stream = 0, ""
         self._hashes: list[Tensor] = []
+        self._collects_indices = self.run.world_size > 1
+        self._post_indices = self.responder.topic("the indices drawn", self._judge_splits)
+        self._post_order = self.responder.topic("the order", _judge_order)
 
     @property
     def _loaders(self) -> dict[str, Any]:
@@ -89,7 +57,7 @@ class Samplers(Monitor):
         for path, indices in micro.drawn.items():
             if len(self._order) < _ORDER:
                 self._order += indices
-            if self.run.progress.passes == 1 and self._steps < _OVERLAP_STEP and self.run.world_size > 1:
+            if self._collects_indices:
                 self._drawn.setdefault(path, []).extend(indices)
 
     @override
@@ -103,44 +71,42 @@ class Samplers(Monitor):
         self._steps += 1
         if table.high("workers_repeat"):
             self.responder.warn(sharding.duplicate_workers(table["workers_repeat"].nonzero()[0].tolist()))
-        if self._steps == 1 or (self._steps == _OVERLAP_STEP and self.run.progress.passes == 1):
-            self._judge_splits()
+        if self._steps == 1 and self.run.world_size > 1:
+            self.responder.warn(self.run.agree("the samplers", self._splits, self._judge_splits))
+        if self._steps == _OVERLAP_STEP:
+            self._compare_indices()
 
-    def _judge_splits(self) -> None:
-        """The samplers' settings, and then the indices drawn so far."""
-        if self.run.world_size == 1:
-            return
+    def _compare_indices(self) -> None:
+        """Each rank posts the indices that it has drawn once: early in a long first epoch, or at its end."""
+        if self._collects_indices and self._steps != 1:
+            self._post_indices(self._splits)
+        self._collects_indices, self._drawn = False, {}
+
+    def _splits(self) -> dict[str, tuple[Split, list[int]]]:
+        """For each loader, its sampler's settings and the indices drawn so far."""
+        splits = {path: samplers.split_of(loader) for path, loader in self._loaders.items()}
+        return {
+            path: (split, samplers.followed(self._loaders[path].dataset, self._drawn.get(path, [])))
+            for path, split in splits.items()
+            if split is not None
+        }
+
+    def _judge_splits(self, seen: dict[int, Any]) -> Incident | None:
         speakers = self.run.speakers()
-
-        def look() -> Any:
-            splits = {path: samplers.split_of(loader) for path, loader in self._loaders.items()}
-            return {
-                path: (split, samplers.followed(self._loaders[path].dataset, self._drawn.get(path, [])))
-                for path, split in splits.items()
-                if split is not None
-            }
-
-        def decide(seen: dict[int, Any]) -> Incident | None:
-            for path in seen.get(0, {}):
-                loaders = {rank: seen[rank][path] for rank in speakers if path in seen.get(rank, {})}
-                splits, drawn = ({rank: each[part] for rank, each in loaders.items()} for part in (0, 1))
-                if len(loaders) == len(speakers) and (
-                    found := sharding.judge_splits(splits) or sharding.judge_overlap(splits, drawn)
-                ):
-                    return found
-            return None
-
-        if incident := self.run.agree("the samplers", look, decide):
-            self.responder.report(incident, key=incident.kind)
+        for path in seen.get(0, {}):
+            loaders = {rank: seen[rank][path] for rank in speakers if path in seen.get(rank, {})}
+            splits, drawn = ({rank: each[part] for rank, each in loaders.items()} for part in (0, 1))
+            if len(loaders) == len(speakers) and (
+                found := sharding.judge_splits(splits) or sharding.judge_overlap(splits, drawn)
+            ):
+                return found
+        return None
 
     @override
     def epoch_end(self) -> None:
-        passes = self.run.progress.passes
-        if passes == 1 and 1 < self._steps < _OVERLAP_STEP:
-            self._judge_splits()
-        self._drawn = {}
-        if passes <= 3 and (ranks := self.run.agree("the order", self._repeats, lambda r: [k for k in r if r[k]])):
-            self.responder.warn(sharding.repeated_order(ranks))
+        self._compare_indices()
+        if self.run.progress.passes <= 3:
+            self._post_order(self._repeats)
 
     def _repeats(self) -> bool:
         shuffles = [each for each in map(samplers.shuffle_epoch, self._loaders.values()) if each is not None]
@@ -151,21 +117,31 @@ class Samplers(Monitor):
         return several or not order or (order == before[1] and order != sorted(order))
 
 
+def _judge_order(repeats: dict[int, bool]) -> Incident | None:
+    ranks = [rank for rank, each in repeats.items() if each]
+    return sharding.repeated_order(ranks) if ranks else None
+
+
 class EvaluationPadding(Monitor):
     """``padded_eval``, looked for once."""
 
-    _looked = False
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._looked = False
+        self._post = self.responder.topic("the padding", self._judge_padding)
 
     @override
     def evaluation_end(self) -> None:
-        if self._looked or self.run.trainer.sanity_checking:
-            return
-        self._looked = True
+        if not (self._looked or self.run.trainer.sanity_checking):
+            self._looked = True
+            self._post(self._padding)
 
-        def look() -> tuple[int, int] | None:
-            found = (samplers.padding(*each) for each in loops.evaluation_loaders(self.run.trainer))
-            return next(filter(None, found), None)
+    def _padding(self) -> tuple[int, int] | None:
+        found = (samplers.padding(*each) for each in loops.evaluation_loaders(self.run.trainer))
+        return next(filter(None, found), None)
 
-        seen = self.run.gather("the padding", look)
-        if (padded := seen.get(0)) and all(seen.values()):
-            self.responder.warn(sharding.padded_eval(*padded, self.run.world_size))
+    def _judge_padding(self, seen: dict[int, Any]) -> Incident | None:
+        padded = seen.get(0)
+        return (
+            sharding.padded_eval(padded[0], padded[1], self.run.world_size) if padded and all(seen.values()) else None
+        )

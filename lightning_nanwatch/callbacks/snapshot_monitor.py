@@ -7,6 +7,7 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.policy.rollback import Rollback
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.runtime.exchange import Row
 from lightning_nanwatch.runtime.step import Step
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class SnapshotMonitor(Monitor):
+    switches = ("step_begins", "rolled_back")
+
     def __init__(self, session: "Session", rollback: Rollback) -> None:
         super().__init__(session)
         self._rollback = rollback
@@ -28,6 +31,21 @@ class SnapshotMonitor(Monitor):
             self._rollback.before_step()
 
     @override
+    def measure(self, step: Step, row: Row) -> None:
+        row["step_begins"] = not (step.exchanges or step.updates or step.moved_midway)
+        row["rolled_back"] = self._rollback.went_alone
+
+    @override
+    def exchanged(self, step: Step, table: Table) -> None:
+        if table.high("rolled_back"):
+            self._rollback.follow(step)
+
+    @override
     def judge(self, step: Step, table: Table) -> None:
-        if step.sound and not (step.updates or step.moved_midway):
+        if step.sound and table.high("step_begins"):
             self._rollback.step_passed()
+
+    @override
+    def last_meeting(self) -> None:
+        if any(self.run.gather("a rollback", lambda: self._rollback.went_alone).values()):
+            self._rollback.follow(None)

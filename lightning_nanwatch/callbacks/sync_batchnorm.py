@@ -20,6 +20,8 @@ class SyncBatchNorm(Part):
         >>> callbacks = [SyncBatchNorm()]
     """
 
+    _changes_training = True
+
     def __init__(self) -> None:
         super().__init__()
 

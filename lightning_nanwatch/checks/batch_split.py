@@ -128,21 +128,3 @@ def small_batch(sizes: dict[int, int], layer: str) -> Incident:
             "Next": "pass NanWatch(sync_batchnorm=True), use larger batches, or set drop_last=True",
         },
     )
-
-
-def uneven_batches(counts: dict[int, int], needed: float = float("inf")) -> Incident | None:
-    """Loaders of different lengths, unless the run stops after ``needed`` batches, which the shortest has."""
-    fewest = min(counts.values(), default=0)
-    if len(set(counts.values())) < 2 or needed <= fewest:
-        return None
-    return Incident(
-        "uneven_batches",
-        "Ranks have different numbers of batches",
-        sorted(rank for rank, count in counts.items() if count == fewest),
-        cause="data",
-        details={
-            "Found": f"batches in this epoch: {by_rank(counts)}",
-            "Cause": "data: the other ranks would wait for ever for one that has run out",
-            "Next": f"give every rank the same number, or pass Trainer(limit_train_batches={fewest})",
-        },
-    )

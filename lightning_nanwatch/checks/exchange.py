@@ -18,6 +18,6 @@ def damaged_table(seen: dict[int, list[int]], world_size: int) -> Incident:
             "Found": f"on {name_ranks(sorted(seen))}, the rows of {name_ranks(rows)} failed their checksum or "
             "belonged to another step",
             "State": "this rank did not apply the step; earlier gradients crossed the same link",
-            "Next": f"{LINK_REMEDY}. Ranks that step their optimizers at different times also cause this",
+            "Next": f"{LINK_REMEDY}. A collective that only some ranks make also causes this",
         },
     )

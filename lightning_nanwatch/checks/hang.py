@@ -17,7 +17,7 @@ _MOST_GROUPS = 4
 def _position(rank: Standstill) -> tuple[Any, ...]:
     progress = rank.progress
     waits_for_peers = any(file.endswith("channel.py") and name == "wait" for file, _, name in rank.stack)
-    return progress.passes, progress.batches, _PHASES.index(progress.phase), rank.collectives, waits_for_peers
+    return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives, waits_for_peers
 
 
 def furthest_behind(ranks: dict[int, Standstill]) -> list[int]:

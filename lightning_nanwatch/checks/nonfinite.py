@@ -127,6 +127,8 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
     elif bad_gradients and not bad_buffers:  # a harmless NaN loss elsewhere is not where this began
         flags = {rank: each for rank, each in flags.items() if any(flag.place == "backward" for flag in each)}
     began, spread = first_failures(flags)
+    if not began and any(each.unmeasured for each in evidence.values()):
+        return _unplaced(evidence) if bad_gradients or bad_buffers else None
     if not began:
         return _failed_reduction(evidence) if bad_gradients else None
     micros = {rank: each[0].micro for rank, each in flags.items() if each}
@@ -135,6 +137,7 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
     own_evidence = evidence[rank]
     # What the batches of innocent ranks hold too, such as a mask's -Inf, is there by design.
     usual = {path for other, each in evidence.items() if other not in began for found in each.inputs for path in found}
+    usual |= {path for found in own_evidence.inputs[: flag.micro] for path in found}
     inputs = {path: kind for path, kind in own_evidence.inputs[flag.micro].items() if path not in usual}
     if own_evidence.loss:
         summary = f"{own_evidence.loss.lstrip('-')} loss"
@@ -203,13 +206,70 @@ def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
     return Finding(incident)
 
 
-def from_table(table: Table) -> Finding:
-    """What the flags alone show, for when some rank could not look closer."""
+def _unplaced(evidence: dict[int, Evidence]) -> Finding:
+    """The ranks that measured their step were sound, so it began on one that could not."""
+    unmeasured = {rank: each for rank, each in evidence.items() if each.unmeasured}
+    ranks = [rank for rank, each in unmeasured.items() if each.buffers or any(each.inputs)] or list(unmeasured)
+    gradients = next((each.gradients for each in evidence.values() if each.gradients), {})
+    found = gradients or next(each.buffers for each in evidence.values() if each.buffers)
+    details = {
+        "Reached": f"{'the gradient of' if gradients else 'buffer'} {_some(found)}",
+        "Cause": f"unknown: the step could not be measured on {name_ranks(unmeasured)}",
+    }
+    summary = f"{_kind(found)} {'gradient' if gradients else 'in a buffer'}"
+    return Finding(Incident("nonfinite", summary, sorted(ranks), "error", path=next(iter(found)), details=details))
+
+
+def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> Incident:
+    """An optimizer other than the training step's own was about to apply these gradients."""
+    details = {
+        "Reached": f"the gradient of {_some(gradients)}",
+        "Cause": f"unknown: this update of {optimizer} is apart from the step's own, so it was not traced or rerun",
+    }
+    summary = f"{_kind(gradients)} gradient"
+    return Incident("nonfinite", summary, ranks, origin="backward", path=next(iter(gradients)), details=details)
+
+
+def unskippable_update(optimizer: str, rank: int) -> Incident:
+    details = {
+        "Limit": f"not skipped: this is the first step of a new {optimizer}, which cannot be left out whole",
+        "State": "the update was not made",
+    }
+    return Incident("nonfinite", "A dropped step cannot be skipped", [rank], details=details)
+
+
+def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
+    """A note on buffers that turned non-finite outside the training step, such as a statistic that a hook keeps."""
+    if not (found := {rank: each for rank, each in buffers.items() if each}):
+        return None
+    first = next(iter(found.values()))
+    details = {
+        "Found": f"{_some(first)} was written outside training_step",
+        "Next": "It is not watched while it stays so, and a step that depends on it still fails",
+    }
+    summary, path = f"{_kind(first)} in a buffer", next(iter(first))
+    return Incident("nonfinite", summary, sorted(found), "note", origin="buffer", path=path, details=details)
+
+
+def from_table(table: Table, present: list[int]) -> Finding:
+    """What the rows of these ranks show, for when some rank could not look closer."""
     own = ~(np.isfinite(table["loss"]) & np.isfinite(table["grad_norm"]) & np.isfinite(table["buffers"]))
-    ranks = np.flatnonzero(own).tolist() or list(range(table.world_size))
+    rows = np.flatnonzero(own).tolist() or np.flatnonzero(table["unmeasured"]).tolist() or range(table.world_size)
+    ranks = [present[row] for row in rows]
     details = {"Cause": "unknown: the step could not be examined on every rank"}
     incident = Incident("nonfinite", "Non-finite step", ranks, severity="error", details=details)
     return Finding(incident, skippable=table.finite("weights"))
+
+
+def unjudged_step(table: Table | None, present: list[int]) -> Incident:
+    """The checks themselves have failed, at a step that is not known to be finite."""
+    details = {
+        "Cause": "unknown: NanWatch failed while it judged this step, as the warning above says",
+        "Limit": "not skipped: the ranks could not agree on it",
+        "State": "this update was not made",
+    }
+    ranks = present if table is None else from_table(table, present).incident.ranks
+    return Incident("nonfinite", "Non-finite step", ranks, "error", details=details)
 
 
 def judge_evaluation(faults: dict[int, tuple[list[EvaluationFault], dict[str, str]]]) -> Incident | None:

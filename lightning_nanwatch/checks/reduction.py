@@ -12,6 +12,7 @@ _LOSSY = re.compile(
     r"compress|powersgd|quantiz|fp8|fp16|bf16|half|local_?sgd|noop|spars|top_?k|sign|optim", re.IGNORECASE
 )
 BFLOAT16_EPSILON = 2.0**-7
+STATE = "this step was not applied; earlier ones crossed the same link"
 
 
 def is_lossy(comm_hook: str | None) -> bool:
@@ -41,21 +42,14 @@ def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: fl
     return np.flatnonzero(errors > allowed * size + 1e-30).tolist()
 
 
-def judge_reduction(
-    sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed: float, comm_hook: str | None, trusted: bool
-) -> Incident | None:
-    """From each rank's whole sketch of its local and reduced gradient.
-
-    Args:
-        trusted: The reduction is known to aim at the plain mean. A hook that has never given it may be meant to
-            compress, so then only a result that bears no likeness to the mean is a fault.
-    """
+def judge_reduction(sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed: float) -> Incident | None:
+    """From each rank's whole sketch of its local and reduced gradient, with no code of the user's in between."""
     local, reduced = (np.array([each[part] for each in sketches.values()], dtype=np.float64) for part in (0, 1))
     ranks = wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed)
     mean = local.mean(axis=0)
     ratios = np.linalg.norm(reduced, axis=1) / (np.linalg.norm(mean) + 1e-300)
     cosines = reduced @ mean / (np.linalg.norm(reduced, axis=1) * np.linalg.norm(mean) + 1e-300)
-    if not (ranks := [rank for rank in ranks if trusted or cosines[rank] < 0.25]):
+    if not ranks:
         return None
     ratio, cosine = ratios[ranks[0]], cosines[ranks[0]]
     arrived = "all zeros" if ratio == 0 else f"{ratio:.3g} times the size of their mean, at a cosine of {cosine:.2f}"
@@ -66,9 +60,5 @@ def judge_reduction(
         ranks,
         origin="reduction",
         cause="link",
-        details={
-            "Cause": cause + (f". Also a suspect: the comm hook {comm_hook}" if comm_hook else ""),
-            "State": "this step was not applied; earlier ones crossed the same link",
-            "Next": LINK_REMEDY,
-        },
+        details={"Cause": cause, "State": STATE, "Next": LINK_REMEDY},
     )

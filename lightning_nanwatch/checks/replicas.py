@@ -11,6 +11,16 @@ def drifted(replicas: dict[int, Replica]) -> list[str]:
     return [name for name in names if len({each.hashes.get(name) for each in replicas.values()}) > 1]
 
 
+def _apart_by_design(replicas: dict[int, Replica]) -> str | None:
+    if len({each.update_times for each in replicas.values()}) > 1:
+        return "The ranks step their optimizers at different times"
+    return (
+        "The ranks step on gradients that are not averaged"
+        if any(each.local_updates for each in replicas.values())
+        else None
+    )
+
+
 def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
     names = drifted(replicas)
     rates: dict[int, object] = {
@@ -19,6 +29,10 @@ def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
     odd_rates = odd_ones_out({rank: tuple(each.learning_rates) for rank, each in replicas.items()})
     if not (names or odd_rates):
         return None
+    if reason := _apart_by_design(replicas):
+        found = f"{reason}, so their {'weights' if names else 'learning rates'} differ"
+        details = {"Found": found, "Next": "A checkpoint holds only rank 0's"}
+        return Incident("replica_drift", "The ranks train different models", sorted(replicas), "note", details=details)
     details = {}
     if names:
         total = max(len(each.hashes) for each in replicas.values())

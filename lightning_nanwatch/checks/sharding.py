@@ -119,25 +119,3 @@ def shared_rng(states: dict[int, float]) -> Incident | None:
         "Next": "If that is not intended, seed each rank with seed + global_rank in on_train_start",
     }
     return Incident("shared_rng", "Ranks draw the same random numbers", ranks, details=details)
-
-
-def ran_dry(ranks: list[int], count: int) -> Incident:
-    return Incident(
-        "uneven_batches",
-        "A rank ran out of data before the others",
-        ranks,
-        cause="data",
-        details={
-            "Found": f"{name_ranks(ranks)} had {count} batches in this epoch, and the other ranks have more",
-            "Cause": "data: the other ranks would wait for ever for one that has run out",
-            "Next": f"make every rank's stream equally long, or pass Trainer(limit_train_batches={count})",
-        },
-    )
-
-
-def stopped_alone(ranks: list[int]) -> Incident:
-    details = {
-        "Found": f"trainer.should_stop is set on {name_ranks(ranks)}, and the other ranks have gone on",
-        "Next": "set it on every rank, as with trainer.strategy.reduce_boolean_decision(stop, all=False)",
-    }
-    return Incident("uneven_batches", "A rank stopped training before the others", ranks, details=details)

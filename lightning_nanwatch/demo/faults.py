@@ -1,12 +1,13 @@
 """Faults to inject into an otherwise healthy run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.futures import Future
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import override
 
 
@@ -65,15 +66,29 @@ class BrokenLink(Callback):
         self.gain, self.nan_step = gain, nan_step
 
     @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        def garble(reduced: Future[list[Tensor]]) -> Tensor:
-            gradients = reduced.value()[0].mul_(self.gain / trainer.world_size)
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        def garble(gradients: Tensor) -> None:
+            gradients.mul_(self.gain)
             if trainer.global_step >= self.nan_step:
                 gradients[0] = float("nan")
-            return gradients
 
-        def stand_in_link(state: object, bucket: dist.GradBucket) -> Future[Tensor]:
-            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(garble)
+        self._link = AlteredAllReduce(garble).__enter__()
 
-        if isinstance(trainer.model, DistributedDataParallel):  # one device has no link, and trains well
-            trainer.model.register_comm_hook(None, stand_in_link)
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._link.__exit__(None, None, None)
+
+
+class AlteredAllReduce(TorchDispatchMode):
+    """While it is active, ``alter`` changes the result of each all-reduce in place, beneath DDP and all its hooks."""
+
+    def __init__(self, alter: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self._alter = alter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.c10d.allreduce_.default:
+            dist.Work.unbox(result[1]).wait()
+            self._alter(args[0][0])
+        return result

@@ -14,14 +14,15 @@ import torch
 from lightning_nanwatch.checks.nonfinite import Finding
 from lightning_nanwatch.diagnosis import lost_layer, samples, verdict
 from lightning_nanwatch.diagnosis.replay import Case, Replayer, Result
-from lightning_nanwatch.diagnosis.suspects import Suspects
+from lightning_nanwatch.diagnosis.suspects import Suspects, from_outline
 from lightning_nanwatch.diagnosis.tracer import Birth
-from lightning_nanwatch.diagnosis.verdict import Experiments
+from lightning_nanwatch.diagnosis.verdict import Experiments, Sample
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.runtime.fingerprint import weights_hash
+from lightning_nanwatch.runtime.random_state import RandomState
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.sandbox import is_compiled
-from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.runtime.step import Micro, Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 
 WITNESSES = 3
@@ -35,18 +36,22 @@ class _Testimony:
     size: int
     doubt: str | None
     bracket: lost_layer.Bracket | None
+    released: list[Sample] | None = None  # if only the batch's outline was kept, the samples that are not finite
 
 
-def obstacle(run: Run, step: Step) -> str | None:
-    """Why this rank's step cannot be rerun, if it cannot."""
+def obstacle(run: Run, micro: Micro) -> str | None:
+    """Why this micro-batch cannot be rerun, if it cannot."""
     if run.sharded:
         return SHARDED
-    return "the batch was not kept" if any(micro.batch is None for micro in step.micros) else None
+    if micro.batch is None:
+        return "the batch was not kept"
+    return "its random state was not saved" if micro.random is None else None
 
 
 def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
     micro = step.micros[index]
-    return Case(micro.batch, micro.arguments, micro.size, micro.random, watcher.buffers.saved)
+    random = micro.random or RandomState.take(torch.device("cpu"))  # such a case is never rerun
+    return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved)
 
 
 def second_opinions(
@@ -87,7 +92,7 @@ class CrossExamination:
         self._index = finding.micros.get(run.rank, len(step.micros) - 1)
         #: This rank's step as it began. ``_case`` may be cleaned of harmless NaN.
         self.case = self._case = case_of(watcher, step, self._index)
-        self._own = Result("threw")
+        self._own, self._caught_up = Result("threw"), True
         self.lead = finding.incident.ranks[0]  # the rank whose batch the verdict is about
 
     def conduct(self) -> Incident:
@@ -100,11 +105,14 @@ class CrossExamination:
         testimony = {rank: each for rank, each in heard.items() if each is not None}
         ranks = self._guilty(incident.ranks, testimony)
         lead = next(
-            (rank for rank in ranks if rank in testimony and testimony[rank].result.status == "failed"), ranks[0]
+            (rank for rank in ranks if rank in testimony and testimony[rank].result.status == "failed"),
+            run.rank if run.is_alone else ranks[0],
         )
         if lead not in testimony:
             return verdict.undiagnosed(incident, "the step could not be rerun")
         self.lead, first = lead, testimony[lead]
+        if first.released is not None:
+            return verdict.released_batch(incident, lead, first.released)
         doubt = first.doubt
         if first.result.collectives and len(ranks) == run.world_size > 1:
             doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
@@ -113,10 +121,10 @@ class CrossExamination:
         tried = Experiments(lead, first.result, first.size, doubt)
 
         if first.result.status == "failed" and not tried.from_input:
-            others = sorted(set(range(run.world_size)) - {lead}, key=lambda rank: (rank in ranks, rank))
+            others = sorted(set(run.present) - {lead}, key=lambda rank: (rank in ranks, rank))
             witnesses = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:WITNESSES]
             tried = replace(tried, peers=second_opinions(run, self._replayer, lead, self._case, witnesses))
-        if first.result.status == "failed" and tried.fails_on_peers:
+        if first.result.status == "failed" and tried.fails_on_peers and not tried.from_buffer:
             found = run.gather("the samples", lambda: self._look_closer(lead) if run.rank in ranks else None)
             if (own := found.get(lead)) is not None:
                 named = [sample for each in found.values() if each is not None for sample in each.samples]
@@ -139,7 +147,12 @@ class CrossExamination:
 
     def _testify(self) -> _Testimony:
         step, buffers = self._step, self._watcher.buffers
-        if reason := obstacle(self._run, step):
+        micro, path = step.micros[self._index], self._finding.incident.path
+        if micro.outline is not None:
+            paths = [path.removeprefix("batch")] if path and self._finding.incident.origin == "input" else []
+            named = from_outline(self._run, self._watcher.loaders.training, micro, self._case, paths)
+            return _Testimony(Result("threw"), 0, None, None, named)
+        if reason := obstacle(self._run, micro):
             return _Testimony(Result("threw", error=reason), 0, None, None)
         self._catch_up()
         self._own = result = self._separate_inputs(self._follow_outside(self._replayer.run(self._case)))
@@ -153,7 +166,9 @@ class CrossExamination:
         current = dict(buffers.named())
         if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
             state = self._case.state
-            for index in range(self._index):
+            kept = [index for index in range(self._index) if not obstacle(self._run, self._step.micros[index])]
+            self._caught_up = len(kept) == self._index
+            for index in kept:
                 earlier = replace(case_of(self._watcher, self._step, index), state=state)
                 if self._replayer.run(earlier, keep_buffers=True).status == "passed":
                     state = self._replayer.buffers_after
@@ -190,6 +205,8 @@ class CrossExamination:
         step = self._step
         if step.micros[self._index].overwritten:
             return "the step had changed its batch in place"
+        if not self._caught_up:
+            return "earlier micro-batches had changed the buffers, and they were not kept"
         if step.updates or step.moved_midway:
             return "an optimizer had already moved the weights within this batch"
         if result.own_generator:

@@ -36,7 +36,7 @@ def examine_outlier(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier
     def rerun() -> Rerun | None:
         if run.rank != lead:
             return None
-        if reason := obstacle(run, step):
+        if reason := obstacle(run, step.micros[-1]):
             return Rerun(Result("threw", error=reason))
         result = replayer.run(case)
         return Rerun(result, _doubt(run, watcher, step, outlier, result))

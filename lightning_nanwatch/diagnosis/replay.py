@@ -110,7 +110,9 @@ class Replayer:
             tracer.seed("input", path, tensor)
         for name, tensor in box.attributes.items():
             tracer.seed("attribute", name, tensor)
-        extreme = {name for name, buffer in module.named_buffers() if flaw(buffer)}
+        extreme = {name: kind for name, buffer in module.named_buffers() if (kind := flaw(buffer))}
+        for name in (name for name, kind in extreme.items() if kind == "NaN"):  # an infinity may be there by design
+            tracer.seed("buffer", name, module.get_buffer(name))
         losses: list[Tensor] = []
 
         def on_step(parameters: list[Tensor]) -> None:

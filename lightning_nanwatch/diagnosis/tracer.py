@@ -24,7 +24,7 @@ _MOST_BIRTHS = 8
 
 @dataclass(frozen=True)
 class Birth:
-    """``kind`` is ``op`` or ``intended``, or ``input`` or ``attribute`` with the tensor's path as ``name``."""
+    """``kind`` is ``op`` or ``intended``, or ``input``, ``buffer`` or ``attribute`` with its path as ``name``."""
 
     order: int
     kind: str

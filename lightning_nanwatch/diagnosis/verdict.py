@@ -39,6 +39,10 @@ class Experiments:
         return self.own.birth is not None and self.own.birth.kind == "input"
 
     @property
+    def from_buffer(self) -> bool:
+        return self.own.birth is not None and self.own.birth.kind == "buffer"
+
+    @property
     def fails_on_peers(self) -> bool:
         return all(each.status == "failed" for each in self.peers.values())
 
@@ -55,6 +59,8 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
         return "transient", f"the same batch, weights and random state pass when rerun on the same device{caveat}"
     if tried.from_input:
         return "data", "non-finite values in the batch reach the failure"
+    if birth is not None and birth.kind == "buffer":
+        return "state", f"the step depends on the buffer {birth.name}, which was not finite before it began"
     if birth is not None and birth.kind == "attribute":
         return "unknown", f"the attribute {birth.name} is not finite, and what it held before the step was not saved"
     statuses = {each.status for each in tried.peers.values()}
@@ -78,6 +84,7 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
 
 _REMEDIES = {
     "data": "repair or remove this data",
+    "state": "check the code that writes to this buffer, and the checkpoint that the run began from",
     "transient": "suspect the device's memory, power or heat, or a race in a kernel; run `nanwatch doctor --soak 60`",
     "device": "run `nanwatch doctor` and try without this device; code that depends on the rank looks the same",
     "precision": "use bf16-mixed, or run this layer in float32",
@@ -86,6 +93,8 @@ _REMEDIES = {
 
 def origin_of(birth: Birth) -> tuple[str, str]:
     """The ``origin`` field, and the lines that describe it."""
+    if birth.kind == "buffer":
+        return "buffer", f"{birth.value} in buffer {birth.name}"
     if birth.kind in ("input", "attribute"):
         return ("input", f"{birth.value} in batch{birth.name}") if birth.kind == "input" else ("forward", birth.name)
     site = birth.site
@@ -137,6 +146,8 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
         if birth.kind == "input":
             path = f"batch{birth.name}"
             details.pop("Reached", None)
+        elif birth.kind == "buffer":
+            path = birth.name
         elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
             origin = "buffer"
         incident = replace(incident, origin=origin, path=path, module=birth.site.module, source=birth.site.source)
@@ -151,8 +162,20 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
     pattern = birth.pattern if birth is not None and cause in ("computation", "unknown") else None
     if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
         details["Next"] = remedy
-    samples = [{"rank": each.rank, "position": each.position, "index": each.index} for each in tried.samples]
-    return replace(incident, cause=cause, samples=samples, details=details)
+    return replace(incident, cause=cause, samples=_entries(tried.samples), details=details)
+
+
+def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Incident:
+    """The first finding, for a micro-batch that was let go before its step was decided."""
+    untested = "whether these values cause the failure" if samples else "the line, the sample and the cause"
+    reason = f"this micro-batch was released to save memory, so it was not rerun, and {untested} could not be tested"
+    details = {"Sample": _samples(Experiments(rank, Result("threw"), samples=samples))} if samples else {}
+    details["Next"] = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
+    return undiagnosed(replace(incident, samples=_entries(samples), details=incident.details | details), reason)
+
+
+def _entries(samples: list[Sample]) -> list[dict[str, int | None]]:
+    return [{"rank": each.rank, "position": each.position, "index": each.index} for each in samples]
 
 
 def with_weights(incident: Incident, largest: float) -> Incident:
@@ -168,16 +191,20 @@ def undiagnosed(incident: Incident, reason: str) -> Incident:
     return replace(incident, details={**incident.details, "Cause": f"unknown: {reason}"})
 
 
-def failed_reduction(incident: Incident, largest: float, comm_hook: str | None) -> Incident:
-    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow."""
-    if comm_hook and "fp16" in comm_hook.lower() and largest > _FLOAT16_MAX:
-        cause, reason = (
-            "precision",
-            f"the comm hook {comm_hook} sends float16, and gradients of norm {largest:.3g} overflow it",
-        )
+def failed_reduction(incident: Incident, largest: float, user_code: str | None, link_failure: str | None) -> Incident:
+    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow.
+
+    Args:
+        user_code: The user's hook that ran between the two measurements, if any.
+        link_failure: What a test of the links with known values got wrong, if anything.
+    """
+    cause, reason, remedy = "link", "each rank's own gradients were finite, and the reduced ones were not", LINK_REMEDY
+    if link_failure:
+        reason += f". A test with known values fails too ({link_failure})"
+    elif user_code and "fp16" in user_code.lower() and largest > _FLOAT16_MAX:
+        cause, reason = "precision", f"{user_code} sends float16, and gradients of norm {largest:.3g} overflow it"
         remedy = "use bf16_compress_hook, or no compression"
-    else:
-        cause, reason = "link", "each rank's own gradients were finite, and the reduced ones were not"
-        reason += f". Also a suspect: the comm hook {comm_hook}" if comm_hook else ""
-        remedy = LINK_REMEDY
+    elif user_code:
+        cause, reason = "unknown", f"{reason}, but {user_code} ran in between. No test of the links has failed"
+        remedy = "try without that hook; if it fails all the same, run `nanwatch doctor`"
     return replace(incident, cause=cause, details={**incident.details, "Cause": f"{cause}: {reason}", "Next": remedy})

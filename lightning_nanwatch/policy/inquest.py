@@ -1,6 +1,7 @@
 """How much diagnosis a failure gets, and what is kept of it."""
 
 import shlex
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from lightning_nanwatch.checks.nonfinite import Finding
@@ -8,6 +9,7 @@ from lightning_nanwatch.diagnosis import verdict
 from lightning_nanwatch.diagnosis.cross_examination import SHARDED, CrossExamination
 from lightning_nanwatch.diagnosis.packing import pack
 from lightning_nanwatch.diagnosis.replay import Case
+from lightning_nanwatch.hardware.link_test import failed_link_test
 from lightning_nanwatch.policy.responder import Responder
 from lightning_nanwatch.records.bundle import FILE_NAME
 from lightning_nanwatch.records.incident import Incident
@@ -33,7 +35,8 @@ class DiagnosisSettings:
 class Inquest:
     def __init__(self, run: Run, watcher: StepWatcher, responder: Responder, settings: DiagnosisSettings) -> None:
         self._run, self._watcher, self._responder, self._settings = run, watcher, responder, settings
-        self._held = self._bundles = 0
+        self._held: Counter[bool] = Counter()  # with the other ranks, and alone
+        self._bundles = 0
         self._first_numbers = numbers_of(run.module)
 
     def hold(self, step: Step, table: Table, finding: Finding, final: bool) -> Incident:
@@ -41,7 +44,10 @@ class Inquest:
         run, incident = self._run, finding.incident
         if incident.origin == "reduction" and run.support.sees_gradients:
             largest = float((table["grad_norm"] * table["scale"].clip(min=1)).max())
-            return verdict.failed_reduction(incident, largest, self._watcher.tap.comm_hook)
+            hooks = run.gather("the gradients' hooks", self._watcher.tap.user_code_in_between)
+            user_code = next(filter(None, hooks.values()), None)
+            failed = failed_link_test(run) if user_code else None
+            return verdict.failed_reduction(incident, largest, user_code, failed.details["Found"] if failed else None)
         if "Cause" in incident.details:
             return incident
         if not finding.micros:
@@ -49,19 +55,21 @@ class Inquest:
             return verdict.undiagnosed(incident, f"the gradients were finite until {suspects} ran")
         if run.sharded:
             return verdict.undiagnosed(incident, SHARDED)
-        self._held += 1
-        thorough = final or self._held <= THOROUGH
+        if run.is_alone and run.rank not in incident.ranks:
+            return verdict.undiagnosed(incident, "the ranks did not come to this update together, so it was not rerun")
+        self._held[run.is_alone] += 1
+        thorough = final or self._held[run.is_alone] <= THOROUGH
         examination = CrossExamination(run, self._watcher, step, finding, self._settings.seconds, thorough)
         if self._settings.enabled:
             with self._watcher.paused_for("diagnosis"):
                 incident = examination.conduct()
             if incident.cause in ("computation", "precision"):
                 incident = verdict.with_weights(
-                    incident, run.gather("the weights", self._watcher.weights.largest).get(0, 0)
+                    incident, run.gather("the weights", self._watcher.weights.largest).get(run.present[0], 0)
                 )
         else:
             incident = verdict.undiagnosed(incident, "diagnose=False, so the step was not rerun")
-        if incident.severity == "error" and self._bundles < self._settings.max_bundles:
+        if incident.severity == "error" and self._bundles < self._settings.max_bundles and not run.is_alone:
             self._bundles += 1
             case = run.share("the replay bundle", examination.lead, lambda: self._parcel(examination.case), [0])
             kept = run.agree("the replay bundle", lambda: None, lambda _: self._keep(incident, case, examination.lead))

@@ -1,10 +1,9 @@
-"""Acting on a NaN or an Inf. All ranks run this in step, on the same table and the same evidence."""
+"""Acting on a NaN or an Inf. The ranks that are present run this in step, on the same table and the same evidence."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from lightning_nanwatch.checks import scaler
-from lightning_nanwatch.checks.nonfinite import Finding, from_table, judge_moments, judge_state, judge_step
+from lightning_nanwatch.checks.nonfinite import Finding, from_table, judge_step
 from lightning_nanwatch.policy.checkpoints import CheckpointGuard
 from lightning_nanwatch.policy.inquest import DiagnosisSettings, Inquest
 from lightning_nanwatch.policy.responder import Responder
@@ -14,8 +13,7 @@ from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.runtime.examine import examine_state, examine_step, overflowed_moments
-from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.runtime.examine import examine_plainly, examine_step
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -46,38 +44,68 @@ class NonfinitePolicy:
         responder: Responder,
         settings: GuardSettings,
         tally: Tally,
-        lasting: Patches,
+        checkpoints: CheckpointGuard,
     ) -> None:
         self._run, self._watcher, self._responder = run, watcher, responder
         self.action = "raise" if "nonfinite" in responder.rules.fatal else run.support.action(settings.on_nonfinite)
         self.rollback: Rollback | None = None  # given if the action calls for it
         self.skips = SkipBudget(settings.max_consecutive_skips, settings.max_skip_share, tally)
-        self.checkpoints = CheckpointGuard(run, lasting, self.check_state)
+        self.checkpoints = checkpoints
         self._inquest = Inquest(run, watcher, responder, settings.diagnosis)
         self._tally = tally
-        self._ongoing: tuple[str, int] | None = None  # under "warn", the incident whose damage is still there
+        #: Under "warn", the key of the incident whose damage is still there.
+        self.ongoing: tuple[str, int] | None = None
+
+    def is_clean(self, table: Table) -> bool:
+        """Whether the table proves that nothing is wrong. If so, earlier damage has gone."""
+        if table.high("unmeasured") or not table.finite(*FLAGS, "other_norms"):
+            return False
+        self._responder.forget(self.ongoing)
+        self.ongoing = None
+        return True
+
+    def is_overflow(self, table: Table) -> bool:
+        return not table.high("unmeasured") and scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook))
 
     def judge(self, step: Step, table: Table) -> None:
-        """Decide on an optimizer step: let it go ahead, drop it, or raise."""
-        if table.finite(*FLAGS):
-            self._responder.forget(self._ongoing)
-            self._ongoing = None
-        else:
+        """Collective. Decide on an update: let it go ahead, drop it, or raise."""
+        if not self.is_clean(table):
             step.sound = table.finite("reduced_norm")
-            if scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook)):
+            if self.is_overflow(table):
                 self._overflow(step, table)
-            elif not (self._ongoing and self._responder.has_seen(self._ongoing)):
-                self._failure(step, table, self._examine(step, table))
+            elif not (self.ongoing and self._responder.has_seen(self.ongoing)):
+                self.act(step, table, self.examine(step, table))
+        self.note_outcome(step)
+
+    def note_outcome(self, step: Step) -> None:
         self.skips.note(step.dropped)
+        self.checkpoints.step_decided(passed=step.sound and not step.dropped)
 
-    def _examine(self, step: Step, table: Table) -> Finding | None:
-        """None for a false alarm. An examination that fails does not let the step through."""
+    def examine(self, step: Step, table: Table) -> Finding | None:
+        """Collective. Check each rank's tensors exactly. None means a false alarm.
 
-        def decide(evidence: dict[int, Evidence]) -> list[Finding | None]:
-            return [judge_step(evidence, bool(table["scale"].any()))] if len(evidence) == table.world_size else []
+        An examination that fails does not let the step through.
+        """
+        run = self._run
 
-        judged = self._run.agree("the failed step", partial(examine_step, self._run, self._watcher, step), decide)
-        return judged[0] if judged else from_table(table)
+        def look() -> Evidence:
+            with run.failures.tolerated("examine a step in full", "Its gradients are checked one by one."):
+                return examine_step(run, self._watcher, step)
+            return examine_plainly(run, step)
+
+        def decide(evidence: dict[int, Evidence]) -> tuple[Finding | None, dict[str, str]] | None:
+            if len(evidence) < len(run.present):
+                return None
+            # DDP's broadcast carries such a buffer from rank 0 into the step of every other rank.
+            outside = {name: kind for each in evidence.values() for name, kind in each.buffers_outside.items()}
+            evidence = {rank: each.without(outside) for rank, each in evidence.items()}
+            is_sound = not any(each.shows_damage or each.loss for each in evidence.values())
+            return None if is_sound else judge_step(evidence, bool(table["scale"].any())), outside
+
+        if (judged := run.agree("the failed step", look, decide)) is None:
+            return from_table(table, run.present)
+        self._watcher.buffers.excuse(judged[1])
+        return judged[0]
 
     def _diagnose(self, step: Step, table: Table, finding: Finding, action: str) -> Incident:
         """The first finding goes to disk first, so that it survives whatever the reruns do."""
@@ -94,7 +122,7 @@ class NonfinitePolicy:
         if scale >= scaler.SUSPECT_SCALE:
             return
         stop = scale < scaler.HOPELESS_SCALE and self.action != "warn"
-        if (not stop and self._responder.has_seen("scale")) or not (finding := self._examine(step, table)):
+        if (not stop and self._responder.has_seen("scale")) or not (finding := self.examine(step, table)):
             return
         action = "raise" if stop else "warn"
         found = f"gradients overflow even at a loss scale of {scale:g}, after {self._tally.overflows} overflows in all"
@@ -102,7 +130,12 @@ class NonfinitePolicy:
         incident = self._diagnose(step, table, replace(finding, incident=incident), action)
         self._responder.report(replace(incident, severity="error" if stop else "warning"), None if stop else "scale")
 
-    def _failure(self, step: Step, table: Table, finding: Finding | None) -> None:
+    def act(self, step: Step, table: Table, finding: Finding | None, refusal: str | None = None) -> None:
+        """Collective. Diagnose and report a finding, and drop the step if it is an error.
+
+        Args:
+            refusal: Why a skip would not be exact, if the caller knows of a reason.
+        """
         if finding is None:
             step.sound = True
         elif finding.incident.severity == "warning":
@@ -110,16 +143,20 @@ class NonfinitePolicy:
             if not self._responder.has_seen(key):
                 self._responder.report(self._diagnose(step, table, finding, "warn"), key)
         elif self.action == "warn":
-            self._let_through(self._diagnose(step, table, finding, "warn"), step.number)
+            self.let_through(self._diagnose(step, table, finding, "warn"), step.number)
         else:
-            self._drop(step, table, finding)
+            self._drop(step, table, finding, refusal)
 
-    def _let_through(self, incident: Incident, number: int) -> None:
-        self._ongoing = ("damage", number)
-        self._responder.report(_with(incident, "warn", State='not protected, as on_nonfinite="warn"'), self._ongoing)
+    def let_through(self, incident: Incident, number: int) -> None:
+        key = ("damage", 0 if self._run.is_alone else number)
+        self.ongoing = self.ongoing if self._run.is_alone else key
+        self._responder.report(_with(incident, "warn", State='not protected, as on_nonfinite="warn"'), key)
 
-    def _drop(self, step: Step, table: Table, finding: Finding) -> None:
-        refusal = self.skips.refusal() or (step.moved_midway and "this optimizer moves weights between evaluations")
+    def _drop(self, step: Step, table: Table, finding: Finding, refusal: str | None) -> None:
+        midway = "this optimizer moves weights between evaluations" if step.moved_midway else None
+        refusals = self._run.gather("the skip limits", lambda: refusal or self.skips.refusal() or midway)
+        refusal = next(filter(None, refusals.values()), None)
+        self.checkpoints.step_decided(passed=False)
         action = "skip" if self.action != "raise" and finding.skippable and not refusal else "raise"
         action = "rollback" if action == "raise" and self.rollback is not None else action
         step.dropped = True
@@ -131,7 +168,7 @@ class NonfinitePolicy:
         if self.rollback is not None and incident.cause in ("device", "link"):
             action, refusal = "raise", f"a faulty {incident.cause} would only fail again"
         if action == "rollback" or not finding.skippable:
-            return self._damaged(step, incident)
+            return self.damaged(step, incident)
         details = {"State": self._state_before(step)}
         if self.action == "raise":
             if incident.cause not in ("device", "link") and "Weights" not in incident.details:
@@ -143,48 +180,19 @@ class NonfinitePolicy:
     def _state_before(self, step: Step) -> str:
         if step.moved_midway:
             return "weights are finite, but part of the way through this step's update"
+        if step.number == self._watcher.last_updated_step:  # this optimizer's steps are not counted in global_step
+            return "weights are as after the last update, buffers as before this batch"
         if step.number == 0:
             return "weights and buffers are as at the start"
         if step.updates:
             return f"weights are as after step {step.number - 1}, buffers as before this batch"
         return f"weights and buffers are as after step {step.number - 1}"
 
-    def _damaged(self, step: Step | None, incident: Incident) -> None:
+    def damaged(self, step: Step | None, incident: Incident) -> None:
+        """The weights or buffers are already not finite, so go back or stop."""
         if self.rollback is not None:
             self.checkpoints.damaged = False  # looked at again if the run stops
             return self.rollback.perform(step, incident)
         self.checkpoints.damaged = True
         state = 'damaged, so no checkpoint was written from it; on_nonfinite="rollback" can undo this, a skip cannot'
         self._responder.report(_with(incident, "raise", State=state))
-
-    def check_state(self) -> None:
-        """Collective. Looks at the weights and buffers between steps, before anything relies on them."""
-        run, step = self._run, self._watcher.step
-        if step is not None and not step.decided and self.action != "warn":
-            self._repair_buffers(step)
-        finding = run.agree("the model's state", partial(examine_state, run, self._watcher), judge_state)
-        self.checkpoints.damaged = finding is not None
-        if finding is None:
-            if incident := run.agree("the optimizers' state", partial(overflowed_moments, run), judge_moments):
-                self._responder.report(incident, key="moments")
-            return
-        if self.action != "warn":
-            self._damaged(step if step is not None and not step.decided else None, finding.incident)
-        elif self._ongoing is None:
-            self._let_through(finding.incident, run.progress.step)
-
-    def _repair_buffers(self, step: Step) -> None:
-        """Part of the way through an accumulation window. Its flags stay raised, so the step fails when it is due."""
-        with self._run.failures.tolerated("restore buffers"):
-            if damage := self._watcher.buffers.damage():
-                step.repaired_buffers |= damage
-                self._watcher.buffers.restore()
-
-    def close(self, error: BaseException | None) -> None:
-        self.checkpoints.running = False
-        if error is None:
-            self.checkpoints.damaged = False  # what the user saves after the run is up to them
-        elif not self._run.sharded:
-            with self._run.failures.tolerated("examine the model's state"):
-                state = examine_state(self._run, self._watcher)
-                self.checkpoints.damaged |= bool(state.parameters or state.buffers)

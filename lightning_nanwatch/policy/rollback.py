@@ -30,6 +30,8 @@ class Rollback:
         self._good: Snapshot | None = None
         self._candidate: Snapshot | None = None
         self._steps = self._retries = 0  # since the last good snapshot, or since going back to it
+        #: This rank has gone back by itself, and the others are still to follow.
+        self.went_alone = False
 
     def start(self) -> None:
         """Collective. The state that the run begins with is the first to go back to."""
@@ -68,19 +70,30 @@ class Rollback:
             return f"{self._retries} rollbacks to step {self._good.step} have not helped, which is max_rollbacks"
         return None
 
+    def _go_back(self, step: Step | None, snapshot: Snapshot) -> None:
+        snapshot.restore()
+        if step is not None:
+            step.dropped, step.moved_midway = True, False
+        self._candidate, self._steps = None, 0
+        self._retries += not self.went_alone
+
+    def follow(self, step: Step | None) -> None:
+        """Collective. Some rank has gone back alone, and has reported it. All go back, so that they stay alike."""
+        if self._good is not None:
+            self._tally.rollbacks += not self.went_alone
+            self._go_back(step, self._good)
+        self.went_alone = False
+
     def perform(self, step: Step | None, incident: Incident) -> None:
-        """Collective. Reports the incident, and raises if there are no retries left."""
+        """Go back, and report the incident. It raises if there are no retries left."""
         details, refusal = incident.details, self.refusal()
         if step is not None:
             step.dropped = True
         if self._good is None:
             details = details | {"State": "damaged; no checkpoint was written from it"}
         else:
-            self._good.restore()
-            if step is not None:
-                step.moved_midway = False
-            self._candidate, self._steps = None, 0
-            self._retries += 1
+            self._go_back(step, self._good)
+            self.went_alone = self._run.is_alone
             self._tally.rollbacks += not refusal
             state = (
                 f"weights, buffers and optimizer are as before step {self._good.step}; schedulers and counters go on"

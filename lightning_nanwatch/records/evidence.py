@@ -1,6 +1,7 @@
 """What one rank finds when it looks closely at a step whose flags were raised."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -28,11 +29,26 @@ class Evidence:
     inputs: list[dict[str, str]] = field(default_factory=list)  # for each micro-batch, by path
     loss: str | None = None
     gradients: dict[str, str] = field(default_factory=dict)  # as the optimizer would get them
-    reduced_finite: bool = False  # known to have been so straight after the all-reduce
+    reduced_finite: bool = False  # known to have been so straight after the all-reduce, or there was none
     buffers: dict[str, str] = field(default_factory=dict)
     buffers_before: dict[str, str] = field(default_factory=dict)
+    #: Buffers that turned non-finite outside the training step. They are no damage unless a step fails on them.
+    buffers_outside: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)
     broken_by_update: tuple[int, int, int] | None = None  # that update's step, epoch and batch_idx
+    unmeasured: bool = False  # a measurement failed, so ``flags`` may be incomplete
+
+    @property
+    def shows_damage(self) -> bool:
+        return bool(self.gradients or self.buffers or self.buffers_before or self.parameters)
+
+    def without(self, names: Container[str]) -> "Evidence":
+        """The same, with these buffers left out."""
+        now, before = (
+            {n: k for n, k in each.items() if n not in names} for each in (self.buffers, self.buffers_before)
+        )
+        flags = [flag for flag in self.flags if now or flag.place != "buffer"]
+        return replace(self, buffers=now, buffers_before=before, flags=flags)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_nanwatch.records.incident import NanWatchError
@@ -31,16 +32,23 @@ class OwnFailures:
             self._said.add(key)
             say(f"NanWatch warning: {text}")
 
-    def tolerated(self, job: str) -> "_Tolerance":
-        """A context in which an exception only draws a warning that ``job`` could not be done."""
-        return _Tolerance(self, job)
+    def tolerated(
+        self, job: str, outcome: str = "Training goes on without it.", then: Callable[[], None] | None = None
+    ) -> "Tolerance":
+        """A context in which an exception only draws a warning that ``job`` could not be done.
+
+        Args:
+            outcome: What follows from that for the run.
+            then: Called after each such exception.
+        """
+        return Tolerance(self, job, outcome, then)
 
 
-class _Tolerance:
+class Tolerance:
     """A class, since a generator's context costs several times as much and this is entered at every step."""
 
-    def __init__(self, failures: OwnFailures, job: str) -> None:
-        self._failures, self._job = failures, job
+    def __init__(self, failures: OwnFailures, job: str, outcome: str, then: Callable[[], None] | None) -> None:
+        self._failures, self._job, self._outcome, self._then = failures, job, outcome, then
 
     def __enter__(self) -> None:
         pass
@@ -50,6 +58,7 @@ class _Tolerance:
             return False
         if os.environ.get(STRICT) and not isinstance(error, OSError):
             return False
-        text = f"could not {self._job} ({type(error).__name__}: {error}). The run is not affected."
-        self._failures.warn_once(self._job, text)
+        self._failures.warn_once(self._job, f"could not {self._job} ({type(error).__name__}: {error}). {self._outcome}")
+        if self._then is not None:
+            self._then()
         return True

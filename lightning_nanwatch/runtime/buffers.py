@@ -1,5 +1,6 @@
 """A copy of the model's buffers from the start of the step, to measure against and to go back to."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.runtime.batchnorm import running_statistics
 from lightning_nanwatch.runtime.tensors import (
+    dense,
     flaw,
     flaws,
     has_values,
@@ -30,7 +32,8 @@ class Buffers:
     """Buffers are looked up by name at every step, because models rebind and resize them.
 
     Running statistics must always be finite. Any other buffer that is not finite when first seen is taken to be so
-    by design, as masks and quantization observers are.
+    by design, as masks and quantization observers are. One that turns non-finite outside ``training_step``, such as a
+    statistic that a hook writes, is not damage either: if training depends on it, the loss or the gradients will show.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
@@ -39,9 +42,14 @@ class Buffers:
         self._lenient: set[str] = set()  # may hold infinities
         self._ignored: set[str] = set()  # may hold anything
         self._seen: set[str] = set()
+        #: The buffers that turned non-finite outside ``training_step``. They are not watched while they stay so.
+        self.outside: dict[str, str] = {}
+        # The largest magnitude in each buffer that is no running statistic, as each training_step began and ended.
+        self._history: list[tuple[bool, dict[str, Tensor]]] = []
         self._originals: list[Tensor | None] = []
         self._layout: list[Any] | None = None
         self.saved: dict[str, Tensor] = {}
+        self._others: dict[str, tuple[dict[str, Any], str]] = {}
         self.rescan()
         with torch.no_grad():
             self.save()
@@ -57,6 +65,12 @@ class Buffers:
         if list(slots) != list(self._slots):
             self._layout = None
         self._slots, self.exist = slots, bool(slots)
+        if self.outside:
+            current = dict(zip(slots, self._current(), strict=True))
+            still = flaws((name, current.get(name)) for name in self.outside)
+            if repaired := self.outside.keys() - still.keys():
+                self._ignored -= repaired
+                self.outside, self._layout = still, None
 
     def _current(self) -> list[Tensor | None]:
         return [owner.get(key) for owner, key in self._slots.values()]
@@ -75,10 +89,13 @@ class Buffers:
         self._seen |= named.keys()
         groups: dict[tuple[Any, Any, bool], list[tuple[int, str]]] = {}
         self._lenient_at: list[int] = []
+        self._others = {}
         for index, name in enumerate(self._slots):
             if name in named:
                 watched = is_float(named[name]) and name not in self._ignored
                 self._lenient_at += [index] * (watched and name in self._lenient)
+                if watched and name not in self.statistics:
+                    self._others[name] = self._slots[name]
                 strict = watched and name not in self._lenient
                 groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
         self.saved, self._groups = {}, []
@@ -94,6 +111,7 @@ class Buffers:
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
+        del self._history[:-2]  # a manually optimized step may write to a buffer after its update
         self._originals = current = self._current()
         layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:
@@ -101,6 +119,32 @@ class Buffers:
             self._layout = layout
         for copies, indices in self._groups:
             torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
+
+    def note(self, entering: bool) -> None:
+        """Call it as ``training_step`` begins and ends, so that ``damage`` can tell where a buffer was written."""
+        if self._others:
+            current = {name: owner.get(key) for name, (owner, key) in self._others.items()}
+            values = {name: dense(each) for name, each in current.items() if each is not None and each.numel()}
+            largest = torch._foreach_norm(list(values.values()), math.inf) if values else []
+            self._history.append((entering, dict(zip(values, largest, strict=True))))
+
+    def _broke_in_step(self, name: str) -> bool:
+        def is_bad(largest: Tensor | None) -> bool:
+            return largest is not None and bool(largest.isnan() if name in self._lenient else ~largest.isfinite())
+
+        was_bad = True
+        for entering, values in self._history:
+            if (bad := is_bad(values.get(name))) and not (was_bad or entering):
+                return True
+            was_bad = bad
+        return bool(self._history) and self._history[-1][0] and not was_bad  # the step is still under way
+
+    def excuse(self, found: dict[str, str]) -> None:
+        """Stop watching these buffers, which turned non-finite outside ``training_step`` on some rank."""
+        if found.keys() - self._ignored:
+            self.outside |= found
+            self._ignored |= found.keys()
+            self._layout = None
 
     def measure(self) -> Tensor | None:
         """A number on the device that is not finite if a buffer, or its saved copy, may be damaged."""
@@ -113,6 +157,7 @@ class Buffers:
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""
+        self._history.clear()
         for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
             owner[key] = original
             if original is not None and name in self.saved:
@@ -131,7 +176,12 @@ class Buffers:
                 self._lenient.add(name)
                 self._layout = None
                 found.pop(name, None)
-        return found
+        self.excuse({n: k for n, k in found.items() if n not in self.statistics and not self._broke_in_step(n)})
+        return {name: kind for name, kind in found.items() if name not in self._ignored}
+
+    def not_finite(self) -> dict[str, str]:
+        """The damaged buffers, and those that were written with a NaN or an Inf outside the step."""
+        return self.damage() | self.outside
 
     def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
         if kind is None:  # huge, like a mask filled with the dtype's minimum

@@ -6,7 +6,6 @@ time out and can notice that the run is over.
 
 import pickle
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -26,13 +25,19 @@ def default_store(prefix: str) -> dist.Store:
 
 class Channel:
     """Args:
-    interrupt: Called while waiting; it raises if there is no point in waiting on.
+    interrupt: Called while waiting. It raises if there is no point in waiting on, and may return the ranks that have
+        gone on and will not come.
     """
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], None]) -> None:
+    def __init__(self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], Any]) -> None:
         self.store, self.rank, self.world_size, self._interrupt = store, rank, world_size, interrupt
-        self.waits = 0
-        self._rounds: Counter[str] = Counter()
+        self.patience = PATIENCE
+        self._series = self._round = 0
+        self._last_result = ""
+
+    def restart_rounds(self, series: int) -> None:
+        """Count the calls of ``agree`` anew. A rank that has missed one is then in step with the others again."""
+        self._series, self._round = series, 0
 
     def put(self, key: str, value: Any) -> None:
         data = pickle.dumps(value)
@@ -51,8 +56,10 @@ class Channel:
 
     def peek_ranks(self, key: str) -> list[Any]:
         """What each rank has put under ``key/RANK``, with None for those that have not."""
-        keys = [f"{key}/{rank}" for rank in range(self.world_size)]
-        if not self.store.check(keys):
+        return self.peek_all([f"{key}/{rank}" for rank in range(self.world_size)])
+
+    def peek_all(self, keys: list[str]) -> list[Any]:
+        if not (keys and self.store.check(keys)):
             return [self.peek(each) for each in keys]
         return [self._decode(each, head) for each, head in zip(keys, self.store.multi_get(keys), strict=True)]
 
@@ -64,7 +71,6 @@ class Channel:
 
     def wait(self, ready: Callable[[], Any], seconds: float, interruptible: bool = True) -> bool:
         """Poll until ``ready()``. Returns False if the time ran out first."""
-        self.waits += 1
         start, pause = time.monotonic(), 1e-4
         while not ready():
             if time.monotonic() - start > seconds:
@@ -76,21 +82,39 @@ class Channel:
         return True
 
     def agree(self, label: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Every rank calls this with its value, and gets what ``decide`` made of all of them on rank 0."""
-        self._rounds[label] += 1
-        key = f"{label}/{self._rounds[label]}"
-        self.put(f"{key}/{self.rank}", value)
+        """Every rank calls this with its value, and gets what ``decide`` made of all of them on rank 0.
+
+        A rank that has gone on without calling it has None for its value. If that is rank 0, the result is None.
+        """
+        self._round += 1
+        key = f"round/{self._series}/{self._round}"
+        self.put(f"{key}/{self.rank}", (label, value))
         if self.rank != 0:
-            self._await(label, [key])
-            return self.peek(key)
-        keys = [f"{key}/{rank}" for rank in range(self.world_size)]
+            self._await(label, {0: key})
+            return _labelled(label, self.peek(key))
+        keys = {rank: f"{key}/{rank}" for rank in range(self.world_size)}
         self._await(label, keys)
-        result = decide(self.peek_ranks(key))
-        self.put(key, result)
-        for done in [*keys, f"{label}/{self._rounds[label] - 1}"]:
+        result = decide([_labelled(label, each) for each in self.peek_ranks(key)])
+        self.put(key, (label, result))
+        for done in [*keys.values(), self._last_result or f"{key}/0"]:
             self.delete(done)
+        self._last_result = key
         return result
 
-    def _await(self, label: str, keys: list[str]) -> None:
-        if not self.wait(lambda: self.store.check(keys), PATIENCE):
-            raise RankLostError(f"Rank {self.rank} waited {PATIENCE:.0f} s for the other ranks ({label}).")
+    def _await(self, label: str, keys: dict[int, str]) -> None:
+        """Wait for the key of each rank that is still to come."""
+        keys = dict(keys)
+
+        def ready() -> bool:
+            if not keys or self.store.check(list(keys.values())):
+                return True
+            for rank in self._interrupt() or ():
+                keys.pop(rank, None)
+            return False
+
+        if not self.wait(ready, self.patience, interruptible=False):
+            raise RankLostError(f"Rank {self.rank} waited {self.patience:.0f} s for the other ranks ({label}).")
+
+
+def _labelled(label: str, entry: tuple[str, Any] | None) -> Any:
+    return entry[1] if entry is not None and entry[0] == label else None

@@ -6,7 +6,7 @@ imported, so those methods are wrapped while anyone listens. DDP's own reduction
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +29,11 @@ _CONTRIBUTION = {
     "all_to_all_single": 1,
 }
 
+# These mix no values that a step's flags are about.
+_OTHERS = ("barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "allreduce_coalesced")
+
 _listeners: list[Callable[[list[Tensor]], None]] = []
+_announcers: list[Callable[[int], None]] = []
 _originals: dict[str, Any] = {}
 
 
@@ -37,9 +41,11 @@ def _flatten(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in _flatten(item)]
 
 
-def _tapped(original: Callable[..., Any], position: int) -> Callable[..., Any]:
+def _tapped(original: Callable[..., Any], position: int | None) -> Callable[..., Any]:
     def method(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > position:
+        for announce in _announcers:
+            announce(group.size())
+        if position is not None and len(args) > position:
             for listener in _listeners:
                 listener(_flatten(args[position]))
         return original(group, *args, **kwargs)
@@ -48,19 +54,29 @@ def _tapped(original: Callable[..., Any], position: int) -> Callable[..., Any]:
 
 
 @contextmanager
-def listening(listener: Callable[[list[Tensor]], None]) -> Iterator[None]:
-    if not _listeners:
-        for name, position in _CONTRIBUTION.items():
+def _tapping(functions: list[Any], function: Any) -> Iterator[None]:
+    if not _originals:
+        for name in (*_CONTRIBUTION, *_OTHERS):
             if name in vars(dist.ProcessGroup):
                 _originals[name] = vars(dist.ProcessGroup)[name]
-                setattr(dist.ProcessGroup, name, _tapped(getattr(dist.ProcessGroup, name), position))
-    _listeners.append(listener)
+                setattr(dist.ProcessGroup, name, _tapped(getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)))
+    functions.append(function)
     try:
         yield
     finally:
-        _listeners.remove(listener)
-        while _originals and not _listeners:
+        functions.remove(function)
+        while _originals and not (_listeners or _announcers):
             setattr(dist.ProcessGroup, *_originals.popitem())
+
+
+def listening(listener: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
+    """Pass on the tensors that this rank contributes to each collective that mixes values."""
+    return _tapping(_listeners, listener)
+
+
+def before_each(function: Callable[[int], None]) -> AbstractContextManager[None]:
+    """Call ``function`` with the size of the process group before every collective."""
+    return _tapping(_announcers, function)
 
 
 def hear_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:

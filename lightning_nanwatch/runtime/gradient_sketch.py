@@ -22,6 +22,9 @@ class Sketch:
         self.parameters, self._device = parameters, device
         self._own: dict[int, Tensor] = {}
         self._wanted = set(map(id, parameters))
+        self._versions: list[tuple[Tensor, int]] = []
+        #: Whether something other than DDP wrote to a gradient between the two readings.
+        self.overwritten = False
         self.local: Tensor | None = None
         self.reduced: Tensor | None = None
 
@@ -30,9 +33,11 @@ class Sketch:
         if id(parameter) in self._wanted and parameter.grad is not None and not parameter.grad.is_sparse:
             self._own[id(parameter)] = _fold(parameter.grad.detach()).to(self._device)
 
-    def note_all(self) -> None:
+    def note_all(self, count_writes: bool = False) -> None:
         for parameter in self.parameters:
             self.note(parameter)
+            if count_writes and parameter.grad is not None:
+                self._versions.append((parameter.grad, parameter.grad._version))
 
     def _total(self) -> Tensor:
         folds, self._own = list(self._own.values()), {}
@@ -40,6 +45,8 @@ class Sketch:
 
     def finish(self) -> None:
         """Call it once DDP has written the means back."""
+        versions, self._versions = self._versions, []
+        self.overwritten = any(gradient._version > version + 1 for gradient, version in versions)
         self.local = self._total()
         self.note_all()
         self.reduced = self._total()

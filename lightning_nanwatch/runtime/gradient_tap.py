@@ -11,6 +11,7 @@ Where the reduction happens in place or early, each gradient is read by a parame
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lightning_nanwatch.records.own_failure import Tolerance
 from lightning_nanwatch.runtime.gradient_sketch import Sketch
 from lightning_nanwatch.runtime.sharding import unsharded_parameters
 from lightning_nanwatch.runtime.tensors import has_values, total_norm
@@ -31,7 +33,12 @@ def _reduces_copies(ddp: DistributedDataParallel) -> bool:
 
 
 class GradientTap:
-    def __init__(self, model: nn.Module, device: torch.device, sharded: bool) -> None:
+    """Args:
+    measuring: The context for each measurement, so that one which fails does not end the backward pass.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, sharded: bool, measuring: Tolerance) -> None:
+        self._measuring = measuring
         self._model, self._device, self._sharded = model, device, sharded
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
         # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
@@ -56,6 +63,18 @@ class GradientTap:
         """The name of the user's communication hook."""
         return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
 
+    def user_code_in_between(self) -> str | None:
+        """The user's code, if any, that can change gradients between their measurement and the end of the reduction."""
+        if hook := self.comm_hook:
+            return f"the comm hook {hook}"
+        for name, parameter in self._model.named_parameters():
+            if self._has_users_hook(parameter):
+                return f"a gradient hook on {name.removeprefix('module.')}"
+        return None
+
+    def _has_users_hook(self, parameter: Any) -> bool:
+        return len(parameter._post_accumulate_grad_hooks or ()) > (id(parameter) in self._handles)
+
     def has_reduced(self) -> bool:
         """False if DDP still waits for the gradient of an unused parameter. It says so itself at the next step."""
         try:
@@ -64,6 +83,7 @@ class GradientTap:
             return False
         return True
 
+    @cached_property
     def averaged_parameters(self) -> list[Tensor]:
         """Those that DDP averages over all ranks: not the ones it ignores, or that were frozen when it wrapped them."""
         ddp = self.ddp
@@ -77,32 +97,47 @@ class GradientTap:
         return [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in averaged]
 
     def backward(
-        self, run: Callable[[], Any], loss: Tensor, groups: list[list[Tensor]], computed: Callable[[], None]
+        self,
+        run: Callable[[], Any],
+        loss: Tensor,
+        groups: list[list[Tensor]],
+        begun: Callable[[], None],
+        computed: Callable[[], None],
     ) -> tuple[Any, list[Tensor]]:
         """Run a backward pass. Returns its result and the norm of this rank's own gradients in each group.
 
-        ``computed`` is called when this rank has done its part, before it waits for the others.
+        ``begun`` is called as the first gradient is computed. ``computed`` is called when this rank has done its part,
+        before it waits for the others.
         """
         hooks = self._use_hooks and self.synchronises
         sketch = self.sketch if self.synchronises else None
         queue = torch.autograd.Variable._execution_engine.queue_callback
         norms: list[Tensor] = []
+        self.reduced_norm = None
         if sketch is not None and hooks:
             groups = [*groups, sketch.parameters]
-            sketch.note_all()  # a parameter that this pass does not use contributes what it has
+            with self._measuring:
+                sketch.note_all()  # a parameter that this pass does not use contributes what it has
 
         def on_end() -> None:
-            computed()
-            norms[:] = [] if hooks else self._read(groups)
-            if sketch is not None:
-                if not hooks:
-                    sketch.note_all()
-                queue(sketch.finish)  # behind DDP's own callback, and ahead of the user's hooks
-            if self.reads_reduced and self.ddp is not None and self.synchronises:
-                queue(lambda: setattr(self, "reduced_norm", torch.stack(self._read(groups)).sum()))
+            with self._measuring:
+                computed()
+                norms[:] = [] if hooks else self._read(groups)
+                if sketch is not None and not hooks:
+                    sketch.note_all(count_writes=True)
+            if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
+                queue(after_reduction)  # behind DDP's own callback, and ahead of Lightning's hooks
+
+        def after_reduction() -> None:
+            with self._measuring:
+                if sketch is not None:
+                    sketch.finish()
+                if self.reads_reduced:
+                    self.reduced_norm = torch.stack(self._read(groups)).sum()
 
         def on_start(_: Tensor) -> None:
             self._passes = {torch._C._current_graph_task_id()}
+            begun()
             queue(on_end)
 
         with loss.register_hook(on_start) if loss.requires_grad else nullcontext():
@@ -110,16 +145,19 @@ class GradientTap:
                 result, norms = self._backward_with_hooks(run, groups)
                 return result, norms[: len(norms) - (sketch is not None)]
             result = run()
-        return result, norms or self._read(groups)
+        with self._measuring:
+            norms = norms or self._read(groups)
+        return result, norms
 
     def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
         return [total_norm(gradients_of(group), self._device) for group in groups]
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
-        stand_ins = unsharded_parameters(self._model) if self._sharded else {}
-        groups = [[stand_ins.get(id(parameter), parameter) for parameter in group] for group in groups]
-        for parameter in (p for group in groups for p in group if p.requires_grad and id(p) not in self._handles):
-            self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        with self._measuring:
+            stand_ins = unsharded_parameters(self._model) if self._sharded else {}
+            groups = [[stand_ins.get(id(parameter), parameter) for parameter in group] for group in groups]
+            for parameter in (each for group in groups for each in group if each.requires_grad):
+                self._hook(parameter)
         hooked: dict[int, Tensor] = {}
         self._hooked = hooked
         try:
@@ -130,14 +168,25 @@ class GradientTap:
             self._use_hooks = False
             self.close()
         self._may_drop_hooks = False
-        return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
+        with self._measuring:
+            return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
+        return result, []
+
+    def _hook(self, parameter: Any) -> None:
+        """Keep our hook behind the user's, so that it reads the gradient that goes into the all-reduce."""
+        handle, hooks = self._handles.get(id(parameter)), parameter._post_accumulate_grad_hooks
+        if handle is None or not hooks or next(reversed(hooks)) != handle.id:
+            if handle is not None:
+                handle.remove()
+            self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._hooked is not None and parameter.grad is not None:
             self._passes.add(torch._C._current_graph_task_id())
-            self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
-            if self.sketch is not None:
-                self.sketch.note(parameter)
+            with self._measuring:
+                self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
+                if self.sketch is not None:
+                    self.sketch.note(parameter)
 
     def close(self) -> None:
         while self._handles:

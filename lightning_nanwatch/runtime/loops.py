@@ -65,12 +65,36 @@ def logging_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def batches_until_max_steps(trainer: Any) -> float:
-    """An upper bound on the position in this epoch at which ``max_steps`` ends the run."""
-    if trainer.max_steps < 0 or not trainer.lightning_module.automatic_optimization:
-        return float("inf")
-    done = trainer.fit_loop.epoch_loop.batch_progress.current.completed if trainer.fit_loop.restarting else 0
-    return done + (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+def is_accumulating(trainer: Any) -> bool:
+    """Under automatic optimization, whether no update follows this batch."""
+    return not trainer.strategy.handles_gradient_accumulation and bool(trainer.fit_loop._should_accumulate())
+
+
+def window_is_cut_short(trainer: Any) -> bool:
+    """Whether an update follows this batch only because it is the epoch's last.
+
+    It is never said before Lightning 2.5.2. Without the broadcast that starts each batch from then on, a shorter window
+    on one rank does no harm.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    in_step = trainer.lightning_module.automatic_optimization and hasattr(loop, "_broadcast_sigterm_tensor")
+    return in_step and not loop._accumulated_batches_reached()
+
+
+def is_stopping(trainer: Any) -> bool:
+    return bool(trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def reason_to_end(trainer: Any) -> str:
+    """Why this rank's epoch or run is over."""
+    if is_stopping(trainer):
+        return "should_stop"
+    return "max_steps" if 0 <= trainer.max_steps <= trainer.global_step else "data"
+
+
+def has_optimizer(trainer: Any) -> bool:
+    """False if ``configure_optimizers`` returned None, for which Lightning makes a stand-in."""
+    return any(type(each).__name__ != "_MockOptimizer" for each in trainer.optimizers)
 
 
 def evaluation_loaders(trainer: Any) -> list[tuple[Any, float]]:

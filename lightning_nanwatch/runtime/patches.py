@@ -20,6 +20,12 @@ class _Wrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self.__wrapped__, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """A learning-rate scheduler reads attributes of the ``step`` that it finds on an optimizer."""
+        if name not in ("__func__", "_wrapped_by_lr_sched"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Evaluated before the copy's own attributes are set, so it finds the method of the class.
         return getattr, (self._owner, self._name)

@@ -5,9 +5,10 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -68,3 +69,21 @@ def end_process(trainer: Any, others: Sequence[int] = ()) -> NoReturn:
         with suppress(OSError, ValueError):
             stream.flush()
     os._exit(1)
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Hold back the Python handlers of the signals that schedulers send, and run them on leaving."""
+    names = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    received: list[int] = []
+    for number in handlers:
+        signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)

@@ -42,6 +42,7 @@ class Pulse(threading.Thread):
         self.lost: str | None = None  # why a rank has left
         self.peer_has_left = False  # and has said why
         self.host: Progress | None = None  # rank 0 as last seen, which is gone with the store if it has finished
+        self.finished: dict[int, Progress] = {}  # the ranks that have finished without knowing where the others were
         self.chores: list[Callable[[], None]] = []
 
     @property
@@ -85,8 +86,8 @@ class Pulse(threading.Thread):
         """How many ranks no longer use the store."""
         return self.channel.store.add("signed off", 0)
 
-    def post(self, news: Incident | str, written: bool = False) -> int:
-        """Tell every rank of an incident, or why this rank is leaving. Returns the post's number."""
+    def post(self, news: Incident | str | tuple[int, Progress], written: bool = False) -> int:
+        """Tell every rank of an incident, why this rank is leaving, or where it finished. Returns the post's number."""
         number = self.channel.store.add("posts", 1)
         if written:
             self.mark_written(number)
@@ -105,6 +106,8 @@ class Pulse(threading.Thread):
                 self._heard += 1
                 if isinstance(news, str):
                     self.lost, self.peer_has_left = news, True
+                elif isinstance(news, tuple):
+                    self.finished = self.finished | dict([news])
                 else:
                     self._take(news)
                 if self.over:

@@ -1,7 +1,5 @@
 """What should be the same on every rank of a data-parallel run."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,12 +7,15 @@ from lightning_nanwatch.records.ranks import Replica
 from lightning_nanwatch.runtime.fingerprint import tensor_hash, tensor_hashes
 from lightning_nanwatch.runtime.gradient_tap import GradientTap
 from lightning_nanwatch.runtime.run import Run
+from lightning_nanwatch.runtime.step_watcher import StepWatcher
 from lightning_nanwatch.runtime.tensors import has_values
 
 
-def learning_rates(trainer: Any) -> list[float]:
-    """Rates that live on an accelerator are left out, since reading them would wait for it."""
-    rates = [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
+def learning_rates(run: Run, watcher: StepWatcher) -> list[float]:
+    """Those of the weights that the ranks share. A rate on an accelerator is left out, since reading it would wait."""
+    optimizers = run.trainer.optimizers
+    shared = filter(watcher.ownership.updates_shared, optimizers) if optimizers[1:] else optimizers
+    rates = [group.get("lr") for optimizer in shared for group in optimizer.param_groups]
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
 
@@ -41,10 +42,9 @@ def checksum(run: Run, tap: GradientTap) -> tuple[Tensor, Tensor]:
     return (total >> 16).float(), (total & 0xFFFF).float()
 
 
-def describe(run: Run, tap: GradientTap, with_reasons: bool) -> Replica:
-    named = replicated_parameters(run, tap)
+def describe(run: Run, watcher: StepWatcher) -> Replica:
+    named = replicated_parameters(run, watcher.tap)
     hashes = dict(zip(named, tensor_hashes(named.values(), run.device), strict=True))
-    unreduced = []
-    if with_reasons and (averaged := set(map(id, tap.averaged_parameters()))):
-        unreduced = [name for name, each in named.items() if each.requires_grad and id(each) not in averaged]
-    return Replica(hashes, learning_rates(run.trainer), unreduced)
+    averaged = set(map(id, watcher.tap.averaged_parameters))
+    unreduced = [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged]
+    return Replica(hashes, learning_rates(run, watcher), unreduced, watcher.update_times, watcher.steps_locally)

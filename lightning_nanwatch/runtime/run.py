@@ -3,8 +3,9 @@
 import os
 import socket
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -14,6 +15,7 @@ from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.own_failure import OwnFailures, RankLostError
 from lightning_nanwatch.records.ranks import Progress
 from lightning_nanwatch.runtime.channel import Channel, default_store
+from lightning_nanwatch.runtime.mailbox import Mailbox
 from lightning_nanwatch.runtime.patches import Patches
 from lightning_nanwatch.runtime.processes import end_process, exit_gently, is_running
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT, Pulse
@@ -24,6 +26,13 @@ from lightning_nanwatch.runtime.tensors import is_sharded
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+MEETING = 3.0  # seconds for which a rank with a failure waits to learn whether the others have come to the same point
+
+
+def backend_timeout(trainer: Any) -> float:
+    timeout = getattr(trainer.strategy, "_timeout", None)
+    return timeout.total_seconds() if timeout is not None else 1800.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,12 @@ class Member:
 
 
 class Run:
-    """Creating one is collective. ``patches`` undoes everything when the run ends."""
+    """Creating one is collective. ``patches`` undoes everything when the run ends.
+
+    There are three ways to reach the other ranks. ``agree`` waits for all of them, so it is only for places where DDP
+    or Lightning has just made every rank wait, or after ``meet`` has found them all. ``meet`` waits a few seconds, and
+    is only for failures and the end of the run. The ``mailbox`` never waits.
+    """
 
     def __init__(self, trainer: Any, patches: Patches) -> None:
         self.trainer, self.module, self.patches = trainer, trainer.lightning_module, patches
@@ -52,13 +66,18 @@ class Run:
         self.failures = OwnFailures()
         self.progress = Progress(step=trainer.global_step, epoch=trainer.current_epoch)
         self.members: list[Member] = []
+        self.is_alone = False
+        self._meetings: Counter[str] = Counter()
+        self._group: Any = dist.group.WORLD if connected else None
 
         if connected:
             exit_gently()
         prefix = f"nanwatch/{trainer.strategy.broadcast(uuid.uuid4().hex)}"
         stores = [default_store(prefix) for _ in range(2)] if connected else [dist.HashStore()] * 2
         self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
-        self.roll_call = RollCall(trainer, self.channel, self.progress)
+        self.channel.patience = max(self.channel.patience, backend_timeout(trainer))
+        self.roll_call = RollCall(self.channel, self.progress)
+        self.mailbox = Mailbox(self.channel, self.progress, self.failures)
         self.pulse = Pulse(
             Channel(stores[1], self.rank, self.world_size, lambda: None),
             self.rank,
@@ -66,6 +85,7 @@ class Run:
             interval=0.25 + self.world_size / 500,
             give_up=lambda: end_process(trainer),
         )
+        self.pulse.chores.append(lambda: None if self.pulse.over else self.mailbox.collect(self.pulse.channel))
         self.pulse.start()
         patches.callback(self.pulse.stop)
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), data_shard(trainer))
@@ -82,14 +102,14 @@ class Run:
         with self.failures.tolerated(f"examine {label}"):
             seen.append(look())
 
-        def decide_safely(everyone: list[list[T]]) -> R | None:
+        def decide_safely(everyone: list[list[T] | None]) -> R | None:
             with self.failures.tolerated(f"judge {label}"):
                 return decide({rank: each[0] for rank, each in enumerate(everyone) if each})
             return None
 
         self.check()
-        if self.world_size == 1:
-            return decide_safely([seen])
+        if self.world_size == 1 or self.is_alone:
+            return decide_safely([*[None] * self.rank, seen])
         try:
             return self.channel.agree(label, seen, decide_safely)
         except dist.DistError as error:
@@ -100,6 +120,8 @@ class Run:
 
     def share(self, label: str, source: int, make: Callable[[], T], readers: list[int]) -> T | None:
         """All ranks call this. ``readers`` get what ``source`` makes, which may be large, or None if it could not."""
+        if self.is_alone:
+            return self.gather(label, make).get(source) if source == self.rank and source in readers else None
         key = f"shared/{label}"
         self.agree(label, lambda: self.channel.put(key, make()) if self.rank == source else None, len)
         received: list[Any] = []
@@ -108,16 +130,79 @@ class Run:
             self.channel.delete(key)
         return received[0] if received else None
 
+    def meet(self, label: str, seconds: float = MEETING) -> bool:
+        """Whether all ranks come here within the time. Every rank that comes gets the same answer.
+
+        After True they may call ``agree``, and must end with ``part``. It never fails the run by itself.
+        """
+        store, answer = self.channel.store, b"all"
+        if self.world_size > 1:
+            self._meetings[label] += 1
+            key, answer = f"meeting/{label}/{self._meetings[label]}", b"some"
+            with suppress(RuntimeError):  # the store may have gone with rank 0
+                if not self.pulse.over:
+                    complete = store.add(f"{key}/count", 1) == self.world_size
+                    if not complete:
+                        self.channel.wait(lambda: self.pulse.over or store.check([key]), seconds, interruptible=False)
+                    answer = store.compare_set(key, "", "all" if complete else "some")
+        self.check()
+        return answer == b"all"
+
+    def part(self) -> None:
+        """Note that the ranks have finished judging together, after an exchange or a meeting."""
+        self.progress.decisions += 1
+        self.channel.restart_rounds(self.progress.decisions)
+
+    @property
+    def here(self) -> str:
+        """A name for this point of the run, which is the same on all ranks that are at it."""
+        return f"{self.progress.position}/{self.progress.exchanges}"
+
+    @contextmanager
+    def meeting(self, label: str) -> Iterator[None]:
+        """Go on with all ranks if they come here within a few seconds, and otherwise alone."""
+        together = self.meet(f"{label}/{self.here}")
+        try:
+            with self.alone(not together):
+                yield
+        finally:
+            if together:
+                self.part()
+
+    @contextmanager
+    def alone(self, is_alone: bool = True) -> Iterator[None]:
+        """Inside, this rank decides by itself: ``agree`` hears only from it, and its reports go through the store."""
+        before, self.is_alone = self.is_alone, is_alone and self.world_size > 1
+        try:
+            yield
+        finally:
+            self.is_alone = before
+
+    @property
+    def present(self) -> list[int]:
+        """The ranks that take part in ``agree``."""
+        return [self.rank] if self.is_alone else list(range(self.world_size))
+
+    def collectives_made(self, group: Any = None) -> int:
+        """How many this rank has begun in a process group, or 0 if the backend does not count them."""
+        try:
+            return int((group or self._group)._get_sequence_number_for_group())
+        except (AttributeError, RuntimeError):
+            return 0
+
     def check(self) -> None:
         """Raise if another rank has stopped the run."""
         if self.pulse.verdict is not None:
             raise NanWatchError(self.pulse.verdict)
 
-    def compare_notes(self, label: str, note: T) -> dict[int, T]:
+    def compare_notes(self, label: str, note: T, seconds: float = 2.0) -> dict[int, T]:
         """The notes of the ranks that have come here, when this one cannot know whether the others will."""
-        self.channel.put(f"{label}/{self.rank}", note)
-        self.channel.wait(lambda: None not in self.channel.peek_ranks(label), 2.0)
-        return {rank: each for rank, each in enumerate(self.channel.peek_ranks(label)) if each is not None}
+        notes = []
+        with suppress(RuntimeError):  # the store may have gone with rank 0
+            self.channel.put(f"{label}/{self.rank}", note)
+            self.channel.wait(lambda: None not in self.channel.peek_ranks(label), seconds, interruptible=False)
+            notes = self.channel.peek_ranks(label)
+        return {rank: each for rank, each in enumerate(notes) if each is not None} | {self.rank: note}
 
     def begin_evaluation_batch(self, batch_idx: int) -> None:
         self.check()
@@ -134,12 +219,21 @@ class Run:
     def dead_neighbours(self) -> list[int]:
         return [member.rank for member in self.neighbours if not is_running(member.pid)]
 
-    def _keep_waiting(self) -> None:
+    def _keep_waiting(self) -> list[int]:
         self.check()
         if self.pulse.lost:
             raise RankLostError(f"Rank {self.rank} cannot go on: {self.pulse.lost}.")
-        if self.members:
-            self.roll_call.take(self.dead_neighbours)
+        return self.roll_call.take(self.dead_neighbours) if self.members else []
+
+    @property
+    def rank_0_listens(self) -> bool:
+        return self.pulse.lost is None and 0 not in self.pulse.finished
+
+    def tell_finished(self, progress: Progress) -> None:
+        """Tell the ranks that are still at work where this one has finished, in case they go on to another batch."""
+        with suppress(RuntimeError):
+            if not self.pulse.over:
+                self.pulse.post((self.rank, progress))
 
     def tell(self, news: Incident | str, written: bool = False) -> None:
         """From this rank alone, have rank 0 write an incident, or tell every rank why this one is leaving."""
@@ -170,9 +264,9 @@ class Run:
         """One rank for each shard of the data."""
         return sorted({member.shard: member.rank for member in reversed(self.members)}.values())
 
-    def abort(self, incident: Incident) -> NoReturn:
+    def abort(self, incident: Incident, written: bool = False) -> NoReturn:
         """Stop every rank from this one alone, even those that are waiting in a collective."""
-        self.tell(incident)
+        self.tell(incident, written)
         self._await_sign_offs()
         self.break_collectives()
         raise NanWatchError(self.pulse.verdict or incident)
@@ -194,8 +288,8 @@ class Run:
             return self.channel.wait(all_gone, seconds, interruptible=False)
         return False
 
-    def leave(self, after_report: bool) -> None:
-        """Every rank's last call. Rank 0 hosts the store, so it leaves last.
+    def leave(self, after_report: bool, seconds: float = BRIEF_WAIT) -> None:
+        """Every rank's last call. Rank 0 hosts the store, so it gives the others ``seconds`` to leave first.
 
         With ``after_report`` the others first wait for it to finish writing, since a launcher kills every rank soon
         after one has failed.
@@ -209,4 +303,4 @@ class Run:
         self.progress.enter("finished")
         pulse.stop()
         if self.rank == 0:
-            self._await_sign_offs()
+            self._await_sign_offs(seconds)

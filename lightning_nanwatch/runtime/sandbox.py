@@ -20,7 +20,9 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.runtime.attributes import Numbers, held_tensors
 from lightning_nanwatch.runtime.local_collectives import UnfaithfulReplayError
+from lightning_nanwatch.runtime.optimizers import optimizers_of, unwrapped
 from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.runtime.processes import signals_deferred
 from lightning_nanwatch.runtime.random_state import random_state_kept
 from lightning_nanwatch.runtime.replay_mode import NARROW
 from lightning_nanwatch.runtime.tensors import has_values
@@ -68,6 +70,7 @@ def sandbox(
         raise UnfaithfulReplayError("a TorchScript module cannot be isolated")
     box = Sandbox()
     with Patches() as undo:
+        undo.enter_context(signals_deferred())  # a handler that saved a checkpoint now would save the copies
         undo.enter_context(random_state_kept(device))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -149,7 +152,8 @@ def _disarm(module: Any, box: Sandbox, undo: Patches, twins: dict[int, Tensor]) 
         module.backward(loss, *args, **kwargs)
 
     vars(module)["manual_backward"] = manual_backward
-    for optimizer, wrapper in zip(trainer.optimizers, trainer.strategy._lightning_optimizers, strict=True):
+    wrappers = {id(unwrapped(each)): each for each in trainer.strategy._lightning_optimizers}
+    for optimizer in optimizers_of(trainer):
         groups = [{**g, "params": [twins.get(id(p), p) for p in g["params"]]} for g in optimizer.param_groups]
 
         def step(closure: Callable[[], Any] | None = None, groups: Any = groups, **_: Any) -> Any:
@@ -158,8 +162,10 @@ def _disarm(module: Any, box: Sandbox, undo: Patches, twins: dict[int, Tensor]) 
             return loss
 
         undo.set(optimizer, "param_groups", groups)
+        undo.set(optimizer, "state", defaultdict(dict))
         undo.set(optimizer, "step", step)
-        undo.set(wrapper, "step", step)
+        if id(optimizer) in wrappers:
+            undo.set(wrappers[id(optimizer)], "step", step)
     for config in trainer.lr_scheduler_configs:
         undo.set(config.scheduler, "step", _nothing)
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_nanwatch.runtime.optimizers import optimizers_of
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
 from lightning_nanwatch.runtime.tensors import flaw, has_values, is_sharded, write_back
@@ -42,7 +43,7 @@ class _Stored:
 
 
 def _states(run: Run) -> list[dict[Any, Any]]:
-    return [state_holder(optimizer).state for optimizer in run.trainer.optimizers]
+    return list({id(each): each for each in (state_holder(o).state for o in optimizers_of(run.trainer))}.values())
 
 
 class Snapshot:
@@ -54,7 +55,8 @@ class Snapshot:
         module = run.module
         self._parameters = {name: _Stored.of(each) for name, each in module.named_parameters() if has_values(each)}
         self._buffers = {name: _Stored.of(each) for name, each in module.named_buffers() if has_values(each)}
-        self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in _states(run)]
+        self._states = _states(run)
+        self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
         self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else None
         moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
         self.finite = not (
@@ -70,14 +72,14 @@ class Snapshot:
             if hasattr(layer, "reshard"):
                 layer.reshard()  # or the values would go into gathered copies
         for name, parameter in module.named_parameters():
-            parameter.grad = None
             if name in self._parameters:
                 _local(parameter).data.copy_(self._parameters[name].values)
         for name, buffer in module.named_buffers():
             if name in self._buffers:
                 write_back(_local(buffer) if is_sharded(buffer) else buffer, self._buffers[name].values)
-        for state, saved in zip(_states(self._run), self._optimizers, strict=True):
+        for state in _states(self._run):  # an optimizer that was made since then starts afresh
             state.clear()
+        for state, saved in zip(self._states, self._optimizers, strict=True):
             state.update({key: tree_map(_Stored.thaw, each) for key, each in saved.items()})
         if watcher.scaler is not None:
             watcher.scaler.load_state_dict(self._scaler)

@@ -11,20 +11,12 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from traceback import walk_stack, walk_tb
-from typing import Any
-
-import torch.distributed as dist
 
 from lightning_nanwatch.records.ranks import Progress, Standstill
 from lightning_nanwatch.runtime.run import Run
 
 _PULSE_BUSY = 15.0  # seconds for which a live pulse may be too busy with a report to arm the timer again
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-
-
-def backend_timeout(trainer: Any) -> float:
-    timeout = getattr(trainer.strategy, "_timeout", None)
-    return timeout.total_seconds() if timeout is not None else 1800.0
 
 
 class Standstills:
@@ -37,7 +29,6 @@ class Standstills:
     def __init__(self, run: Run, timeout: float, ends: bool) -> None:
         self._run, self._timeout = run, timeout
         self._thread = threading.get_ident()
-        self._group: Any = dist.group.WORLD if run.world_size > 1 else None
         self._exits = ends and not run.neighbours
         self._dump = run.patches.enter_context(tempfile.TemporaryFile()) if run.neighbours else None  # noqa: SIM115
         self._next_arming = 0.0
@@ -66,10 +57,7 @@ class Standstills:
         frames = reversed(list(walk_tb(error.__traceback__))) if error else walk_stack(top) if top else ()
         inside = takewhile(lambda each: each[0].f_code.co_name != "_run_stage", frames)
         stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in islice(inside, 100))
-        collectives = 0
-        with suppress(AttributeError, RuntimeError):
-            collectives = self._group._get_sequence_number_for_group()
-        return Standstill(replace(self._run.progress), stack=stack, collectives=collectives)
+        return Standstill(replace(self._run.progress), stack=stack, collectives=self._run.collectives_made())
 
     def publish(self, error: BaseException | None = None) -> None:
         self._run.pulse.channel.put(f"standstill/{self._run.rank}", self.own(error))

@@ -6,57 +6,43 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanwatch.records.evidence import Flag
-from lightning_nanwatch.runtime.batches import batch_size, map_tensors
 from lightning_nanwatch.runtime.random_state import RandomState
 
 
 @dataclass
 class Micro:
-    """One call of ``training_step``. ``batch`` is None when the step fetches its own or it cannot be read."""
+    """One call of ``training_step``.
+
+    ``batch`` is None when the step fetches its own, when it cannot be read, and once it has been released.
+    """
 
     batch: Any
     batch_idx: int
     arguments: tuple[Any, ...]  # those after the batch
     size: int
     last: bool
-    random: RandomState
+    random: RandomState | None
     drawn: dict[str, list[int]]  # dataset indices, by the path of each loader's part of the batch
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     loss: Tensor | None = None
+    outline: Any = None  # what is left of a batch that was released to save memory
 
     def release(self) -> None:
         self.batch, self.versions = None, []
 
     @property
+    def remains(self) -> Any:
+        """The batch, or its outline if that is all that was kept."""
+        return self.outline if self.batch is None else self.batch
+
+    @property
     def overwritten(self) -> bool:
         """Whether the step has changed the kept batch in place."""
-        return _changed(self.versions)
+        return changed_in_place(self.versions)
 
 
-def _changed(versions: list[tuple[Tensor, int]]) -> bool:
+def changed_in_place(versions: list[tuple[Tensor, int]]) -> bool:
     return any(tensor._version != version for tensor, version in versions)
-
-
-class BatchKeeper:
-    """Keeps each batch in containers of our own. Tensors are copied only if the model writes to its batches."""
-
-    def __init__(self) -> None:
-        self._previous: list[tuple[Tensor, int]] | None = None
-        self._model_writes = False
-
-    def keep(self, micro: Micro, batch: Any, usual_size: int) -> None:
-        self._model_writes |= _changed(self._previous or [])
-        clone = self._model_writes or self._previous is None
-        self._previous = versions = []
-
-        def keep_tensor(_: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_inference():
-                versions.append((tensor, tensor._version))
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad) if clone else tensor
-
-        micro.batch = map_tensors(batch, keep_tensor)
-        micro.size = batch_size(batch, len(next(iter(micro.drawn.values()), ())) or usual_size)
-        micro.versions = [] if clone else versions
 
 
 @dataclass
@@ -70,18 +56,30 @@ class Step:
     marks: list[tuple[Flag, Tensor, int | None]] = field(default_factory=list)  # with the optimizer concerned
     era: int = 0
     losses: list[Tensor] = field(default_factory=list)
-    losses_reported: int = 0  # how many of them a decision has covered
+    losses_reported: int = 0  # how many of them a row has covered
     buffer_norms: list[Tensor] = field(default_factory=list)
     local_norms: list[Tensor] = field(default_factory=list)  # for each optimizer, after the last backward pass
     layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # only under watch_layers
     repaired_buffers: dict[str, str] = field(default_factory=dict)
     optimizer: Any = None
     optimizer_index: int = 0
+    is_due: bool = False  # that optimizer is about to step, and is not merely expected to
+    series: int = 0  # rank 0's optimizer_index, by which all ranks file the step's numbers
+    exchanges: int = 0
+    scaler_follows: bool = False  # a GradScaler has yet to look at the gradients, and leaves out an overflow
+    suspect: bool = False  # the last exchange showed a non-finite value, on which the guard acts at the update
+    averaged: bool = False  # the last backward pass averaged the gradients over the ranks
     updates: int = 0  # that have moved the weights since the step began
     moved_midway: bool = False  # the optimizer evaluates the batch again at other weights, as LBFGS does
+    unmeasured: bool = False  # a measurement failed on this rank
     decided: bool = False
     dropped: bool = False
     sound: bool = True  # the gradients that the optimizer gets are finite
+
+    def forget_measurements(self) -> None:
+        """Let go of what has been shown to be finite, since a step may go on for a whole epoch."""
+        self.marks, self.buffer_norms, self.layer_flags, self.unmeasured = [], [], [], False
+        self.losses, self.losses_reported = self.losses[-1:], len(self.losses[-1:])
 
     def mark(
         self,

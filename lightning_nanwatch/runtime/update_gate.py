@@ -1,132 +1,223 @@
-"""Holds each optimizer until the ranks have decided, and calls off the update of a step that they drop.
+"""Holds each optimizer until its update has been judged, and calls off an update that is dropped.
 
-No callback hook can call off an update, so the strategy's methods are wrapped. The decision comes after every
-``on_before_optimizer_step`` hook, so it sees the gradients that the optimizer would get, and before clipping smears a
-NaN over all of them.
+An update is caught at the first of these points, so that the guard rests on no single one:
+
+- where Lightning clips gradients, which is after every ``on_before_optimizer_step`` hook;
+- in the ``step`` of an optimizer that is not torch's own, which is wrapped so that it can be left out whole;
+- in torch's hook for all optimizers, which also sees a wrapper's inner optimizer and one that is made in mid-run.
+
+If ``step`` is given a closure, the gradients exist only once that has run, so the update is caught there.
 """
 
 from collections.abc import Callable
-from functools import reduce
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.optimizers import is_torchs_own, optimizers_of, unwrapped
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
-from lightning_nanwatch.runtime.tensors import total_norm
-from lightning_nanwatch.runtime.weights import gradients_of
+from lightning_nanwatch.runtime.user_hooks import overrides
+from lightning_nanwatch.runtime.weights import parameters_of
 
-COLUMNS = ("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale", "batch_size", "last", "step_time")
+
+class Listener(Protocol):
+    def on_update(self, step: Step, exchange: bool) -> None:
+        """Judge the update of ``step.optimizer``, with the other ranks if ``exchange``. It may drop the step."""
+
+    def on_side_update(self, optimizer: Any) -> bool:
+        """Judge an update that is no part of the step. Returns whether it may go ahead."""
+
+    def on_unskippable(self, optimizer: Any) -> None:
+        """Stop the run, because a dropped update cannot be called off."""
 
 
 class _Dropped(BaseException):
     """Unwinds from the decision to just outside ``optimizer.step``, past any ``except Exception``."""
 
 
+def _change_closure(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any], Any]) -> Any:
+    """The arguments of a ``step`` with its closure changed, or None if there is no closure."""
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": change(kwargs["closure"])}
+    return ((change(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
+
+
 class UpdateGate:
-    """Args:
-    decide: Gets the step and this rank's ``COLUMNS``, with gradients off. It may drop the step, or raise.
-    """
-
-    def __init__(self, run: Run, watcher: StepWatcher, decide: Callable[[Step, Row], None]) -> None:
-        self._run, self._watcher, self._on_row = run, watcher, decide
-        self._in_optimizer = False
+    def __init__(self, run: Run, watcher: StepWatcher, listener: Listener) -> None:
+        self._run, self._watcher, self._listener = run, watcher, listener
+        self._wrapped: WeakSet[Any] = WeakSet()
+        self._stepping: list[Any] = []  # the optimizers whose step is under way in one of our wrappers
+        self._allowed: tuple[Any, int] | None = None  # the update under way, and the backward pass that it follows
+        self._side = False  # whether that is a side update
+        #: How many updates of the model have been caught.
+        self.updates = 0
         trainer, patches = run.trainer, run.patches
-        patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
-        patches.wrap(trainer.precision_plugin, "_clip_gradients", self._before_clipping)
-        if not watcher.automatic:
-            for optimizer in filter(lambda each: hasattr(each, "register_step_pre_hook"), trainer.optimizers):
-                patches.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
-                patches.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
+        # Clipping by norm smears a NaN over all gradients, so the decision comes before it. Clipping by value, or the
+        # user's own, may repair the gradients, so the decision comes after those.
+        by_value = trainer.gradient_clip_val is not None and trainer.gradient_clip_algorithm == "value"
+        self._clips_first = by_value or overrides(run.module, "configure_gradient_clipping")
+        watcher.tap.reads_reduced |= self._clips_first
+        patches.wrap(trainer.strategy, "optimizer_step", self._strategy_step)
+        if hasattr(trainer.precision_plugin, "_clip_gradients"):
+            patches.wrap(trainer.precision_plugin, "_clip_gradients", self._clip_gradients)
+        if run.support.sees_gradients:
+            patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
+            patches.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
+            for optimizer in optimizers_of(trainer):
+                self._wrap(optimizer)
 
-    def _optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher = self._watcher
-        if not watcher.active():
+    def _wrap(self, optimizer: Any) -> None:
+        if optimizer not in self._wrapped and not is_torchs_own(optimizer):
+            self._wrapped.add(optimizer)
+            self._run.patches.wrap(optimizer, "step", torch.compiler.disable(partial(self._step, optimizer)))
+
+    def _strategy_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._watcher.active():
             return original(optimizer, *args, **kwargs)
-        self._in_optimizer = True
+        return self._guarded(optimizer, partial(original, optimizer, *args, **kwargs))
+
+    def _guarded(self, optimizer: Any, call: Callable[[], Any]) -> Any:
+        """Make a call that steps this optimizer, and that a dropped update may unwind."""
+        watcher, outermost = self._watcher, not self._stepping
+        self._stepping.append(optimizer)
         try:
-            result = original(optimizer, *args, **kwargs)
+            result = call()
+            if optimizer not in self._stepping[:-1]:
+                self._note_update(optimizer)
+            return result
         except _Dropped:
             optimizer._opt_called = True  # or the scheduler warns that it was stepped before the optimizer
-            if watcher.scaler is not None:
-                watcher.scaler._per_optimizer_states.pop(id(optimizer), None)
             return None
         finally:
-            self._in_optimizer = watcher.repeats_batch = False
-        self._note_update(optimizer)
-        return result
+            self._stepping.pop()
+            if outermost:
+                self._allowed, watcher.repeats_batch = None, False
+                watcher.release_batches()
+
+    def _clip_gradients(self, original: Callable[..., Any], model: Any, optimizer: Any, *a: Any, **k: Any) -> None:
+        if self._clips_first:
+            original(model, optimizer, *a, **k)
+        # An optimizer of the trainer's that wraps another may be the one that is named here, so the outermost counts.
+        if self._stepping and self._watcher.active() and not self._allows(self._stepping[0], scaler_follows=True):
+            if (scaler := self._watcher.scaler) is not None:
+                scaler._per_optimizer_states.pop(id(optimizer), None)
+            raise _Dropped
+        if not self._clips_first:
+            original(model, optimizer, *a, **k)
+
+    def _watches(self, optimizer: Any) -> bool:
+        return self._watcher.active() and (
+            optimizer in self._stepping or self._watcher.ownership.updates_model(optimizer)
+        )
+
+    def _step(self, optimizer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the ``step`` of an optimizer that is not torch's own."""
+        if not self._watches(optimizer):
+            return original(*args, **kwargs)
+
+        def call() -> Any:
+            arguments = _change_closure(args, kwargs, lambda closure: partial(self._after_closure, optimizer, closure))
+            if arguments is None:
+                self._check(optimizer)
+            positional, named = arguments or (args, kwargs)
+            return original(*positional, **named)
+
+        return self._guarded(optimizer, call)
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        optimizer = unwrapped(optimizer)
+        if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
+            return None
+        self._wrap(optimizer)  # for its later steps
+        arguments = _change_closure(args[1:], kwargs, lambda closure: partial(self._after_closure, optimizer, closure))
+        if arguments is None:
+            return self._check(optimizer)
+        return (args[0], *arguments[0]), arguments[1]
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        optimizer = unwrapped(optimizer)
+        if not self._stepping and self._watches(optimizer):
+            self._note_update(optimizer)
+            self._watcher.repeats_batch = False
+
+    def _after_closure(self, optimizer: Any, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        self._check(optimizer)
+        return loss
+
+    def _check(self, optimizer: Any) -> None:
+        """Call off the update that is about to be made, if it is dropped."""
+        if self._allows(optimizer):
+            return
+        if is_torchs_own(optimizer):
+            return  # it has no gradients now, so its step does nothing
+        if not self._stepping:
+            self._listener.on_unskippable(optimizer)
+        raise _Dropped
+
+    def _allows(self, optimizer: Any, scaler_follows: bool = False) -> bool:
+        watcher, step = self._watcher, self._watcher.step
+        under_way = self._allowed[0] if self._allowed and self._allowed[1] == watcher.backward_passes else None
+        if under_way is not None and (under_way is optimizer or (self._stepping and is_torchs_own(under_way))):
+            return True
+        self.updates += bool(optimizer.param_groups)
+        inner = under_way is not None and bool(self._stepping)  # its wrapper may have changed the gradients
+        side = step is None or inner or not self._belongs_to(step, optimizer)
+        if step is None or side:
+            dropped = step is not None and step.dropped and watcher.in_batch
+            left_to_scaler = (scaler_follows and watcher.scaler is not None) or watcher.skips_overflow(optimizer)
+            allowed = not dropped and (left_to_scaler or self._listener.on_side_update(optimizer))
+        else:
+            step.scaler_follows = scaler_follows
+            allowed = self._decide(step, optimizer)
+        if not allowed:
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
+        if not inner:
+            self._allowed, self._side = (optimizer, watcher.backward_passes) if allowed else None, side
+        return allowed
+
+    def _belongs_to(self, step: Step, optimizer: Any) -> bool:
+        """Whether this update is the one that the step has been computing gradients for.
+
+        The others are side updates, such as that of a probe which one rank trains for itself.
+        """
+        watcher = self._watcher
+        if watcher.in_backward:
+            return False
+        if watcher.automatic:
+            return not watcher.in_forward and (watcher.awaits_update or not step.decided)
+        return (watcher.in_forward or not step.decided) and self._watcher.ownership.updates_shared(optimizer)
+
+    def _decide(self, step: Step, optimizer: Any) -> bool:
+        run, watcher = self._run, self._watcher
+        step.moved_midway, watcher.repeats_batch = watcher.repeats_batch, bool(self._stepping)
+        step.decided, watcher.awaits_update = True, False
+        if not step.dropped:
+            run.progress.enter("optimizer")
+            watcher.aim_at(step, optimizer)
+            try:
+                with watcher.apart_from_model():
+                    self._listener.on_update(step, watcher.exchanges_at_update)
+            except BaseException:
+                watcher.clear_dropped_gradients()
+                raise
+        return not step.dropped
 
     def _note_update(self, optimizer: Any) -> None:
-        if (step := self._watcher.step) is not None and not step.dropped:
-            step.updates += 1
-            when = (step.number, step.epoch, step.micros[-1].batch_idx)
-            with self._run.failures.tolerated("measure the weights"):
-                self._watcher.weights.updated(optimizer, when if step.sound else None)
-        self._run.progress.enter("between steps")
-
-    def _before_clipping(self, original: Callable[..., Any], model: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
-        watcher = self._watcher
-        if self._in_optimizer and (step := watcher.step) is not None and watcher.active():
-            step.moved_midway, watcher.repeats_batch = watcher.repeats_batch, True
-            self._decide(step, optimizer)
-            if step.dropped:
-                raise _Dropped
-        return original(model, optimizer, *a, **k)
-
-    def _before_bare_step(self, optimizer: Any, *_: Any) -> None:
-        """For ``optimizers(use_pl_optimizer=False)``: the step runs, on no gradients if it is dropped."""
-        if not self._in_optimizer and (step := self._watcher.step) is not None and self._watcher.active():
-            self._decide(step, optimizer)
-
-    def _after_bare_step(self, optimizer: Any, *_: Any) -> None:
-        if not self._in_optimizer and self._watcher.step is not None and self._watcher.active():
-            self._note_update(optimizer)
-
-    def _decide(self, step: Step, optimizer: Any) -> None:
-        run, watcher = self._run, self._watcher
-        in_forward, watcher.in_forward = watcher.in_forward, False  # our own collective is not the model's
-        step.decided = True
-        try:
-            if not step.dropped:
-                run.progress.enter("optimizer")
-                optimizers = run.trainer.optimizers
-                step.optimizer, step.sound = optimizer, True
-                step.number = run.progress.step if watcher.automatic else run.trainer.global_step
-                step.optimizer_index = optimizers.index(optimizer) if optimizer in optimizers else 0
-                run.progress.step = step.number
-                with torch.set_grad_enabled(False):
-                    row: Row = {}
-                    with run.failures.tolerated("measure a step"):
-                        row = self._measure(step)
-                    self._on_row(step, row)
-        finally:
-            watcher.in_forward = in_forward
-            if step.dropped:
-                for parameter in run.module.parameters():
-                    parameter.grad = None
-
-    def _measure(self, step: Step) -> Row:
-        watcher, device = self._watcher, self._run.device
-        watcher.stopwatch.stop()
-        if not (watcher.automatic and step.local_norms):
-            watcher.note_buffers(step)
-        row: Row = {
-            "reduced_norm": total_norm(gradients_of(watcher.parameters(step.optimizer)), device),
-            "weights": watcher.weights.measure(),
-            "batch_size": sum([micro.size for micro in step.micros]) / len(step.micros),
-            "last": step.micros[-1].last,
-            "step_time": watcher.stopwatch.read(),
-        }
-        if losses := step.losses[step.losses_reported :] or step.losses[-1:]:
-            row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-            step.losses_reported = len(step.losses)
-        if step.buffer_norms:
-            row["buffers"] = reduce(torch.add, step.buffer_norms)
-        if step.local_norms:
-            row["grad_norm"] = step.local_norms[step.optimizer_index]
-            if watcher.scaler is not None and (scale := watcher.scaler._get_scale_async()) is not None:
-                row["scale"] = scale = scale.reshape(()).to(device, non_blocking=True)
-                row["grad_norm"] = row["grad_norm"] / scale
-        return row
+        watcher, step = self._watcher, self._watcher.step
+        if self._allowed is not None and self._allowed[0] is optimizer:
+            self._allowed, when = None, None
+            if step is not None:
+                step.updates += not self._side
+                watcher.last_updated_step = watcher.last_updated_step if self._side else step.number
+                when = (step.number, step.epoch, step.micros[-1].batch_idx) if step.sound else None
+            with watcher.measuring:
+                watcher.weights.updated(optimizer, when)
+        if not (watcher.in_forward or watcher.in_backward):
+            self._run.progress.enter("between steps")

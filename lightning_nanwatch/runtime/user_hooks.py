@@ -13,7 +13,15 @@ def overrides(owner: Any, hook: str) -> bool:
 def gradient_hooks(trainer: Any) -> list[str]:
     """The user's hooks that can change gradients between the backward pass and the optimizer."""
     owners, hooks = (trainer.lightning_module, *trainer.callbacks), ("on_after_backward", "on_before_optimizer_step")
-    return [f"{type(owner).__name__}.{hook}" for owner in owners for hook in hooks if overrides(owner, hook)]
+    places = [*((owner, hook) for owner in owners for hook in hooks), (owners[0], "configure_gradient_clipping")]
+    places += [(owners[0], "backward"), (trainer.precision_plugin, "backward")]
+    return [f"{type(owner).__name__}.{hook}" for owner, hook in places if overrides(owner, hook)]
+
+
+def steps_in_own_way(trainer: Any) -> bool:
+    """Whether the user's code chooses when an optimizer steps, so that the ranks may do it at different times."""
+    owners = (trainer.lightning_module, trainer.precision_plugin, trainer.strategy)
+    return not owners[0].automatic_optimization or any(overrides(owner, "optimizer_step") for owner in owners)
 
 
 def import_name(kind: type) -> str | None:

@@ -1,5 +1,8 @@
 """The parameters that each optimizer updates, and whether its last update left them finite."""
 
+from functools import reduce
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -33,38 +36,38 @@ class Weights:
         }
         self._lenient_ids = {id(named[name]) for name in self._lenient}
         self._broken_at_start = bool(found.keys() - self._lenient)
-        self._sorted: dict[int, tuple[list[int], list[Tensor], list[Tensor]]] = {}  # strict and lenient, by optimizer
-        self._after_update: Tensor | None = None
-        self._last_update: tuple[int, int, int] | None = None
+        self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
+        # For each optimizer, the norm of its weights after its last update, and when that was.
+        self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
 
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
         """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
         parameters = parameters_of(optimizer)
         key = list(map(id, parameters))
-        if self._sorted.get(id(optimizer), (None,))[0] != key:
+        if self._sorted.get(optimizer, (None,))[0] != key:
             floats = [p for p in parameters if is_float(p) and has_values(p)]
             lenient = [p for p in floats if id(p) in self._lenient_ids]
-            self._sorted[id(optimizer)] = key, [p for p in floats if id(p) not in self._lenient_ids], lenient
-        _, strict, lenient = self._sorted[id(optimizer)]
-        self._after_update, self._last_update = suspicion(strict, lenient, self._device), when
+            self._sorted[optimizer] = key, [p for p in floats if id(p) not in self._lenient_ids], lenient
+        _, strict, lenient = self._sorted[optimizer]
+        self._updates[optimizer] = suspicion(strict, lenient, self._device), when
 
     def forget_update(self) -> None:
-        self._after_update = self._last_update = None
+        self._updates.clear()
 
     def measure(self) -> Tensor | float:
         """Not finite if the weights may be damaged."""
-        if self._after_update is None:
-            return float("nan") if self._broken_at_start else 0.0
-        return self._after_update
+        if norms := [norm for norm, _ in self._updates.values()]:
+            return reduce(torch.add, norms)
+        return float("nan") if self._broken_at_start else 0.0
 
     def damage(self) -> dict[str, str]:
         return flaws(self._module.named_parameters(), self._lenient)
 
     def broken_by_update(self) -> tuple[int, int, int] | None:
         """The step, epoch and batch of the last update, if it is what broke the weights."""
-        if self._after_update is None or self._broken_at_start or self._after_update.isfinite():
+        if self._broken_at_start:
             return None
-        return self._last_update
+        return next((when for norm, when in self._updates.values() if not norm.isfinite()), None)
 
     def largest(self) -> float:
         learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
