@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench third-party
 
 setup: $(READY)
 
@@ -26,3 +26,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.scale
+
+# torchvision works only with the torch that it was built for, so these models get an environment of their own.
+third-party: $(VENV)-third-party/.ready
+	$(VENV)-third-party/bin/python -m pytest -q tests/third_party
+
+$(VENV)-third-party/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -e ".[third-party]"
+	touch $@

@@ -3,17 +3,39 @@
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch import NanWatch
+from lightning_nanwatch import NanWatch, read_incidents
 from tests.models import Net, Validated, alarms, batches, fit, hooks, the_alarm
 from tests.ranks import launch, run_ranks
 from tests.test_batch_split import Stream
 from tests.test_sharding import OWN
 
 
-def test_unequal_lengths_stop_the_run_before_the_first_step(tmp_path):
+def test_unequal_lengths_stop_the_run_when_a_rank_waits_for_one_that_has_run_out(tmp_path):
     results = run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank, 5 if rank == 1 else 6)), 3)
-    assert all((each.steps, each.error.kind, each.error.ranks) == (0, "uneven_batches", [1]) for each in results)
-    assert "6 on ranks 0, 2; 5 on rank 1" in the_alarm(tmp_path).message
+    assert all((each.steps, each.error.kind, each.error.ranks) == (5, "uneven_batches", [1]) for each in results)
+    assert "rank 1 had 5 batches" in the_alarm(tmp_path).message
+    assert "6 on ranks 0, 2; 5 on rank 1" in read_incidents(tmp_path)[0].message
+
+
+@pytest.mark.parametrize("meets", ["validation", "checkpoint", "a synced log"])
+@pytest.mark.parametrize("short", [0, 1])
+def test_unequal_lengths_in_a_run_by_steps_stop_it_only_at_a_collective(tmp_path, meets, short):
+    def job(rank):
+        model = Validated(
+            lambda self, b, _: (
+                self.log("one", 1.0, on_step=False, on_epoch=True, sync_dist=meets == "a synced log"),
+                self.loss(b),
+            )[1]
+        )
+        options = {
+            "val": batches(9, 2) if meets == "validation" else None,
+            "enable_checkpointing": meets == "checkpoint",
+        }
+        return fit(
+            tmp_path, model, batches(rank, 4 if rank == short else 6), max_steps=20, max_epochs=-1, **options
+        ).error
+
+    assert all((each.kind, each.ranks) == ("uneven_batches", [short]) for each in run_ranks(job, timeout=25))
 
 
 def test_unequal_lengths_that_are_never_passed(tmp_path):

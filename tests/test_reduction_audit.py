@@ -1,10 +1,12 @@
-"""Links that deliver finite garbage, injected through a DDP communication hook."""
+"""Links that deliver finite garbage, injected beneath DDP, and hooks that change gradients on purpose."""
 
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from lightning_nanwatch.demo.faults import AlteredAllReduce
+from tests.corpus.gradients import Communicating
 from tests.models import Net, alarms, batches, fit, same, the_alarm
 from tests.ranks import launch, run_ranks
 
@@ -16,13 +18,11 @@ class Linked(Net):
         super().__init__()
         self.deliver = deliver
 
-    def on_train_start(self):
-        def link(state, bucket):
-            mean = bucket.buffer().div_(self.trainer.world_size)
-            future = torch.distributed.all_reduce(mean, async_op=True).get_future()
-            return future.then(lambda done: self.deliver(self, done.value()[0]))
+    def on_before_backward(self, loss):
+        self.link = AlteredAllReduce(lambda mean: mean.copy_(self.deliver(self, mean))).__enter__()
 
-        self.trainer.model.register_comm_hook(None, link)
+    def on_after_backward(self):
+        self.link.__exit__(None, None, None)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,25 @@ def test_wrong_gradients_stop_the_run(tmp_path, damage, victims, begins, found_a
     assert begins or same(results[0].state, Net().state_dict())
 
 
+@pytest.mark.parametrize("link_is_broken", [False, True])
+def test_with_a_comm_hook_only_a_test_with_known_values_blames_the_link(tmp_path, link_is_broken):
+    def job(rank):
+        model, all_reduce = Communicating(lambda self, mean: -mean), torch.distributed.all_reduce
+
+        def faulty(tensor, *args, **kwargs):
+            work = all_reduce(tensor, *args, **kwargs)
+            if link_is_broken and model.global_step >= 1 and tensor.is_floating_point() and work is None:
+                tensor.neg_()
+            return work
+
+        torch.distributed.all_reduce = faulty
+        return fit(tmp_path, model, batches(rank)).steps
+
+    assert run_ranks(job) == [1 if link_is_broken else 6] * 2
+    expected = [("link_fault", "Known values did not cross a link intact")] * link_is_broken
+    assert [(each.kind, each.summary) for each in alarms(tmp_path)] == expected
+
+
 def test_compression_and_rounding_are_no_fault(tmp_path):
     class Compressed(Net):
         def on_train_start(self):
@@ -57,8 +76,8 @@ def test_compression_and_rounding_are_no_fault(tmp_path):
             self.head.bias.grad.mul_(1000)
 
     def job(rank):
-        largest = Linked(lambda _, mean: mean * (mean.abs() > mean.abs().median()))
-        for model in (Compressed(), Rescaled(), largest, Linked(lambda _, mean: mean.bfloat16().float())):
+        largest = Communicating(lambda _, mean: mean * (mean.abs() > mean.abs().median()))
+        for model in (Compressed(), Rescaled(), largest, Communicating(lambda _, mean: mean.bfloat16().float())):
             fit(tmp_path, model, batches(rank))
         strategy = DDPStrategy(gradient_as_bucket_view=True)
         fit(tmp_path, Net(), batches(rank), precision="bf16-true", strategy=strategy, accumulate_grad_batches=2)

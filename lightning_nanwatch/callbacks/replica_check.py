@@ -78,7 +78,8 @@ class _Replicas(Monitor):
 
     @override
     def epoch_end(self) -> None:
-        self._post(self._describe, round=self.run.here)
+        if not self.session.awaits_rollback:
+            self._post(self._describe, round=self.run.here)
 
     def _report(self) -> None:
         if self.responder.has_seen("replica_drift"):

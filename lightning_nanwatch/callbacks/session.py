@@ -79,6 +79,11 @@ class Session:
             self._rollback = Rollback(self.run, self.watcher, self.responder, self.rollback_settings, self.tally)
         return self._rollback
 
+    @property
+    def awaits_rollback(self) -> bool:
+        """Whether this rank has gone back alone, so that its weights differ until the others follow."""
+        return self._rollback is not None and self._rollback.went_alone
+
     def is_watching(self) -> bool:
         """False while the ``Tuner`` has swapped the callbacks out for its trial steps, and if set-up has failed."""
         return self._leader in self._trainer.callbacks and not self._is_off

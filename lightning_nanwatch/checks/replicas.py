@@ -6,8 +6,9 @@ from lightning_nanwatch.records.ranks import Replica
 
 
 def drifted(replicas: dict[int, Replica]) -> list[str]:
-    """The parameters that differ, in the model's order."""
-    names = dict.fromkeys(name for each in replicas.values() for name in each.hashes)
+    """The parameters that differ, in the model's order. One that only some ranks have is no replica."""
+    first, *others = replicas.values()
+    names = [name for name in first.hashes if all(name in each.hashes for each in others)]
     return [name for name in names if len({each.hashes.get(name) for each in replicas.values()}) > 1]
 
 

@@ -12,6 +12,7 @@ from lightning_nanwatch.checks.divergence import NORM, Outlier
 from lightning_nanwatch.diagnosis.cross_examination import WITNESSES, case_of, obstacle, second_opinions
 from lightning_nanwatch.diagnosis.replay import Replayer, Result
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
+from lightning_nanwatch.runtime.packed import unpacked
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -55,7 +56,7 @@ def _doubt(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, result:
         return "the step had changed its batch in place"
     if not step.losses:
         return "the step gave no loss"
-    if not _close(was := float(step.losses[-1]), result.loss):
+    if not _close(was := float(unpacked(step.losses[-1])), result.loss):
         return f"the step's loss was {was:.4g}"
     comparable = len(step.micros) == 1 and len(run.trainer.optimizers) == 1
     if outlier.quantity == NORM and comparable and not math.isclose(outlier.own, result.grad_norm, rel_tol=0.3):

@@ -97,6 +97,6 @@ class Suspects:
 
 def from_outline(run: Run, loaders: dict[str, Any], micro: Micro, case: Case, paths: list[str]) -> list[Sample]:
     """The samples that hold a NaN or an Inf in these parts, for a batch of which only the outline was kept."""
-    positions = samples.holders(replace(case, batch=micro.outline), paths)[:_MOST_SAMPLES] if paths else []
+    positions = samples.holders(replace(case, batch=micro.remains), paths)[:_MOST_SAMPLES] if paths else []
     indices = dataset_indices(run.trainer, loaders, micro, positions, paths[0]) if positions else []
     return [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]

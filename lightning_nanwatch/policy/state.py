@@ -56,13 +56,10 @@ class StateGuard:
 
     def _look(self) -> Evidence:
         watcher, step = self._watcher, self._watcher.step
-        # Part of the way through an accumulation window. The step's flags stay raised, so it fails when it is due.
-        if (
-            step is not None
-            and not step.decided
-            and self._policy.action != "warn"
-            and (found := watcher.buffers.damage())
-        ):
+        # Within an accumulation window, or in a signal handler while the step is judged, buffers can still be put back.
+        # The step's flags stay raised, so it fails when it is due.
+        is_open = step is not None and (not step.decided or self._run.progress.phase in ("optimizer", "diagnosis"))
+        if step is not None and is_open and self._policy.action != "warn" and (found := watcher.buffers.damage()):
             step.repaired_buffers |= found
             watcher.buffers.restore()
         evidence = examine_state(self._run, watcher)
@@ -87,4 +84,4 @@ class StateGuard:
             checkpoints.damaged = False  # what the user saves after the run is up to them
         elif not self._run.sharded:
             with self._run.failures.tolerated("examine the model's state"):
-                checkpoints.damaged |= examine_state(self._run, self._watcher).shows_damage
+                checkpoints.damaged |= self._look().shows_damage

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.runtime.batchnorm import running_statistics
+from lightning_nanwatch.runtime.packed import Packed, Packer, unpacked
 from lightning_nanwatch.runtime.tensors import (
     dense,
     flaw,
@@ -45,7 +46,7 @@ class Buffers:
         #: The buffers that turned non-finite outside ``training_step``. They are not watched while they stay so.
         self.outside: dict[str, str] = {}
         # The largest magnitude in each buffer that is no running statistic, as each training_step began and ended.
-        self._history: list[tuple[bool, dict[str, Tensor]]] = []
+        self._history: list[tuple[bool, dict[str, Tensor | Packed]]] = []
         self._originals: list[Tensor | None] = []
         self._layout: list[Any] | None = None
         self.saved: dict[str, Tensor] = {}
@@ -128,13 +129,17 @@ class Buffers:
             largest = torch._foreach_norm(list(values.values()), math.inf) if values else []
             self._history.append((entering, dict(zip(values, largest, strict=True))))
 
+    def pack(self, packer: Packer) -> None:
+        for _, values in self._history:
+            values.update({name: packer.pack(each) for name, each in values.items()})
+
     def _broke_in_step(self, name: str) -> bool:
         def is_bad(largest: Tensor | None) -> bool:
             return largest is not None and bool(largest.isnan() if name in self._lenient else ~largest.isfinite())
 
         was_bad = True
         for entering, values in self._history:
-            if (bad := is_bad(values.get(name))) and not (was_bad or entering):
+            if (bad := is_bad(unpacked(values.get(name)))) and not (was_bad or entering):
                 return True
             was_bad = bad
         return bool(self._history) and self._history[-1][0] and not was_bad  # the step is still under way

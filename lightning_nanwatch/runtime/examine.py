@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.runtime.batches import tensors_of
 from lightning_nanwatch.runtime.batchnorm import running_statistics
+from lightning_nanwatch.runtime.packed import unpacked
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -36,7 +37,7 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
     state = examine_state(run, watcher, in_step=True)
     buffers = state.buffers | step.repaired_buffers
     marks = [
-        (flag, value)
+        (flag, unpacked(value))
         for flag, value, optimizer in step.marks
         if optimizer in (None, step.optimizer_index) or not step.is_due
     ]

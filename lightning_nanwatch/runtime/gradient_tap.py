@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -68,12 +69,21 @@ class GradientTap:
         if hook := self.comm_hook:
             return f"the comm hook {hook}"
         for name, parameter in self._model.named_parameters():
-            if self._has_users_hook(parameter):
+            if parameter.requires_grad and self._has_users_hook(parameter):
                 return f"a gradient hook on {name.removeprefix('module.')}"
+        for name, layer in self._model.named_modules():
+            if layer._backward_hooks or layer._backward_pre_hooks:
+                return f"a backward hook on {name.removeprefix('module.')}"
         return None
 
     def _has_users_hook(self, parameter: Any) -> bool:
-        return len(parameter._post_accumulate_grad_hooks or ()) > (id(parameter) in self._handles)
+        if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > (
+            id(parameter) in self._handles
+        ):
+            return True
+        # All Python hooks on the node that accumulates the gradient share one dict, which a new handle leads to.
+        with torch.enable_grad(), get_gradient_edge(parameter).node.register_hook(lambda *_: None) as handle:
+            return len(handle.hooks_dict_ref() or ()) > 1
 
     def has_reduced(self) -> bool:
         """False if DDP still waits for the gradient of an unused parameter. It says so itself at the next step."""

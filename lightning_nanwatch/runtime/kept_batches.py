@@ -1,5 +1,6 @@
 """Keeping a step's batches for a rerun, within a bound on memory."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.runtime.batches import batch_size, leaves, map_leaves, map_tensors
+from lightning_nanwatch.runtime.packed import Packer
 from lightning_nanwatch.runtime.step import Micro, changed_in_place
 from lightning_nanwatch.runtime.tensors import dense, has_values, is_float
 
@@ -16,9 +18,15 @@ MOST_MICROS = 256  # whose batches are kept; manual optimization and SWA can go 
 
 
 class BatchKeeper:
-    """Keeps each batch in containers of our own. Tensors are copied only if the model writes to its batches."""
+    """Keeps each batch in containers of our own. Tensors are copied only if the model writes to its batches.
 
-    def __init__(self) -> None:
+    Args:
+        on_trim: Called when batches of the step under way have been released, to pack its other small tensors.
+    """
+
+    def __init__(self, device: torch.device, on_trim: Callable[[Packer], None]) -> None:
+        self._device, self._on_trim = device, on_trim
+        self._packer: Packer | None = None
         self._previous: list[tuple[Tensor, int]] = []
         self._model_writes: bool | None = None  # not known before the first batch
         self._kept: list[Micro] = []
@@ -51,18 +59,20 @@ class BatchKeeper:
             return
         # Batches that are views of one tensor share its memory, which is counted once.
         room = max(MOST_BYTES, _total(self._memory[-2:]))
+        self._packer = packer = self._packer or Packer(self._device)
         while len(self._kept) > MOST_MICROS or _total(self._memory) > room:
             micro, _ = self._kept.pop(0), self._memory.pop(0)
             batch = micro.batch
             micro.release()
-            micro.outline = outline(batch, micro.size)
+            micro.outline = map_leaves(outline(batch, micro.size), lambda _, leaf: packer.pack(leaf))
+        self._on_trim(packer)
 
     def release(self) -> None:
         """Let go of every batch, once its step has been decided."""
         self._look_for_writes()
         for micro in self._kept:
             micro.release()
-        self._kept, self._memory = [], []
+        self._kept, self._memory, self._packer = [], [], None
 
 
 def _blocks(batch: Any) -> dict[int, int]:

@@ -26,6 +26,7 @@ from lightning_nanwatch.runtime.processes import signals_deferred
 from lightning_nanwatch.runtime.random_state import random_state_kept
 from lightning_nanwatch.runtime.replay_mode import NARROW
 from lightning_nanwatch.runtime.tensors import has_values
+from lightning_nanwatch.runtime.weights import parameters_of
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -161,6 +162,9 @@ def _disarm(module: Any, box: Sandbox, undo: Patches, twins: dict[int, Tensor]) 
             box.on_step([parameter for group in groups for parameter in group["params"]])
             return loss
 
+        for tensor in (each for each in parameters_of(optimizer) if id(each) not in twins and each.is_leaf):
+            undo.callback(setattr, tensor, "grad", tensor.grad)  # it is no part of the module, and has no copy
+            tensor.grad = None
         undo.set(optimizer, "param_groups", groups)
         undo.set(optimizer, "state", defaultdict(dict))
         undo.set(optimizer, "step", step)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanwatch.records.evidence import Flag
+from lightning_nanwatch.runtime.batches import map_leaves
+from lightning_nanwatch.runtime.packed import Packed, Packer, unpacked
 from lightning_nanwatch.runtime.random_state import RandomState
 
 
@@ -28,12 +30,12 @@ class Micro:
     outline: Any = None  # what is left of a batch that was released to save memory
 
     def release(self) -> None:
-        self.batch, self.versions = None, []
+        self.batch, self.versions, self.random, self.loss = None, [], None, None
 
     @property
     def remains(self) -> Any:
         """The batch, or its outline if that is all that was kept."""
-        return self.outline if self.batch is None else self.batch
+        return map_leaves(self.outline, lambda _, leaf: unpacked(leaf)) if self.batch is None else self.batch
 
     @property
     def overwritten(self) -> bool:
@@ -53,9 +55,9 @@ class Step:
     epoch: int
     buffers_broadcast: bool  # DDP overwrote this rank's buffers with rank 0's as the step began
     micros: list[Micro] = field(default_factory=list)
-    marks: list[tuple[Flag, Tensor, int | None]] = field(default_factory=list)  # with the optimizer concerned
+    marks: list[tuple[Flag, Tensor | Packed, int | None]] = field(default_factory=list)  # with the optimizer concerned
     era: int = 0
-    losses: list[Tensor] = field(default_factory=list)
+    losses: list[Tensor | Packed] = field(default_factory=list)
     losses_reported: int = 0  # how many of them a row has covered
     buffer_norms: list[Tensor] = field(default_factory=list)
     local_norms: list[Tensor] = field(default_factory=list)  # for each optimizer, after the last backward pass
@@ -75,6 +77,11 @@ class Step:
     decided: bool = False
     dropped: bool = False
     sound: bool = True  # the gradients that the optimizer gets are finite
+
+    def pack(self, packer: Packer) -> None:
+        self.marks = [(flag, packer.pack(value), optimizer) for flag, value, optimizer in self.marks]
+        self.losses = list(map(packer.pack, self.losses))
+        self.buffer_norms = [sum(self.buffer_norms[1:], self.buffer_norms[0])] if self.buffer_norms else []
 
     def forget_measurements(self) -> None:
         """Let go of what has been shown to be finite, since a step may go on for a whole epoch."""

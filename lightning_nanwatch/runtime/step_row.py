@@ -5,6 +5,7 @@ from functools import reduce
 import torch
 
 from lightning_nanwatch.runtime.exchange import Row
+from lightning_nanwatch.runtime.packed import unpacked
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Step
 from lightning_nanwatch.runtime.step_watcher import StepWatcher
@@ -55,7 +56,7 @@ def _measurements(run: Run, watcher: StepWatcher, step: Step, at_backward: bool)
     if at_backward or not watcher.exchanges_at_backward:
         watcher.stopwatch.stop()
         row["step_time"] = watcher.stopwatch.read()
-    if losses := step.losses[step.losses_reported :] or step.losses[-1:]:
+    if losses := list(map(unpacked, step.losses[step.losses_reported :] or step.losses[-1:])):
         row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         step.losses_reported = len(step.losses)
     if step.buffer_norms:

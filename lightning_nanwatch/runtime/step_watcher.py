@@ -23,6 +23,7 @@ from lightning_nanwatch.runtime.kept_batches import MOST_MICROS, BatchKeeper
 from lightning_nanwatch.runtime.loaders import Loaders
 from lightning_nanwatch.runtime.next_optimizer import NextOptimizer
 from lightning_nanwatch.runtime.optimizers import Groups, Ownership
+from lightning_nanwatch.runtime.packed import Packer
 from lightning_nanwatch.runtime.random_state import RandomState
 from lightning_nanwatch.runtime.run import Run
 from lightning_nanwatch.runtime.step import Micro, Step
@@ -81,7 +82,7 @@ class StepWatcher:
         self.last_updated_step: int | None = None
         self.updates_by_hand = False
         self.ownership = Ownership(run.module, self.tap.ddp)
-        self._keeper, self._next_optimizer = BatchKeeper(), NextOptimizer()
+        self._keeper, self._next_optimizer = BatchKeeper(run.device, self._pack), NextOptimizer()
         self._groups = Groups(trainer, with_rest=self.exchanges_at_backward)
         self.tap.reads_reduced = self.exchanges_at_backward or bool(gradient_hooks(trainer))
         # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
@@ -253,6 +254,11 @@ class StepWatcher:
             if self._run.rank == 0:
                 text = f"the batch cannot be read ({error}). Checks that need it are off; the rest go on."
                 self._run.failures.warn_once("batch", text)
+
+    def _pack(self, packer: Packer) -> None:
+        self.buffers.pack(packer)
+        if self.step is not None:
+            self.step.pack(packer)
 
     def _note_loss(self, step: Step, loss: Tensor) -> None:
         step.micros[-1].loss = loss = loss.to(self._run.device, non_blocking=True)
