@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics import MeanMetric
 
 from lightning_nanwatch import NanWatch
+from lightning_nanwatch.demo.faults import AlteredAllReduce
 from lightning_nanwatch.diagnosis.samples import search
 from tests.models import (
     INF,
@@ -254,7 +255,17 @@ def test_state_that_was_already_broken(tmp_path, name, origin):
     assert (incident.ranks, incident.cause, incident.origin, incident.path) == ([1], "state", origin, name)
 
 
-def test_a_reduction_that_fails_is_the_link_and_names_the_hook(tmp_path):
+def test_a_reduction_that_fails_with_no_hook_is_the_link(tmp_path):
+    class Linked(Net):
+        def backward(self, loss):
+            with AlteredAllReduce(lambda mean: mean.mul_(NAN if self.global_step == 2 else 1)):
+                loss.backward()
+
+    incident = the_alarm(tmp_path, lambda rank: fit(tmp_path, Linked(), batches(rank)))
+    assert (incident.cause, incident.origin, incident.step) == ("link", "reduction", 2)
+
+
+def test_a_reduction_that_fails_under_a_comm_hook_names_the_hook_and_not_the_link(tmp_path):
     class Hooked(Net):
         def on_train_start(self):
             def my_hook(state, bucket):
@@ -264,7 +275,7 @@ def test_a_reduction_that_fails_is_the_link_and_names_the_hook(tmp_path):
             self.trainer.model.register_comm_hook(None, my_hook)
 
     incident = the_alarm(tmp_path, lambda rank: fit(tmp_path, Hooked(), batches(rank)))
-    assert (incident.cause, incident.origin, incident.step) == ("link", "reduction", 2)
+    assert (incident.cause, incident.origin, incident.step) == ("unknown", "reduction", 2)
     assert "my_hook" in incident.message
 
 

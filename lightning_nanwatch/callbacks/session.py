@@ -175,6 +175,7 @@ class Session:
     def _finish(self) -> bool:
         """Collect the last results. Returns whether all ranks finished together."""
         run, deadline = self.run, time.monotonic() + _LAST_WAIT
+        run.progress.enter("end of run")
         self.each("loop_end", deadline)
         together = run.meet("end", max(deadline - time.monotonic(), 0.5))
         run.mailbox.close(not run.pulse.over)

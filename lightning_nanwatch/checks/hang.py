@@ -9,7 +9,7 @@ from lightning_nanwatch.records.user_code import FRAMEWORK, distance, short, use
 
 _PHASES = (
     *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
-    *("evaluation", "end of evaluation", "end of epoch", "finished"),
+    *("evaluation", "end of evaluation", "end of epoch", "end of run", "finished"),
 )
 _MOST_GROUPS = 4
 
@@ -35,7 +35,7 @@ def _place(rank: Standstill) -> str:
     where = f"step {progress.step}{batch}, {progress.phase}"
     if rank.state == "dead":
         return f"has died; last seen at {where}"
-    if rank.state == "finished":
+    if rank.state == "finished" or progress.phase == "end of run":
         return f"has finished its run, after step {progress.step}"
     silent = "no heartbeat, as when the GIL is held or the process is stopped; last seen at "
     head = silent + where if rank.state == "silent" else f"{where}, after {rank.collectives} collectives"
