@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.policy.responder import Rules
-from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.runtime.both_lightnings import EitherCallback
 from lightning_nanwatch.runtime.patches import Patches
 
@@ -87,7 +87,9 @@ class PackCallback(EitherCallback):
 
     def _cannot_guard(self, reason: str) -> None:
         if not self._has_said_so and getattr(rank_zero_only, "rank", 0) == 0:
-            say(f"NanWatch warning: {type(self).__name__} does not guard or check this run, because {reason}.")
+            logger.warning(
+                f"NanWatch warning: {type(self).__name__} does not guard or check this run, because {reason}."
+            )
         self._has_said_so = True
 
     def _end_session(self) -> None:

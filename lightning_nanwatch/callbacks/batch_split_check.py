@@ -10,7 +10,7 @@ from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.callbacks.sharding_monitors import EvaluationPadding, Samplers
 from lightning_nanwatch.checks import batch_split, sharding
-from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.message import split_table
 from lightning_nanwatch.runtime.batches import structure
@@ -129,7 +129,7 @@ class _BatchSplit(Monitor):
         if self.run.rank == 0:
             sizes = [round(float(size)) for size in table["batch_size"]]
             several_hosts = len({member.host for member in members}) > 1
-            say(
+            logger.info(
                 split_table(
                     [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
                     sizes,

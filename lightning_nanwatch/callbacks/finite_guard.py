@@ -17,7 +17,7 @@ from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, Nonfinit
 from lightning_nanwatch.policy.rollback import RollbackSettings
 from lightning_nanwatch.policy.state import StateGuard
 from lightning_nanwatch.policy.updates import UpdateGuard
-from lightning_nanwatch.records.own_failure import say
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime import loops
@@ -185,4 +185,4 @@ class _TrainingGuard(_EvaluationGuard):
     def close(self, error: BaseException | None) -> None:
         self._state.close(error)
         if self._tally.overflows and self.run.rank == 0:
-            say(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")
+            logger.info(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")

@@ -11,8 +11,8 @@ from lightning_nanwatch.callbacks.base import Part, PathLike, is_number, require
 from lightning_nanwatch.callbacks.monitor import Monitor
 from lightning_nanwatch.callbacks.session import Session
 from lightning_nanwatch.checks.hang import hang
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import NanWatchError
-from lightning_nanwatch.records.own_failure import say
 from lightning_nanwatch.records.ranks import Progress, Standstill
 from lightning_nanwatch.runtime.pulse import BRIEF_WAIT
 from lightning_nanwatch.runtime.run import backend_timeout
@@ -93,7 +93,7 @@ class _Watchdog(Monitor):
         """Two cases in which no time-out need pass. A dead rank's loader workers keep its connections open."""
         run = self.run
         if run.progress.idle > _AFTER_SIGTERM and self._standstills.stuck_on_sigterm():
-            say(f"NanWatch: rank {run.rank} got SIGTERM and is stuck in a collective, so it exits.")
+            logger.error(f"NanWatch: rank {run.rank} got SIGTERM and is stuck in a collective, so it exits.")
             run.end_processes(also=[])
         if not run.trainer.received_sigterm and self._standstills.someone_died():
             self._report(self._standstills.collect(), None, stops=True, once="death")

@@ -18,8 +18,9 @@ from lightning_nanwatch.checks.nonfinite import unskippable_update
 from lightning_nanwatch.policy.responder import Responder, Rules, incident_folder
 from lightning_nanwatch.policy.rollback import Rollback, RollbackSettings
 from lightning_nanwatch.policy.updates import UpdateGuard
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import Incident, NanWatchError
-from lightning_nanwatch.records.own_failure import RankLostError, say
+from lightning_nanwatch.records.own_failure import RankLostError
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.runtime import loops
@@ -132,7 +133,7 @@ class Session:
         loops.around_evaluation(self._trainer, patches, self._evaluation)
         self._make_monitors()
         if run.support.reduced and self.fitting and run.trainer.is_global_zero:
-            say(f"NanWatch is reduced: {run.support.reduced}.")
+            logger.warning(f"NanWatch is reduced: {run.support.reduced}.")
         if self.fitting:
             columns = [*COLUMNS, *(column for monitor in self.monitors for column in monitor.columns)]
             switches = [*SWITCHES, "stop", *(switch for monitor in self.monitors for switch in monitor.switches)]

@@ -1,10 +1,9 @@
 """A failure of the pack's own costs a warning and some detail, never the training run."""
 
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import NanWatchError
 
 #: With this variable set the pack's own failures are raised, so that the tests cannot pass over one.
@@ -13,12 +12,6 @@ STRICT = "NANWATCH_STRICT"
 
 class RankLostError(RuntimeError):
     """Another rank failed or vanished while this one waited for it."""
-
-
-def say(text: str) -> None:
-    """Print to standard error. Not ``warnings.warn``, which a filter could turn into an exception on one rank."""
-    with suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)
 
 
 class OwnFailures:
@@ -30,7 +23,7 @@ class OwnFailures:
     def warn_once(self, key: str, text: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            say(f"NanWatch warning: {text}")
+            logger.warning(f"NanWatch warning: {text}")
 
     def tolerated(
         self, job: str, outcome: str = "Training goes on without it.", then: Callable[[], None] | None = None

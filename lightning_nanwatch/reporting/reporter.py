@@ -1,5 +1,6 @@
 """Rank 0's record of a run's incidents: on disk first, then on the console, then wherever else they are shown."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -7,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.incident_log import FILE_NAME
-from lightning_nanwatch.records.own_failure import OwnFailures, say
+from lightning_nanwatch.records.own_failure import OwnFailures
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import headline, one_line, plain
 
@@ -80,16 +82,17 @@ class Reporter:
         """In full when it says something new, and otherwise in a line."""
         indices = tuple(sample["index"] for sample in incident.samples)
         news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
+        level = logging.ERROR if incident.severity == "error" or incident.action == "raise" else logging.WARNING
         self._shown[news] += 1
         self._shown[incident.kind] += 1
         if incident.severity == "note" and incident.action == "warn":
-            say(plain(f"{headline(incident)} {' '.join(text + '.' for text in incident.details.values())}"))
+            logger.info(plain(f"{headline(incident)} {' '.join(text + '.' for text in incident.details.values())}"))
         elif incident.action == "raise" or (self._shown[news] == 1 and self._shown[incident.kind] <= 5):
-            say(f"\n{incident.message}\n")
+            logger.log(level, f"\n{incident.message}\n")
         elif self._shown[incident.kind] <= MAX_BRIEF:
-            say(one_line(incident))
+            logger.log(level, one_line(incident))
         elif self._shown[incident.kind] == MAX_BRIEF + 1:
-            say(f"NanWatch: further {incident.kind} incidents go only to {self.path}")
+            logger.warning(f"NanWatch: further {incident.kind} incidents go only to {self.path}")
 
     def flush(self) -> None:
         """Bring the counts on disk up to date."""
@@ -104,4 +107,4 @@ class Reporter:
         self.flush()
         if any(incident.severity != "note" for incident in self._written.values()) or self._lines > len(self._written):
             totals = ", ".join(f"{kind} ({count})" for kind, count in self._totals.items())
-            say(plain(f"NanWatch: {totals}" + (f", written to {self.path}" if self.path.exists() else "")))
+            logger.warning(plain(f"NanWatch: {totals}" + (f", written to {self.path}" if self.path.exists() else "")))

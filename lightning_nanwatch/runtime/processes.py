@@ -1,25 +1,23 @@
 """Finding and ending the processes of a run."""
 
 import atexit
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
+
+import psutil
 
 
-def is_running(pid: int) -> bool | None:
-    """Whether a process on this host is alive and no zombie; None where the system does not say."""
-    if not Path("/proc/self/stat").exists():
-        return None
+def is_running(pid: int) -> bool:
+    """Whether a process on this host is alive. One that has exited and has not been reaped is not."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (OSError, IndexError):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
         return False
 
 
@@ -47,24 +45,19 @@ def _give_way() -> None:
         time.sleep(0.005)
 
 
-def _descendants(pid: int) -> list[int]:
-    found = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            for child in map(int, listing.read_text().split()):
-                found += [child, *_descendants(child)]
-    return found
+def end_process(others: Iterable[int] = ()) -> NoReturn:
+    """Exit with code 1 from any thread, after killing the descendants of this process and of ``others``, and those too.
 
-
-def end_process(trainer: Any, others: Sequence[int] = ()) -> NoReturn:
-    """Exit with code 1 from any thread, taking along this rank's loader workers and the ranks that it launched."""
-    launched = [process.pid for process in getattr(trainer.strategy.launcher, "procs", [])]
-    launched = launched if hasattr(trainer.strategy.launcher, "_call_children_scripts") else []
-    workers = [process.pid for process in multiprocessing.active_children() if process.pid]
-    roots = [os.getpid(), *filter(is_running, others)]
-    for pid in {*roots, *(pid for root in roots for pid in _descendants(root)), *launched, *workers} - {os.getpid()}:
-        with suppress(OSError):
-            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    The descendants are the loader's workers and any ranks that this process has launched.
+    """
+    processes: list[psutil.Process] = []
+    for pid in (os.getpid(), *others):
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            processes += [root, *root.children(recursive=True)]
+    for process in (each for each in processes if each.pid != os.getpid()):
+        with suppress(psutil.Error):
+            process.kill()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -83,7 +83,7 @@ class Run:
             self.rank,
             self.progress,
             interval=0.25 + self.world_size / 500,
-            give_up=lambda: end_process(trainer),
+            give_up=end_process,
         )
         self.pulse.chores.append(lambda: None if self.pulse.over else self.mailbox.collect(self.pulse.channel))
         self.pulse.start()
@@ -258,7 +258,7 @@ class Run:
             self.channel.wait(
                 lambda: len(self.dead_neighbours()) == len(self.neighbours), patience, interruptible=False
             )
-        end_process(self.trainer, [member.pid for member in self.neighbours if unheard and member.rank in also])
+        end_process([member.pid for member in self.neighbours if unheard and member.rank in also])
 
     def speakers(self) -> list[int]:
         """One rank for each shard of the data."""

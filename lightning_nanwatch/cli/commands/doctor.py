@@ -3,9 +3,9 @@
 import argparse
 import json
 import math
+import sys
 
 from lightning_nanwatch.cli.errors import UsageError
-from lightning_nanwatch.records.own_failure import say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> int:
 
     def progress(text: str) -> None:
         if team.index == 0:
-            say(f"nanwatch doctor: {text}")
+            print(f"nanwatch doctor: {text}", file=sys.stderr, flush=True)
 
     try:
         with assembled() as team:
