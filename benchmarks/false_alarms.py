@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_nanwatch.checks.divergence import RankOutliers
-from lightning_nanwatch.checks.spikes import Spikes, SpikeWarnings
-from lightning_nanwatch.policy.skips import SkipBudget
+from lightning_nanwatch.checks.divergence.outliers import RankOutliers
+from lightning_nanwatch.checks.divergence.spikes import Spikes, SpikeWarnings
+from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.table import Table
 
 

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.models import build
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.callbacks.session import Session
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.table import checksum_weights
-from lightning_nanwatch.runtime.run import Run
 
 
 def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = None) -> tuple[list[float], int]:

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
     from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
-    from lightning_nanwatch.checks.scatter import check_scatter
-    from lightning_nanwatch.diagnosis.offline import replay_bundle
-    from lightning_nanwatch.diagnosis.parity import check_parity
-    from lightning_nanwatch.diagnosis.parity_report import ParityError
+    from lightning_nanwatch.parity.comparison import check_parity
+    from lightning_nanwatch.parity.report import ParityError
+    from lightning_nanwatch.parity.scatter import check_scatter
     from lightning_nanwatch.records.incident import Incident, NanWatchError
     from lightning_nanwatch.records.incident_log import read_incidents
+    from lightning_nanwatch.trainer.offline_replay import replay_bundle
 
 __version__ = "0.1.0"
 
@@ -53,14 +53,14 @@ _HOMES = {
     "Incident": "records.incident",
     "NanWatch": "callbacks.nan_watch",
     "NanWatchError": "records.incident",
-    "ParityError": "diagnosis.parity_report",
+    "ParityError": "parity.report",
     "RankCurves": "callbacks.rank_curves",
     "ReplicaCheck": "callbacks.replica_check",
     "SyncBatchNorm": "callbacks.sync_batchnorm",
-    "check_parity": "diagnosis.parity",
-    "check_scatter": "checks.scatter",
+    "check_parity": "parity.comparison",
+    "check_scatter": "parity.scatter",
     "read_incidents": "records.incident_log",
-    "replay_bundle": "diagnosis.offline",
+    "replay_bundle": "trainer.offline_replay",
 }
 
 

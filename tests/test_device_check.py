@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanwatch.callbacks.device_check import DeviceCheck
-from lightning_nanwatch.hardware.device_probes import probes, short_test
-from lightning_nanwatch.hardware.verdicts import judge_devices
+from lightning_nanwatch.doctor.device_probes import probes, short_test
+from lightning_nanwatch.doctor.verdicts import judge_devices
 from tests.models import Net, alarms, batches, fit, same, the_alarm
 from tests.ranks import run_ranks
 

@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric
 
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.demo.faults import AlteredAllReduce
-from lightning_nanwatch.diagnosis.samples import search
+from lightning_nanwatch.replay.sample_search import search
 from tests.models import (
     INF,
     NAN,

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
-from lightning_nanwatch.checks.divergence import LOSS, NORM, Outlier, RankOutliers
-from lightning_nanwatch.checks.spikes import Spikes
-from lightning_nanwatch.diagnosis.outlier import Rerun, conclude
-from lightning_nanwatch.diagnosis.replay import Result
+from lightning_nanwatch.checks.divergence.explain import Rerun, conclude
+from lightning_nanwatch.checks.divergence.outliers import LOSS, NORM, Outlier, RankOutliers
+from lightning_nanwatch.checks.divergence.spikes import Spikes
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.replay.replayer import Result
 from tests.models import INF, NAN, Net, alarms, batches, finite, fit, same, the_alarm
 from tests.ranks import run_ranks
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.hardware import facts
-from lightning_nanwatch.hardware.link_survey import rounds
+from lightning_nanwatch.doctor import facts
+from lightning_nanwatch.doctor.link_survey import rounds
 from tests.ranks import free_port
 
 INJECTOR = """

@@ -7,26 +7,26 @@ from unittest import mock
 import pytest
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.records.own_failure import STRICT
+from lightning_nanwatch.records.internal_errors import STRICT
 from tests.corpus.optimizers import stepping_when
 from tests.models import Net, alarms, batches, finite, fit, same, spoiled
 from tests.ranks import launch
 
 #: Each is made to raise. The run may be stopped in place of a skip only where judging itself fails.
 MEASURING = [
-    "runtime.gradient_tap.total_norm",
-    "runtime.step_row.total_norm",
-    "runtime.step_watcher.loss_of",
-    "runtime.buffers.Buffers.measure",
-    "runtime.weights.Weights.measure",
-    "runtime.exchange.Exchange._write",
-    "runtime.tensors._plain_norm",
-    "policy.nonfinite.examine_step",
-    "policy.nonfinite.judge_step",
-    "policy.inquest.Inquest.hold",
-    "checks.spikes.SpikeWarnings.judge",
+    "capture.gradient_tap.total_norm",
+    "capture.step_row.total_norm",
+    "capture.step_watcher.loss_of",
+    "capture.buffers.Buffers.measure",
+    "capture.weights.Weights.measure",
+    "comm.exchange.Exchange._write",
+    "utils.tensors._plain_norm",
+    "checks.nonfinite.guard.examine_step",
+    "checks.nonfinite.guard.judge_step",
+    "checks.nonfinite.diagnosis.Diagnosis.hold",
+    "checks.divergence.spikes.SpikeWarnings.judge",
 ]
-JUDGING = ["policy.nonfinite.NonfinitePolicy.judge", "policy.nonfinite.NonfinitePolicy.is_clean"]
+JUDGING = ["checks.nonfinite.guard.NonfinitePolicy.judge", "checks.nonfinite.guard.NonfinitePolicy.is_clean"]
 
 
 def broken(name):
@@ -74,9 +74,9 @@ def test_a_failure_in_judging_stops_only_a_bad_update(tmp_path, name, victims):
 @pytest.mark.parametrize(
     ("name", "warning", "is_guarded"),
     [
-        ("runtime.step_watcher.Buffers", "This run is not guarded, and nothing is checked.", False),
+        ("capture.step_watcher.Buffers", "This run is not guarded, and nothing is checked.", False),
         ("callbacks.finite_guard.UpdateGuard", "This run is not guarded against NaN and Inf.", False),
-        ("callbacks.reduction_audit.signs", "could not set up DeviceCheck", True),
+        ("checks.device.reduction_audit.signs", "could not set up DeviceCheck", True),
     ],
 )
 def test_a_part_that_cannot_be_set_up_on_one_rank_is_named_and_left_out_on_all(tmp_path, name, warning, is_guarded):

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_nanwatch import FiniteGuard, NanWatch
-from lightning_nanwatch.policy import nonfinite as policy
+from lightning_nanwatch.checks.nonfinite import guard as policy
 from tests.models import (
     INF,
     NAN,

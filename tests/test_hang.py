@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_nanwatch import HangWatchdog, NanWatch
 from lightning_nanwatch.callbacks import hang_watchdog
-from lightning_nanwatch.runtime.processes import is_running
+from lightning_nanwatch.utils.processes import is_running
 from tests.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.ranks import launch, run_ranks
 

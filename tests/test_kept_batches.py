@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.runtime import kept_batches
-from lightning_nanwatch.runtime.batches import map_leaves, select
-from lightning_nanwatch.runtime.packed import Packer, unpacked
+from lightning_nanwatch.capture import kept_batches
+from lightning_nanwatch.capture.packed import Packer, unpacked
+from lightning_nanwatch.utils.batches import map_leaves, select
 from tests.models import INF, NAN, Net, Validated, batches, finite, fit, hooks, samples, the_alarm
 from tests.ranks import run_ranks
 from tests.test_finite_guard import kink

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 from lightning_nanwatch import FiniteGuard, Incident, NanWatch, NanWatchError, read_incidents
-from lightning_nanwatch.checks.batch_split import UnequalSizes
-from lightning_nanwatch.checks.nonfinite import first_failures
-from lightning_nanwatch.policy.skips import SkipBudget
-from lightning_nanwatch.records.evidence import Flag
+from lightning_nanwatch.checks.data_split.judge_batches import UnequalSizes
+from lightning_nanwatch.checks.nonfinite.evidence import Flag
+from lightning_nanwatch.checks.nonfinite.judge import first_failures
+from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.table import Checksums, Table, checksum_weights
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import render
-from lightning_nanwatch.runtime.batches import batch_size, leaves, map_tensors
-from lightning_nanwatch.runtime.fingerprint import tensor_hash
-from lightning_nanwatch.runtime.random_state import RandomState
+from lightning_nanwatch.utils.batches import batch_size, leaves, map_tensors
+from lightning_nanwatch.utils.fingerprint import tensor_hash
+from lightning_nanwatch.utils.random_state import RandomState
 from tests.models import Net, batches, fit
 from tests.ranks import launch
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.records.own_failure import STRICT
+from lightning_nanwatch.records.internal_errors import STRICT
 from lightning_nanwatch.reporting import reporter
 from tests.models import (
     INF,

@@ -10,11 +10,11 @@ from torch import nn
 
 from lightning_nanwatch import check_parity
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.diagnosis.parity import Case, check_cases
-from lightning_nanwatch.diagnosis.parity_report import ParityError, compare
-from lightning_nanwatch.runtime.measured_step import Measured
-from lightning_nanwatch.runtime.processes import is_running
-from lightning_nanwatch.runtime.ranks import RankError, run_on_ranks
+from lightning_nanwatch.comm.child_ranks import RankError, run_on_ranks
+from lightning_nanwatch.parity.comparison import Case, check_cases
+from lightning_nanwatch.parity.measured_step import Measured
+from lightning_nanwatch.parity.report import ParityError, compare
+from lightning_nanwatch.utils.processes import is_running
 from tests.models import NAN, Net, samples
 from tests.ranks import run_python
 

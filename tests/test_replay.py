@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from lightning_nanwatch import read_incidents, replay_bundle
+from lightning_nanwatch.checks.nonfinite import diagnosis as inquest
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.policy import inquest
 from lightning_nanwatch.records.bundle import Bundle
 from tests.models import Net, batches, fit, the_alarm
 from tests.ranks import launch, run_ranks

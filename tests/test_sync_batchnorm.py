@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import lightning_nanwatch
-from lightning_nanwatch.runtime.batchnorm import running_statistics, synchronize, unsynced_layers
-from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.batchnorm.layers import running_statistics, synchronize, unsynced_layers
+from lightning_nanwatch.utils.patches import Patches
 from tests.ranks import run_ranks
 
 CHANNELS = 4

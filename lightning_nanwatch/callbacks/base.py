@@ -7,12 +7,12 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.policy.responder import Rules
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.responder import Rules
+from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.runtime.both_lightnings import EitherCallback
-from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.trainer.both_lightnings import EitherCallback
+from lightning_nanwatch.utils.patches import Patches
 
 PathLike = str | os.PathLike
 

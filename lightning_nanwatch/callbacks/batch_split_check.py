@@ -4,20 +4,21 @@ from collections.abc import Sequence
 
 from typing_extensions import override
 
+from lightning_nanwatch.batchnorm.layers import unsynced_layers
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.callbacks.epoch_lengths import EpochLengths
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.callbacks.sharding_monitors import EvaluationPadding, Samplers
-from lightning_nanwatch.checks import batch_split, sharding
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.data_split import judge_batches as batch_split
+from lightning_nanwatch.checks.data_split import judge_samplers as sharding
+from lightning_nanwatch.checks.data_split.epoch_lengths import EpochLengths
+from lightning_nanwatch.checks.data_split.samplers import EvaluationPadding, Samplers
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.message import split_table
-from lightning_nanwatch.runtime.batches import structure
-from lightning_nanwatch.runtime.batchnorm import unsynced_layers
-from lightning_nanwatch.runtime.exchange import Row
-from lightning_nanwatch.runtime.fingerprint import batch_hash, text_hash
-from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.utils.batches import structure
+from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
 
 _SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared for each loader, from each epoch's start
 
@@ -68,8 +69,8 @@ class _BatchSplit(Monitor):
 
     def __init__(self, session: Session, min_batch_size: int) -> None:
         super().__init__(session)
-        self._minimum, self._speakers = min_batch_size, self.run.speakers()
-        self._duplicates = batch_split.DuplicateRanks(self._speakers)
+        self._minimum, self._shard_ranks = min_batch_size, self.run.shard_ranks()
+        self._duplicates = batch_split.DuplicateRanks(self._shard_ranks)
         self._sizes = batch_split.UnequalSizes(self.run.world_size)
         self._steps = self._mismatches = 0
         self._introduced = False
@@ -81,18 +82,18 @@ class _BatchSplit(Monitor):
         self._steps = 0
 
     def _structure(self, step: Step) -> set[str]:
-        return structure(step.micros[-1].batch, step.micros[-1].size)
+        return structure(step.micro_batches[-1].batch, step.micro_batches[-1].size)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
-        batch = step.micros[-1].batch
-        row["smallest"] = min([micro.size for micro in step.micros])
+        batch = step.micro_batches[-1].batch
+        row["smallest"] = min([micro.size for micro in step.micro_batches])
         loaders = self.session.loaders.training
         turn = self._steps % _PERIOD // _SAMPLED  # each of several loaders has one
         if self.run.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.run.device, [*loaders, ""][turn])
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
-            if (random := step.micros[-1].random) is not None:
+            if (random := step.micro_batches[-1].random) is not None:
                 row["random"] = random.hash_if_used(self.run.device)
             row["hashed"] = 1
 
@@ -107,7 +108,7 @@ class _BatchSplit(Monitor):
         self.responder.warn(self._sizes.judge(table))
         if table.low("hashed"):
             self._judge_structure(step, table)
-            self.responder.warn(sharding.shared_rng({rank: table["random"][rank] for rank in self._speakers}))
+            self.responder.warn(sharding.shared_rng({rank: table["random"][rank] for rank in self._shard_ranks}))
         if tiny := batch_split.tiny_batches(table, self._minimum):
             if self._tiny_steps % _PERIOD == 0 or table.high("last"):  # layers may be unfrozen as training goes on
                 layers = self.run.gather("BatchNorm layers", lambda: unsynced_layers(self.run.module)[:1])
@@ -145,4 +146,4 @@ class _BatchSplit(Monitor):
         step = self.session.watcher.step
         refused = isinstance(error, ValueError) and "more than 1 value per channel" in str(error)
         if refused and step is not None and (layers := unsynced_layers(self.run.module)):
-            self.responder.tell(batch_split.small_batch({self.run.rank: step.micros[-1].size or 1}, layers[0]))
+            self.responder.tell(batch_split.small_batch({self.run.rank: step.micro_batches[-1].size or 1}, layers[0]))

@@ -6,12 +6,12 @@ from functools import partial
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.reduction_audit import ReductionAudit
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.hardware import device_probes
-from lightning_nanwatch.hardware.link_test import link_test
-from lightning_nanwatch.hardware.verdicts import device_incident
+from lightning_nanwatch.checks.device.reduction_audit import ReductionAudit
+from lightning_nanwatch.doctor import device_probes
+from lightning_nanwatch.doctor.link_test import link_test
+from lightning_nanwatch.doctor.verdicts import device_incident
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
 
 
 class DeviceCheck(Part):

@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, require, require_limits
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks.divergence import Outlier, RankOutliers
-from lightning_nanwatch.checks.spikes import Spikes, SpikeWarnings
-from lightning_nanwatch.diagnosis.outlier import examine_outlier, perhaps_by_design, unexplained
-from lightning_nanwatch.hardware import device_probes
-from lightning_nanwatch.hardware.findings import Reading
-from lightning_nanwatch.hardware.verdicts import device_incident
-from lightning_nanwatch.policy.skips import SkipBudget
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.divergence.explain import examine_outlier, perhaps_by_design, unexplained
+from lightning_nanwatch.checks.divergence.outliers import Outlier, RankOutliers
+from lightning_nanwatch.checks.divergence.spikes import Spikes, SpikeWarnings
+from lightning_nanwatch.doctor import device_probes
+from lightning_nanwatch.doctor.results import ProbeResult
+from lightning_nanwatch.doctor.verdicts import device_incident
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.runtime.step import Step
 
 ACTIONS = ("warn", "skip", "raise", "rollback")
 _MOST_DIAGNOSES = 5  # in one run
@@ -159,14 +159,14 @@ class _Divergence(Monitor):
             return unexplained(outlier, f"only a run's first {_MOST_DIAGNOSES} outliers are rerun")
         self._diagnoses += 1
         self.responder.first_finding(outlier.incident())
-        with self.run.failures.tolerated("diagnose an outlier"):
+        with self.run.errors.tolerated("diagnose an outlier"):
             return examine_outlier(self.run, self.session.watcher, step, outlier, self._options.diagnosis_timeout)
         return outlier.incident()
 
     def _device_failure(self, ranks: list[int]) -> str | None:
         """Collective. What the device of one of these ranks gets wrong in the start-up test, if anything."""
 
-        def test() -> list[Reading]:
+        def test() -> list[ProbeResult]:
             return device_probes.short_test(self.run.device) if self.run.rank in ranks else []
 
         found = self.run.agree("the outlier's device", test, device_incident)

@@ -7,23 +7,23 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require, require_limits
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks.nonfinite import judge_evaluation
-from lightning_nanwatch.policy.checkpoints import CheckpointGuard
-from lightning_nanwatch.policy.inquest import DiagnosisSettings
-from lightning_nanwatch.policy.last_checkpoint import leave_checkpoint
-from lightning_nanwatch.policy.nonfinite import ACTIONS, GuardSettings, NonfinitePolicy
-from lightning_nanwatch.policy.rollback import RollbackSettings
-from lightning_nanwatch.policy.state import StateGuard
-from lightning_nanwatch.policy.updates import UpdateGuard
+from lightning_nanwatch.capture.buffers import Buffers
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.nonfinite.diagnosis import DiagnosisSettings
+from lightning_nanwatch.checks.nonfinite.evaluation import EvaluationWatch
+from lightning_nanwatch.checks.nonfinite.guard import ACTIONS, GuardSettings, NonfinitePolicy
+from lightning_nanwatch.checks.nonfinite.judge import judge_evaluation
+from lightning_nanwatch.checks.nonfinite.last_checkpoint import leave_checkpoint
+from lightning_nanwatch.checks.nonfinite.state import StateGuard
+from lightning_nanwatch.checks.nonfinite.updates import UpdateGuard
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.rollback import RollbackSettings
+from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.runtime import loops
-from lightning_nanwatch.runtime.buffers import Buffers
-from lightning_nanwatch.runtime.evaluation_watch import EvaluationWatch
-from lightning_nanwatch.runtime.step import Step
+from lightning_nanwatch.trainer import loops
+from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
 
 
 class FiniteGuard(Part):

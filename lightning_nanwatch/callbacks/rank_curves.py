@@ -10,17 +10,17 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.records.ranks import Progress
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.curves.metrics import Means
+from lightning_nanwatch.checks.curves.tracked import Tracked
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.curves import Curves, Point, Values
-from lightning_nanwatch.runtime import loops
-from lightning_nanwatch.runtime.batches import UnreadableBatchError, batch_size, leaves
-from lightning_nanwatch.runtime.exchange import Row
-from lightning_nanwatch.runtime.metrics import Means
-from lightning_nanwatch.runtime.step import Step
-from lightning_nanwatch.runtime.tracked import Tracked
+from lightning_nanwatch.trainer import loops
+from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, leaves
 
 _TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
 _LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
@@ -109,7 +109,7 @@ class _Curves(Monitor):
 
     @override
     def batch_start(self, step: Step) -> None:
-        self._weight = step.micros[-1].size or 1
+        self._weight = step.micro_batches[-1].size or 1
 
     @override
     def batch_end(self, step: Step, loss: Tensor | None) -> None:
@@ -229,4 +229,4 @@ class _Curves(Monitor):
         missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
         if missing and error is None and self.session.fitting:
             text = f"`track` names {missing}, which this run neither logged nor has as a metric."
-            self.run.failures.warn_once("track", text)
+            self.run.errors.warn_once("track", text)

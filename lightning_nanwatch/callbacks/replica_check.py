@@ -6,13 +6,13 @@ from functools import partial
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.callbacks.monitor import Monitor
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.checks.replicas import replica_drift
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.replicas import measure as replicas
+from lightning_nanwatch.checks.replicas.judge import replica_drift
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.table import EXACT, Table
-from lightning_nanwatch.runtime import replicas
-from lightning_nanwatch.runtime.exchange import Row
-from lightning_nanwatch.runtime.step import Step
 
 _EARLY = 2  # updates after which the first comparison is made
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_nanwatch.batchnorm import layers as batchnorm
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.session import Session
-from lightning_nanwatch.runtime import batchnorm
-from lightning_nanwatch.runtime.patches import Patches
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.utils.patches import Patches
 
 
 class SyncBatchNorm(Part):
@@ -36,4 +36,4 @@ class SyncBatchNorm(Part):
         if session.fitting and run.world_size > 1:
             layers = batchnorm.synchronize(run.module, run.patches)
             if not layers and run.rank == 0:
-                run.failures.warn_once("sync", "SyncBatchNorm has no effect, since the model has no BatchNorm layer.")
+                run.errors.warn_once("sync", "SyncBatchNorm has no effect, since the model has no BatchNorm layer.")

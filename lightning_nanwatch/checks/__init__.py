@@ -1,1 +1,1 @@
-"""Pure judgements: numbers in, incidents out. No Lightning, collectives or files."""
+"""One folder for each check, with its measuring, its judging and its wording."""

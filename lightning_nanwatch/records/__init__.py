@@ -1,1 +1,1 @@
-"""What is passed between the layers and stored on disk. Imports nothing else of the package."""
+"""Incidents, findings, the table that the ranks exchange, and the stored formats."""

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lightning_nanwatch.records.own_failure import OwnFailures
+from lightning_nanwatch.records.internal_errors import InternalErrors
 
 #: Builds ``(run name, step, summary)`` for each event. It is called on the writing thread.
 Job = Callable[[], Iterable[tuple[str, int, Summary]]]
@@ -28,7 +28,7 @@ class EventFiles:
         self._folder = folder
         self._files: dict[str, Any] = {}
         self._jobs: queue.Queue[tuple[Job, float] | threading.Event | None] = queue.Queue()
-        self._failures = OwnFailures()
+        self._errors = InternalErrors()
         self._thread = threading.Thread(target=self._work, name="nanwatch-writer", daemon=True)
         self._thread.start()
 
@@ -46,7 +46,7 @@ class EventFiles:
 
     def _work(self) -> None:
         while (item := self._jobs.get()) is not None:
-            with self._failures.tolerated(f"write curves to {self._folder}"):
+            with self._errors.tolerated(f"write curves to {self._folder}"):
                 if isinstance(item, tuple):
                     for run, step, summary in item[0]():
                         self._file(run).write(Event(wall_time=item[1], step=step, summary=summary).SerializeToString())
@@ -56,7 +56,7 @@ class EventFiles:
             if isinstance(item, threading.Event):
                 item.set()
         for file in self._files.values():
-            with self._failures.tolerated(f"write curves to {self._folder}"):
+            with self._errors.tolerated(f"write curves to {self._folder}"):
                 file.close()
 
     def _file(self, run: str) -> Any:

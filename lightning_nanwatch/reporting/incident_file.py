@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.reporting.files import replacing
+from lightning_nanwatch.utils.files import replacing
 
 
 def append(path: Path, incident: Incident) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.incident_log import FILE_NAME
-from lightning_nanwatch.records.own_failure import OwnFailures
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import headline, one_line, plain
 
@@ -27,7 +27,7 @@ class Reporter:
         with suppress(OSError):  # so that a healthy run has a folder to read no incidents from
             folder.mkdir(parents=True, exist_ok=True)
         self.sinks: list[Callable[[Incident], None]] = []
-        self._failures = OwnFailures()
+        self._errors = InternalErrors()
         self._lock = threading.RLock()
         self._lines = 0
         self._provisional: Incident | None = None
@@ -62,7 +62,7 @@ class Reporter:
                 self._written[key] = incident
             self._show(incident)
             for sink in self.sinks:
-                with self._failures.tolerated("show an incident in TensorBoard"):
+                with self._errors.tolerated("show an incident in TensorBoard"):
                     sink(incident)
 
     def repeat(self, key: Hashable) -> None:
@@ -72,7 +72,7 @@ class Reporter:
                 self._totals[self._written[key].kind] += 1
 
     def _write(self, incident: Incident, replaced: Incident | None = None) -> None:
-        with self._failures.tolerated(f"write to {self.path}"):
+        with self._errors.tolerated(f"write to {self.path}"):
             if replaced is None:
                 incident_file.append(self.path, incident)
             else:

@@ -36,17 +36,17 @@ def run(arguments: list[str]) -> int:
         raise UsageError(f"--soak must be 0 or more seconds, got {options.soak:g}.")
     if options.timeout is not None and not 0 < options.timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 seconds and at most a day, got {options.timeout:g}.")
-    from lightning_nanwatch.hardware.doctor import examine, find_seats
-    from lightning_nanwatch.reporting.doctor_report import next_steps, render
-    from lightning_nanwatch.runtime.team import SetupError, assembled
+    from lightning_nanwatch.comm.process_set import SetupError, joined_processes
+    from lightning_nanwatch.doctor.examination import assign_devices, examine
+    from lightning_nanwatch.doctor.report import next_steps, render
 
     def progress(text: str) -> None:
         if team.index == 0:
             print(f"nanwatch doctor: {text}", file=sys.stderr, flush=True)
 
     try:
-        with assembled() as team:
-            seats = find_seats(team, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout)
+        with joined_processes() as team:
+            seats = assign_devices(team, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout)
             report = examine(team, seats, options.soak, options.timeout, progress)
             report["next_steps"] = next_steps(report)
             if team.index == 0:

@@ -35,9 +35,9 @@ def run(arguments: list[str]) -> int:
     if not (options.config or overrides):
         raise UsageError("name the model and its data with --config FILE.")
     from lightning_nanwatch.cli.experiment import load_experiment
-    from lightning_nanwatch.diagnosis.parity import check_parity
-    from lightning_nanwatch.diagnosis.parity_batch import first_batch
-    from lightning_nanwatch.diagnosis.parity_report import ParityError
+    from lightning_nanwatch.parity.comparison import check_parity
+    from lightning_nanwatch.parity.first_batch import first_batch
+    from lightning_nanwatch.parity.report import ParityError
     from lightning_nanwatch.reporting.message import plain
 
     configs = [word for each in options.config for word in ("--config", each)]

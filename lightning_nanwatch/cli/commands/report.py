@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from lightning_nanwatch.cli.errors import UsageError
-from lightning_nanwatch.reporting.files import replacing
 from lightning_nanwatch.reporting.message import plain
 from lightning_nanwatch.reporting.saved_runs import SavedRun, find_runs, text_of
+from lightning_nanwatch.utils.files import replacing
 
 
 def run(arguments: list[str]) -> int:

@@ -1,0 +1,1 @@
+"""BatchNorm statistics that are taken over the batches of all ranks."""

@@ -1,0 +1,198 @@
+"""A copy of the model's buffers from the start of the step, to measure against and to go back to."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanwatch.batchnorm.layers import running_statistics
+from lightning_nanwatch.capture.packed import Packed, Packer, unpacked
+from lightning_nanwatch.utils.tensors import (
+    dense,
+    has_values,
+    is_float,
+    is_mask,
+    is_sharded,
+    nonfinite_kind,
+    nonfinite_kinds,
+    screening_norm,
+    total_norm,
+    write_back,
+)
+
+
+def _copyable(tensor: Tensor | None) -> bool:
+    if tensor is None or not has_values(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_sharded(tensor))
+
+
+class Buffers:
+    """Buffers are looked up by name at every step, because models rebind and resize them.
+
+    Running statistics must always be finite. Any other buffer that is not finite when first seen is taken to be so
+    by design, as masks and quantization observers are. One that turns non-finite outside ``training_step``, such as a
+    statistic that a hook writes, is not damage either: if training depends on it, the loss or the gradients will show.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
+        self._lenient: set[str] = set()  # may hold infinities
+        self._ignored: set[str] = set()  # may hold anything
+        self._seen: set[str] = set()
+        #: The buffers that turned non-finite outside ``training_step``. They are not watched while they stay so.
+        self.outside: dict[str, str] = {}
+        # The largest magnitude in each buffer that is no running statistic, as each training_step began and ended.
+        self._history: list[tuple[bool, dict[str, Tensor | Packed]]] = []
+        self._originals: list[Tensor | None] = []
+        self._layout: list[Any] | None = None
+        self.saved: dict[str, Tensor] = {}
+        self._others: dict[str, tuple[dict[str, Any], str]] = {}
+        self.rescan()
+        with torch.no_grad():
+            self.save()
+
+    def rescan(self) -> None:
+        """Find buffers that were registered since the last scan."""
+        self.statistics = running_statistics(self._module)
+        slots = {
+            f"{prefix}.{key}" if prefix else key: (layer._buffers, key)
+            for prefix, layer in self._module.named_modules()
+            for key in layer._buffers
+        }
+        if list(slots) != list(self._slots):
+            self._layout = None
+        self._slots, self.exist = slots, bool(slots)
+        if self.outside:
+            current = dict(zip(slots, self._current(), strict=True))
+            still = nonfinite_kinds((name, current.get(name)) for name in self.outside)
+            if repaired := self.outside.keys() - still.keys():
+                self._ignored -= repaired
+                self.outside, self._layout = still, None
+
+    def _current(self) -> list[Tensor | None]:
+        return [owner.get(key) for owner, key in self._slots.values()]
+
+    def named(self) -> Iterator[tuple[str, Tensor]]:
+        """The buffers whose values are watched."""
+        for name, tensor in zip(self._slots, self._current(), strict=True):
+            if tensor is not None and name not in self._ignored and is_float(tensor) and _copyable(tensor):
+                yield name, tensor
+
+    def _lay_out(self, current: list[Any]) -> None:
+        named = {name: tensor for name, tensor in zip(self._slots, current, strict=True) if _copyable(tensor)}
+        for name in named.keys() - self._seen - self.statistics.keys():
+            if kind := nonfinite_kind(named[name]):
+                (self._ignored if kind == "NaN" else self._lenient).add(name)
+        self._seen |= named.keys()
+        groups: dict[tuple[Any, Any, bool], list[tuple[int, str]]] = {}
+        self._lenient_at: list[int] = []
+        self._others = {}
+        for index, name in enumerate(self._slots):
+            if name in named:
+                watched = is_float(named[name]) and name not in self._ignored
+                self._lenient_at += [index] * (watched and name in self._lenient)
+                if watched and name not in self.statistics:
+                    self._others[name] = self._slots[name]
+                strict = watched and name not in self._lenient
+                groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
+        self.saved, self._groups = {}, []
+        self._strict_at: list[int] = []
+        self._strict_copies: list[Tensor] = []  # each holds many buffers, and is measured as one
+        for (device, dtype, strict), members in groups.items():
+            flat = torch.empty(sum(sizes := [named[name].numel() for _, name in members]), device=device, dtype=dtype)
+            copies = [part.view(named[name].shape) for part, (_, name) in zip(flat.split(sizes), members, strict=True)]
+            self.saved |= {name: copy for (_, name), copy in zip(members, copies, strict=True)}
+            self._groups.append((copies, indices := [index for index, _ in members]))
+            self._strict_at += indices * strict
+            self._strict_copies += [flat] * strict
+
+    def save(self) -> None:
+        """Copy the buffers. Call it with gradients off."""
+        del self._history[:-2]  # a manually optimized step may write to a buffer after its update
+        self._originals = current = self._current()
+        layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
+        if layout != self._layout:
+            self._lay_out(current)
+            self._layout = layout
+        for copies, indices in self._groups:
+            torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
+
+    def note(self, entering: bool) -> None:
+        """Call it as ``training_step`` begins and ends, so that ``damage`` can tell where a buffer was written."""
+        if self._others:
+            current = {name: owner.get(key) for name, (owner, key) in self._others.items()}
+            values = {name: dense(each) for name, each in current.items() if each is not None and each.numel()}
+            largest = torch._foreach_norm(list(values.values()), math.inf) if values else []
+            self._history.append((entering, dict(zip(values, largest, strict=True))))
+
+    def pack(self, packer: Packer) -> None:
+        for _, values in self._history:
+            values.update({name: packer.pack(each) for name, each in values.items()})
+
+    def _broke_in_step(self, name: str) -> bool:
+        def is_bad(largest: Tensor | None) -> bool:
+            return largest is not None and bool(largest.isnan() if name in self._lenient else ~largest.isfinite())
+
+        was_bad = True
+        for entering, values in self._history:
+            if (bad := is_bad(unpacked(values.get(name)))) and not (was_bad or entering):
+                return True
+            was_bad = bad
+        return bool(self._history) and self._history[-1][0] and not was_bad  # the step is still under way
+
+    def excuse(self, found: dict[str, str]) -> None:
+        """Stop watching these buffers, which turned non-finite outside ``training_step`` on some rank."""
+        if found.keys() - self._ignored:
+            self.outside |= found
+            self._ignored |= found.keys()
+            self._layout = None
+
+    def measure(self) -> Tensor | None:
+        """A number on the device that is not finite if a buffer, or its saved copy, may be damaged."""
+        if not (self._strict_at or self._lenient_at):
+            return None
+        current = self._current()
+        strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
+        lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
+        return screening_norm([*strict, *self._strict_copies], lenient, self._device)
+
+    def restore(self) -> None:
+        """Put back the buffers as they were at ``save``."""
+        self._history.clear()
+        for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
+            owner[key] = original
+            if original is not None and name in self.saved:
+                write_back(original, self.saved[name])
+
+    def damage(self, before: bool = False, between_steps: bool = False) -> dict[str, str]:
+        """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good.
+
+        One that is filled with an infinity outside a step has been reset, as a running minimum is.
+        """
+        named = {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
+        found = nonfinite_kinds(named.items(), self._lenient)
+        for name in named.keys() - self._lenient - self.statistics.keys():
+            reset = (before or between_steps) and name in found and bool(named[name].isinf().all())
+            if reset or self._by_design(name, named[name], found.get(name)):
+                self._lenient.add(name)
+                self._layout = None
+                found.pop(name, None)
+        self.excuse({n: k for n, k in found.items() if n not in self.statistics and not self._broke_in_step(n)})
+        return {name: kind for name, kind in found.items() if name not in self._ignored}
+
+    def not_finite(self) -> dict[str, str]:
+        """The damaged buffers, and those that were written with a NaN or an Inf outside the step."""
+        return self.damage() | self.outside
+
+    def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
+        if kind is None:  # huge, like a mask filled with the dtype's minimum
+            return is_float(tensor) and not total_norm([tensor], self._device).isfinite()
+        if kind == "Inf":
+            owner = self._module.get_submodule(name.rpartition(".")[0])
+            fresh = name not in self.saved or self.saved[name].shape != tensor.shape
+            return fresh or hasattr(owner, "calculate_qparams")
+        return kind == "-Inf" and is_mask(tensor) and bool(tensor.eq(0).any())

@@ -1,0 +1,203 @@
+"""Each rank's own gradients, measured before they are averaged.
+
+DDP reduces copies of the gradients, and writes the means back in a callback that it queues during the backward
+pass. A callback queued earlier therefore finds every ``.grad`` still local, and reads them all in one fused op while
+the all-reduce is in flight. That takes no communication hook, so the user keeps theirs and DDP's arithmetic is
+untouched.
+
+Where the reduction happens in place or early, each gradient is read by a parameter hook instead:
+``gradient_as_bucket_view``, sparse gradients, reentrant checkpointing, compiled reducers and FSDP.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from lightning_nanwatch.capture.fsdp import unsharded_parameters
+from lightning_nanwatch.capture.gradient_sketch import Sketch
+from lightning_nanwatch.capture.weights import gradients_of
+from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.utils.tensors import has_values, total_norm
+
+
+def _reduces_copies(ddp: DistributedDataParallel) -> bool:
+    sparse = any(getattr(m, "sparse", False) for m in ddp.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+    unusual = ("gradient_as_bucket_view", "_use_python_reducer", "_delay_all_reduce_params", "mixed_precision")
+    return not (sparse or any(getattr(ddp, name, None) for name in unusual))
+
+
+class GradientTap:
+    """Args:
+    measuring: The context for each measurement, so that one which fails does not end the backward pass.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, sharded: bool, measuring: Tolerance) -> None:
+        self._measuring = measuring
+        self._model, self._device, self._sharded = model, device, sharded
+        self.ddp = model if isinstance(model, DistributedDataParallel) else None
+        # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
+        self._use_hooks = True
+        self._may_drop_hooks = self.ddp is not None and _reduces_copies(self.ddp)
+        self._handles: dict[int, RemovableHandle] = {}
+        self._hooked: dict[int, Tensor] | None = None
+        self._passes: set[int] = set()
+        #: While one is set, each synchronised backward pass fills it.
+        self.sketch: Sketch | None = None
+        #: Where the user's code may change the averaged gradients, they are also read before it can.
+        self.reads_reduced = False
+        self.reduced_norm: Tensor | None = None
+
+    @property
+    def synchronises(self) -> bool:
+        """Whether the coming backward pass averages the gradients."""
+        return self._sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
+
+    @property
+    def comm_hook(self) -> str | None:
+        """The name of the user's communication hook."""
+        return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
+
+    def user_code_in_between(self) -> str | None:
+        """The user's code, if any, that can change gradients between their measurement and the end of the reduction."""
+        if hook := self.comm_hook:
+            return f"the comm hook {hook}"
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and self._has_users_hook(parameter):
+                return f"a gradient hook on {name.removeprefix('module.')}"
+        for name, layer in self._model.named_modules():
+            if layer._backward_hooks or layer._backward_pre_hooks:
+                return f"a backward hook on {name.removeprefix('module.')}"
+        return None
+
+    def _has_users_hook(self, parameter: Any) -> bool:
+        if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > (
+            id(parameter) in self._handles
+        ):
+            return True
+        # All Python hooks on the node that accumulates the gradient share one dict, which a new handle leads to.
+        with torch.enable_grad(), get_gradient_edge(parameter).node.register_hook(lambda *_: None) as handle:
+            return len(handle.hooks_dict_ref() or ()) > 1
+
+    def has_reduced(self) -> bool:
+        """False if DDP still waits for the gradient of an unused parameter. It says so itself at the next step."""
+        try:
+            self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
+        except RuntimeError:
+            return False
+        return True
+
+    @cached_property
+    def averaged_parameters(self) -> list[Tensor]:
+        """Those that DDP averages over all ranks: not the ones it ignores, or that were frozen when it wrapped them."""
+        ddp = self.ddp
+        if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
+            return []
+        try:
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        except (AttributeError, RuntimeError):
+            return []
+        averaged = {each.data_ptr() for bucket in buckets for each in bucket.parameters() if has_values(each)}
+        return [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in averaged]
+
+    def backward(
+        self,
+        run: Callable[[], Any],
+        loss: Tensor,
+        groups: list[list[Tensor]],
+        begun: Callable[[], None],
+        computed: Callable[[], None],
+    ) -> tuple[Any, list[Tensor]]:
+        """Run a backward pass. Returns its result and the norm of this rank's own gradients in each group.
+
+        ``begun`` is called as the first gradient is computed. ``computed`` is called when this rank has done its part,
+        before it waits for the others.
+        """
+        hooks = self._use_hooks and self.synchronises
+        sketch = self.sketch if self.synchronises else None
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        norms: list[Tensor] = []
+        self.reduced_norm = None
+        if sketch is not None and hooks:
+            groups = [*groups, sketch.parameters]
+            with self._measuring:
+                sketch.note_all()  # a parameter that this pass does not use contributes what it has
+
+        def on_end() -> None:
+            with self._measuring:
+                computed()
+                norms[:] = [] if hooks else self._read(groups)
+                if sketch is not None and not hooks:
+                    sketch.note_all(count_writes=True)
+            if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
+                queue(after_reduction)  # behind DDP's own callback, and ahead of Lightning's hooks
+
+        def after_reduction() -> None:
+            with self._measuring:
+                if sketch is not None:
+                    sketch.finish()
+                if self.reads_reduced:
+                    self.reduced_norm = torch.stack(self._read(groups)).sum()
+
+        def on_start(_: Tensor) -> None:
+            self._passes = {torch._C._current_graph_task_id()}
+            begun()
+            queue(on_end)
+
+        with loss.register_hook(on_start) if loss.requires_grad else nullcontext():
+            if hooks:
+                result, norms = self._backward_with_hooks(run, groups)
+                return result, norms[: len(norms) - (sketch is not None)]
+            result = run()
+        with self._measuring:
+            norms = norms or self._read(groups)
+        return result, norms
+
+    def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
+        return [total_norm(gradients_of(group), self._device) for group in groups]
+
+    def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
+        with self._measuring:
+            stand_ins = unsharded_parameters(self._model) if self._sharded else {}
+            groups = [[stand_ins.get(id(parameter), parameter) for parameter in group] for group in groups]
+            for parameter in (each for group in groups for each in group if each.requires_grad):
+                self._hook(parameter)
+        hooked: dict[int, Tensor] = {}
+        self._hooked = hooked
+        try:
+            result = run()
+        finally:
+            self._hooked = None
+        if self._may_drop_hooks and len(self._passes) == 1:
+            self._use_hooks = False
+            self.close()
+        self._may_drop_hooks = False
+        with self._measuring:
+            return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
+        return result, []
+
+    def _hook(self, parameter: Any) -> None:
+        """Keep our hook behind the user's, so that it reads the gradient that goes into the all-reduce."""
+        handle, hooks = self._handles.get(id(parameter)), parameter._post_accumulate_grad_hooks
+        if handle is None or not hooks or next(reversed(hooks)) != handle.id:
+            if handle is not None:
+                handle.remove()
+            self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if self._hooked is not None and parameter.grad is not None:
+            self._passes.add(torch._C._current_graph_task_id())
+            with self._measuring:
+                self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
+                if self.sketch is not None:
+                    self.sketch.note(parameter)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()

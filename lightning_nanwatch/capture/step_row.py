@@ -1,0 +1,77 @@
+"""This rank's own numbers for the table: those that every check may read."""
+
+from functools import reduce
+
+import torch
+
+from lightning_nanwatch.capture.packed import unpacked
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.weights import gradients_of
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.utils.tensors import total_norm
+
+COLUMNS = (
+    *("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale"),
+    "other_norms",  # this rank's own gradients for the other optimizers
+    *("batch_size", "step_time", "optimizer"),
+)
+SWITCHES = (
+    "last",  # this is the last batch of this rank's epoch
+    "unmeasured",  # a measurement failed on this rank, so its row proves nothing
+    "dropped",  # this rank had dropped its step before the exchange
+    "by_hand",  # this rank has seen its weights change with no optimizer step
+)
+
+
+def row_of(run: Run, watcher: StepWatcher, step: Step, at_backward: bool = False) -> Row:
+    """The row for an update of ``step.optimizer``. Nothing here waits for the device.
+
+    Args:
+        at_backward: The backward pass has just ended, so a ``GradScaler`` has not yet unscaled the gradients.
+    """
+    row: Row = {
+        "batch_size": sum([micro.size for micro in step.micro_batches]) / len(step.micro_batches),
+        "last": step.micro_batches[-1].last,
+        "optimizer": step.optimizer_index,
+        "dropped": step.dropped,
+        "by_hand": watcher.updates_by_hand,
+    }
+    with watcher.measuring:
+        row |= _measurements(run, watcher, step, at_backward)
+    step.unmeasured |= watcher.take_failure()
+    row["unmeasured"] = step.unmeasured
+    return row
+
+
+def _measurements(run: Run, watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
+    device = run.device
+    if not (at_backward or (watcher.automatic and step.local_norms)):
+        watcher.note_buffers(step)
+    row: Row = {
+        "reduced_norm": total_norm(gradients_of(watcher.parameters(step.optimizer)), device),
+        "weights": watcher.weights.measure(),
+    }
+    if at_backward or not watcher.exchanges_at_backward:
+        watcher.stopwatch.stop()
+        row["step_time"] = watcher.stopwatch.read()
+    if losses := list(map(unpacked, step.losses[step.losses_reported :] or step.losses[-1:])):
+        row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+        step.losses_reported = len(step.losses)
+    if step.buffer_norms:
+        row["buffers"] = reduce(torch.add, step.buffer_norms)
+    if step.optimizer_index < len(step.local_norms):
+        row["grad_norm"] = step.local_norms[step.optimizer_index]
+        if at_backward and len(step.local_norms) > 1:
+            others = [norm for index, norm in enumerate(step.local_norms) if index != step.optimizer_index]
+            row["other_norms"] = reduce(torch.add, others)
+        if watcher.scaler is not None and (scale := watcher.scaler._get_scale_async()) is not None:
+            row["scale"] = scale = scale.reshape(()).to(device, non_blocking=True)
+            row["grad_norm"] = row["grad_norm"] / scale
+            row["reduced_norm"] = row["reduced_norm"] / scale if at_backward else row["reduced_norm"]
+    if watcher.skips_overflow(step.optimizer):
+        row.setdefault("scale", 1.0)
+    elif not (at_backward or step.scaler_follows):
+        row.pop("scale", None)  # no scaler stands between these gradients and the update
+    return row

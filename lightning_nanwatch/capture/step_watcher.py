@@ -1,0 +1,356 @@
+"""Follows each training step on this rank through its forward and backward passes, and measures on the way.
+
+The strategy's methods are wrapped because no callback hook gives the unscaled loss, or the moment before the gradients
+are averaged. No measurement waits for the device or for another rank.
+
+The ranks exchange their rows once for each backward pass that DDP synchronises, since that is where they wait for each
+other anyway. Lightning's own loop always steps the optimizer next, so there the exchange comes just before the update
+and judges it. Where the user's code chooses when to step, the exchange comes straight after the backward pass.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.buffers import Buffers
+from lightning_nanwatch.capture.drawn_indices import Loaders
+from lightning_nanwatch.capture.gradient_tap import GradientTap
+from lightning_nanwatch.capture.kept_batches import MOST_MICRO_BATCHES, BatchKeeper
+from lightning_nanwatch.capture.next_optimizer import NextOptimizer
+from lightning_nanwatch.capture.optimizers import Groups, Ownership
+from lightning_nanwatch.capture.packed import Packer
+from lightning_nanwatch.capture.step import MicroBatch, Step
+from lightning_nanwatch.capture.stopwatch import Stopwatch
+from lightning_nanwatch.capture.weights import Weights, parameters_of
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.trainer import loops
+from lightning_nanwatch.trainer.user_hooks import gradient_hooks, steps_in_own_way
+from lightning_nanwatch.utils.random_state import RandomState
+from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
+
+
+class Listener(Protocol):
+    def is_watching(self) -> bool: ...
+    def on_batch_start(self, step: Step) -> None: ...
+    def on_batch_end(self, step: Step, loss: Tensor | None) -> None: ...
+    def on_backward_start(self, step: Step) -> None: ...
+    def on_synchronised_backward(self, step: Step) -> None: ...
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what a step returned, as a detached scalar of its own."""
+    loss = output.get("loss") if not isinstance(output, Tensor) and isinstance(output, Mapping) else output
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        return None
+    loss = dense(loss)
+    return loss.mean(dtype=torch.float32) if loss.ndim else loss.to(torch.float32, copy=True)
+
+
+class StepWatcher:
+    def __init__(self, run: Run, loaders: Loaders, listener: Listener) -> None:
+        self._run, self.loaders, self._listener = run, loaders, listener
+        trainer, patches = run.trainer, run.patches
+        self._failed = False
+        #: The context for a measurement that the guard relies on. A failure in it is noted in this rank's next row.
+        self.measuring = run.errors.tolerated(
+            "measure a step", "Such a step's tensors are checked one by one before its update.", self._note_failure
+        )
+        self.buffers = Buffers(run.module, run.device)
+        self.weights = Weights(run.module, run.device)
+        self.tap = GradientTap(trainer.strategy.model, run.device, run.sharded, self.measuring)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.step: Step | None = None
+        self._paused = False  # during a replay
+        self.stopwatch = Stopwatch(run.device)
+        self.automatic = run.module.automatic_optimization
+        self.exchanges_at_backward = steps_in_own_way(trainer) or not loops.has_optimizer(trainer)
+        self.in_batch = self.in_forward = self.in_backward = self._uncounted = False
+        self.backward_passes = 0
+        self.awaits_update = False  # a backward pass has been made since the last decision
+        #: Set while an optimizer that has had its decision may evaluate the batch again, as LBFGS does.
+        self.repeats_batch = False
+        #: Whether the ranks have taken optimizer steps on gradients that were kept local with ``no_sync``.
+        self.steps_locally = False
+        self._unsynchronised = False
+        #: A hash of the batches at which this rank has updated the weights that the ranks share.
+        self.update_times = 0
+        self.last_updated_step: int | None = None
+        self.updates_by_hand = False
+        self.ownership = Ownership(run.module, self.tap.ddp)
+        self._keeper, self._next_optimizer = BatchKeeper(run.device, self._pack), NextOptimizer()
+        self._groups = Groups(trainer, with_rest=self.exchanges_at_backward)
+        self.tap.reads_reduced = self.exchanges_at_backward or bool(gradient_hooks(trainer))
+        # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
+        self._reads_buffers_early = self.tap.ddp is not None and not self.tap.reads_reduced
+        patches.callback(self.tap.close)
+        patches.wrap(trainer.strategy, "training_step", self._training_step)
+        patches.wrap(trainer.strategy, "backward", self._backward)
+        if run.world_size > 1:
+            patches.enter_context(collective_tap.listening(self._on_collective))
+            if run.sharded:
+                collective_tap.hear_functional(patches, self._on_collective)
+
+    def _note_failure(self) -> None:
+        self._failed = True
+
+    def take_failure(self) -> bool:
+        """Whether a measurement has failed since the last call."""
+        failed, self._failed = self._failed, False
+        return failed
+
+    @contextmanager
+    def apart_from_model(self) -> Iterator[None]:
+        """The context in which the pack judges: no gradients, and its collectives are not taken for the model's."""
+        in_forward, self.in_forward, recording = self.in_forward, False, torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            self.in_forward = in_forward
+            torch._C._set_grad_enabled(recording)
+
+    @contextmanager
+    def paused_for(self, phase: str) -> Iterator[None]:
+        """Nothing that runs inside is taken for part of the step."""
+        self._paused = True
+        self._run.progress.enter(phase)
+        try:
+            yield
+        finally:
+            self._paused = False
+            self._run.progress.enter("optimizer")
+
+    def drop(self, step: Step) -> None:
+        """Call off the update, and undo what the step has done to the buffers."""
+        step.dropped = True
+        with self._run.errors.tolerated("restore the buffers", "They are checked again at the next step."):
+            self.buffers.restore()
+
+    def aim_at(self, step: Step, optimizer: Any, is_certain: bool = True) -> None:
+        """Say which optimizer's update is to be judged."""
+        progress = self._run.progress
+        step.optimizer, step.optimizer_index, step.sound = optimizer, self._groups.index_of(optimizer), True
+        step.number = progress.step = progress.step if self.automatic else self._run.trainer.global_step
+        step.is_due = is_certain
+        if is_certain:
+            self._next_optimizer.stepped(optimizer)
+            self.steps_locally |= self._unsynchronised
+            self.update_times = hash((self.update_times, progress.position))
+
+    @property
+    def exchanges_at_update(self) -> bool:
+        """Whether every rank comes to the coming update together, and has not yet exchanged its row."""
+        return not self.exchanges_at_backward and not self._unsynchronised
+
+    def skips_overflow(self, optimizer: Any) -> bool:
+        """Whether a ``GradScaler`` has told this fused optimizer to leave out an update that overflows."""
+        return getattr(optimizer, "found_inf", None) is not None
+
+    def clear_dropped_gradients(self) -> None:
+        if self.step is not None and self.step.dropped and self.step.decided:
+            for parameter in self._run.module.parameters():
+                parameter.grad = None
+
+    def release_batches(self) -> None:
+        """Let go of the step's batches, if it has been decided and ``training_step`` has returned."""
+        if self.step is not None and self.step.decided and not (self.in_forward or self.in_backward):
+            self._keeper.release()
+            self.clear_dropped_gradients()
+
+    def watch_layers(self) -> None:
+        """Flag the output of every module, hooks included, at the cost of an op each."""
+        for name, layer in self._run.module.named_modules():
+            if name:
+                self._run.patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
+
+    def _call_layer(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        first = output[0] if isinstance(output, tuple) and output else output
+        watched = self.in_forward and not self._paused and self.step is not None
+        if watched and isinstance(first, Tensor) and first.is_floating_point() and first.numel():
+            with self._run.errors.tolerated("flag a layer's output"):
+                self.step.layer_flags.append((name, dense(first).max()))  # type: ignore[union-attr]
+        return output
+
+    def active(self) -> bool:
+        return not self._paused and self._listener.is_watching()
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._listener.is_watching():
+            return original(*args, **kwargs)
+        run = self._run
+        run.check()
+        step = self.step if self.repeats_batch else None
+        if step is None:
+            step = self._begin_batch(args)
+            self._listener.on_batch_start(step)
+        run.progress.enter("forward")
+        with self.measuring:
+            self.stopwatch.start()
+            self.buffers.note(entering=True)
+        self.in_forward = True
+        try:
+            output = original(*args, **kwargs)
+        finally:
+            self.in_forward = False
+        self._count_batch()
+        loss = None
+        with self.measuring:
+            self.buffers.note(entering=False)
+            if (loss := loss_of(output)) is not None and self.automatic:
+                self._note_loss(step, loss)
+        if step.dropped:
+            self.drop(step)  # manual optimization went on after the decision
+        self._listener.on_batch_end(step, loss)
+        if not self.automatic:
+            self.release_batches()
+        return output
+
+    def _begin_batch(self, args: tuple[Any, ...]) -> Step:
+        run, step, progress = self._run, self.step, self._run.progress
+        epoch_loop = run.trainer.fit_loop.epoch_loop
+        progress.step, progress.batch_idx = epoch_loop.global_step, epoch_loop.batch_idx
+        if (
+            step is None
+            or step.decided
+            or (self.exchanges_at_backward and len(step.micro_batches) >= MOST_MICRO_BATCHES)
+        ):
+            self._keeper.release()
+            self.step = step = self._begin_step()
+        micro = MicroBatch(None, epoch_loop.batch_idx, args[1:], 0, epoch_loop._num_ready_batches_reached(), None, {})
+        with run.errors.tolerated("note a batch's random state and indices"):
+            micro.random, micro.drawn = RandomState.take(run.device), self.loaders.drawn()
+        step.micro_batches.append(micro)
+        progress.stage, self._uncounted = "train", True
+        if not isinstance(args[0], Iterator):  # a step that fetches its own batch may yet find that there is none
+            self._keep_batch(micro, args[0])
+            self._count_batch()
+        return step
+
+    def _count_batch(self) -> None:
+        if self._uncounted:
+            self._uncounted = False
+            self._run.progress.batches += 1
+            self._run.progress.advance(True, self._run.collectives_made())
+
+    def _begin_step(self) -> Step:
+        progress, ddp = self._run.progress, self.tap.ddp
+        step = Step(progress.step, progress.epoch, buffers_broadcast=False)
+        with self.measuring:
+            if progress.batches < 2:
+                self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
+            if self.buffers.exist:
+                step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
+                with torch.no_grad():
+                    self.buffers.save()
+        return step
+
+    def _keep_batch(self, micro: MicroBatch, batch: Any) -> None:
+        try:
+            self._keeper.keep(micro, batch, 0 if micro.last else self.loaders.stream_batch_size)
+        except Exception as error:
+            micro.batch = None
+            if self._run.rank == 0:
+                text = f"the batch cannot be read ({error}). Checks that need it are off; the rest go on."
+                self._run.errors.warn_once("batch", text)
+
+    def _pack(self, packer: Packer) -> None:
+        self.buffers.pack(packer)
+        if self.step is not None:
+            self.step.pack(packer)
+
+    def _note_loss(self, step: Step, loss: Tensor) -> None:
+        step.micro_batches[-1].loss = loss = loss.to(self._run.device, non_blocking=True)
+        step.losses.append(loss)
+        step.mark("loss", loss)
+
+    def _measure_buffers(self) -> Tensor | None:
+        if self.buffers.exist:
+            with self.measuring:
+                return self.buffers.measure()
+        return None
+
+    def note_buffers(self, step: Step, norm: Tensor | None = None) -> None:
+        """Flag the buffers by this norm, or as they are now."""
+        if (norm := self._measure_buffers() if norm is None else norm) is not None:
+            step.buffer_norms.append(norm)
+            step.mark("buffer", norm)
+
+    def _on_collective(self, tensors: list[Tensor]) -> None:
+        step = self.step
+        if step is None or self._paused or not (self.in_forward or self.in_backward):
+            return
+        if floats := [tensor for tensor in tensors if is_float(tensor)]:
+            with self.measuring:
+                norm = total_norm(floats, self._run.device)
+                step.mark("backward" if self.in_backward else "forward", norm, spreads=True, in_collective=True)
+            step.era += 1
+
+    def parameters(self, optimizer: Any) -> list[Tensor]:
+        return parameters_of(optimizer) if self._run.support.sees_gradients else []
+
+    def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (step := self.step) is None or not self.active():
+            return original(loss, *args, **kwargs)
+        run, ddp = self._run, self.tap.ddp
+        groups: list[list[Tensor]] = []
+        with self.measuring:
+            if not self.automatic and (scalar := loss_of(loss)) is not None:
+                self._note_loss(step, scalar)
+            groups = self._groups.current() if run.support.sees_gradients else [[]]
+        self._count_batch()
+        self._listener.on_backward_start(step)
+        run.progress.enter("backward")
+        spreads = self.tap.synchronises
+        buffer_norm = None
+        made = [0, 0]  # DDP's collectives, as the backward pass begins and once it has launched its all-reduces
+
+        def count(index: int) -> None:
+            made[index] = run.collectives_made(ddp.process_group) if ddp is not None and not self.automatic else 0
+
+        def computed() -> None:
+            nonlocal buffer_norm
+            count(1)
+            self.stopwatch.stop()
+            buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
+
+        self.in_backward = True
+        try:
+            call = partial(original, loss, *args, **kwargs)
+            result, step.local_norms = self.tap.backward(call, loss, groups, partial(count, 0), computed)
+        finally:
+            self.in_backward, self.awaits_update = False, True
+            self.backward_passes += 1
+        for index, norm in enumerate(step.local_norms):
+            step.mark("backward", norm, index, spreads=spreads)
+        self.note_buffers(step, buffer_norm)
+        step.era += spreads
+        self._unsynchronised = ddp is not None and not spreads
+        # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
+        step.averaged = spreads and (made[1] > made[0] or made == [0, 0])
+        if self.exchanges_at_backward and self._brings_ranks_together(step):
+            self._exchange_after_backward(step)
+        if not self.automatic:
+            self.stopwatch.start()
+        return result
+
+    def _brings_ranks_together(self, step: Step) -> bool:
+        """Whether all ranks have just finished this backward pass, and an update may follow."""
+        run, ddp = self._run, self.tap.ddp
+        if self.automatic:
+            return not (loops.is_accumulating(run.trainer) or self._unsynchronised)
+        return run.world_size == 1 or (step.averaged and (ddp is None or ddp.process_group.size() == run.world_size))
+
+    def _exchange_after_backward(self, step: Step) -> None:
+        optimizers = self._run.trainer.optimizers
+        with self.measuring:
+            expected = self._next_optimizer.guess(optimizers, step.updates) if optimizers[1:] else optimizers[0]
+            self.aim_at(step, expected, is_certain=False)
+        with self.apart_from_model():
+            self._listener.on_synchronised_backward(step)

@@ -1,0 +1,79 @@
+"""The parameters that each optimizer updates, and whether its last update left them finite."""
+
+from functools import reduce
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_nanwatch.utils.tensors import has_values, is_float, is_readable, nonfinite_kinds, screening_norm
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """A ``ZeroRedundancyOptimizer`` keeps its state in an inner optimizer."""
+    return getattr(optimizer, "optim", optimizer)
+
+
+def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+
+
+class Weights:
+    """Parameters that start with -Inf, like forbidden transitions, or frozen with any Inf, may keep infinities."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        named = dict(module.named_parameters())
+        found = nonfinite_kinds(named.items())
+        self._lenient = {
+            name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
+        }
+        self._lenient_ids = {id(named[name]) for name in self._lenient}
+        self._broken_at_start = bool(found.keys() - self._lenient)
+        self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
+        # For each optimizer, the norm of its weights after its last update, and when that was.
+        self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
+
+    def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
+        """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
+        parameters = parameters_of(optimizer)
+        key = list(map(id, parameters))
+        if self._sorted.get(optimizer, (None,))[0] != key:
+            floats = [p for p in parameters if is_float(p) and has_values(p)]
+            lenient = [p for p in floats if id(p) in self._lenient_ids]
+            self._sorted[optimizer] = key, [p for p in floats if id(p) not in self._lenient_ids], lenient
+        _, strict, lenient = self._sorted[optimizer]
+        self._updates[optimizer] = screening_norm(strict, lenient, self._device), when
+
+    def forget_update(self) -> None:
+        self._updates.clear()
+
+    def measure(self) -> Tensor | float:
+        """Not finite if the weights may be damaged."""
+        if norms := [norm for norm, _ in self._updates.values()]:
+            return reduce(torch.add, norms)
+        return float("nan") if self._broken_at_start else 0.0
+
+    def damage(self) -> dict[str, str]:
+        return nonfinite_kinds(self._module.named_parameters(), self._lenient)
+
+    def broken_by_update(self) -> tuple[int, int, int] | None:
+        """The step, epoch and batch of the last update, if it is what broke the weights."""
+        if self._broken_at_start:
+            return None
+        return next((when for norm, when in self._updates.values() if not norm.isfinite()), None)
+
+    def largest(self) -> float:
+        learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
+        return max((float(p.detach().abs().max()) for p in learning if has_values(p) and p.numel()), default=0.0)
+
+    def unreadable(self) -> list[str]:
+        """The parameters that train, and that the checks must leave out."""
+        learning = ((name, each) for name, each in self._module.named_parameters() if each.requires_grad)
+        return [name for name, each in learning if not (each.is_meta or is_lazy(each) or is_readable(each))]

@@ -1,0 +1,69 @@
+"""This rank's own copy of the logged values and metrics that the user has asked to see for each rank."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_nanwatch.checks.curves.metrics import Means, local_values
+
+
+class Tracked:
+    """For one loop. A name is a key of ``self.log``, or the attribute path of a metric on the module."""
+
+    def __init__(self, names: Sequence[str], module: nn.Module) -> None:
+        self._names = names
+        self._metrics: dict[str, Metric | MetricCollection] = {}
+        self._recent: dict[str, list[Tensor]] = {}
+        self._updates: dict[str, int] = {}
+        self._means = Means()
+        self._results: dict[str, float] = {}
+        self.found: set[str] = set()
+        for name in names:
+            with suppress(AttributeError):
+                if isinstance(metric := module.get_submodule(name), (Metric, MetricCollection)):
+                    self._metrics[name] = metric
+                    self.found.add(name)
+        self.begin()
+
+    def logged(self, name: str, value: Any, weight: float, suffix: str = "") -> None:
+        if name not in self._names:
+            return
+        self.found.add(name)
+        name += suffix
+        if isinstance(value, Metric):
+            self._metrics[name] = value
+            self._updates[name] = -1
+        else:
+            self._recent.setdefault(name, []).append(own := value.detach().to(torch.float32, copy=True).reshape(()))
+            self._means.add(name, own, weight)
+
+    def begin(self) -> None:
+        """Metrics that are not updated from here on belong to another loop."""
+        self._updates = {name: _update_count(metric) for name, metric in self._metrics.items()}
+
+    def _metric_values(self) -> dict[str, Tensor]:
+        fresh = {n: metric for n, metric in self._metrics.items() if _update_count(metric) != self._updates.get(n)}
+        return {key: value for name, metric in fresh.items() for key, value in local_values(name, metric).items()}
+
+    def step_values(self, with_metrics: bool) -> dict[str, Tensor]:
+        """The mean of what was logged since the last call, and each metric's value so far."""
+        recent, self._recent = self._recent, {}
+        values = {name: torch.stack([v.to(each[0].device) for v in each]).mean() for name, each in recent.items()}
+        return values | (self._metric_values() if with_metrics else {})
+
+    def read_metrics(self) -> None:
+        """Call it before the user or Lightning resets them."""
+        self._results = {name: float(value) for name, value in self._metric_values().items()}
+
+    def take(self) -> dict[str, float]:
+        """The results for a whole pass over the data."""
+        results, self._results, self._recent = self._results, {}, {}
+        return results | self._means.take()
+
+
+def _update_count(metric: Metric | MetricCollection) -> int:
+    return sum(each.update_count for each in metric.modules() if isinstance(each, Metric))

@@ -1,0 +1,59 @@
+"""Finding out whether the other ranks have gone on to a batch that this rank will never join.
+
+A rank asks only where it would wait for the others in any case: just before a collective, or at the end of its run.
+It must ask before the collective, because gloo hangs or aborts the process when two different collectives meet.
+"""
+
+import time
+from contextlib import suppress
+
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.records.progress import Progress
+
+
+class EarlyEnd:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._stranded: list[int] = []
+        self._next_look = 0.0
+
+    def stranded_ranks(self, key: str, seconds: float) -> list[int] | None:
+        """Wait until every rank has asked with this ``key``, or has gone on to another batch.
+
+        Returns:
+            The ranks that asked, if it is certain that another has gone on and needs them. An empty list if all ranks
+            asked. None if the time ran out and nothing is certain.
+        """
+        run, store = self._run, self._run.channel.store
+        run.progress.waits_at, self._stranded = key, []
+        self._next_look = time.monotonic() + run.heartbeat.interval
+        everyone = False
+
+        def settled() -> bool:
+            nonlocal everyone
+            if run.heartbeat.over:
+                return True
+            accounted_for = self._look(key)
+            everyone = store.add(key, 0) >= run.world_size  # read last, as a rank may ask and then go on at once
+            return everyone or accounted_for
+
+        with suppress(RuntimeError):  # the store may have gone with rank 0
+            if not run.heartbeat.over:
+                store.add(key, 1)
+                run.channel.wait(settled, seconds, interruptible=False)
+        run.check()
+        return [] if everyone else self._stranded or None
+
+    def _look(self, key: str) -> bool:
+        """Read the heartbeats now and then. Returns whether some ranks have gone on and all the others wait here."""
+        run, own = self._run, self._run.progress
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + run.heartbeat.interval
+        peers = [each or Progress() for each in run.channel.peek_ranks("progress")]
+        waiting = [rank for rank, each in enumerate(peers) if rank == run.rank or each.waits_at == key]
+        ahead = [each for each in peers if each.position > own.position and each.waits_at != key]
+        made = run.collectives_made()
+        if any(each.needs_peers and each.went_on_after(own.position, made) for each in ahead):
+            self._stranded = waiting
+        return bool(self._stranded) and len(waiting) + len(ahead) == run.world_size

@@ -1,0 +1,121 @@
+"""The part of ``BatchSplitCheck`` that finds a rank whose training ends before the others'."""
+
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.data_split import judge_lengths as early_ends
+from lightning_nanwatch.checks.data_split.early_end import EarlyEnd
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Monitor
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.trainer import loops
+
+_PATIENCE = 10.0  # seconds after which a rank makes its collective without knowing where the others are
+
+
+class EpochLengths(Monitor):
+    """Reports ``uneven_batches``.
+
+    Ranks may be in different epochs, as long as they make the same collectives. So unequal lengths are only a note.
+    From a rank's last batch until its next one, it checks before each collective that no other rank has gone on to a
+    new batch instead. Where the table has shown that all ranks end together, it does not need to.
+    """
+
+    columns = ("batches",)
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._early_end, self._thread = EarlyEnd(self.run), threading.get_ident()
+        self._ddp = session.watcher.tap.ddp
+        self._table_seen = False  # since this rank went for its latest batch
+        self._ended: dict[int, int] = {}  # the batch counts of the ranks whose epoch the table has shown to end first
+        self._may_be_alone = False  # this rank's epoch or run is over, and the table has not shown the others'
+        self._collectives = 0
+        self._post_lengths = self.responder.topic("the loaders' lengths", early_ends.unequal_lengths)
+        self.run.patches.enter_context(collective_tap.before_each(self._before_collective))
+
+    @override
+    def epoch_start(self) -> None:
+        if self.run.progress.passes == 1:
+            self._post_lengths(lambda: self.run.trainer.num_training_batches)
+
+    @override
+    def fetch(self) -> None:
+        progress = self.run.progress
+        self._table_seen, self._ended, self._may_be_alone, self._collectives = False, {}, False, 0
+        finished = {
+            rank: each for rank, each in self.run.heartbeat.finished.items() if each.position < progress.position
+        }
+        if finished and progress.needs_peers:
+            self.responder.abort(early_ends.ended_alone(sorted(finished), next(iter(finished.values()))))
+
+    @override
+    def backward_start(self, step: Step) -> None:
+        """A last batch is synchronised even in the middle of an accumulation window, which the others' is not."""
+        if step.micro_batches[-1].last and self._ddp is not None and loops.window_is_cut_short(self.run.trainer):
+            self._check("gradients", _PATIENCE)
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        row["batches"] = self.run.progress.batches
+
+    @override
+    def exchanged(self, step: Step, table: Table) -> None:
+        self._table_seen = True
+        if not table.agrees("last"):
+            self._ended = {rank: int(table["batches"][rank]) for rank in table["last"].nonzero()[0].tolist()}
+
+    @override
+    def evaluation_start(self) -> None:
+        step = self.session.watcher.step
+        last = step is not None and step.micro_batches[-1].last and not self._table_seen
+        self._may_be_alone |= last or loops.is_stopping(self.run.trainer)
+
+    @override
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        if self._ddp is not None and self._ddp.will_sync_module_buffers():  # a broadcast that does not pass Python
+            self._before_collective(self.run.world_size)
+
+    @override
+    def epoch_end(self) -> None:
+        step = self.session.watcher.step
+        self._may_be_alone |= not (self._table_seen and step is not None and step.micro_batches[-1].last)
+
+    @override
+    def train_end(self) -> None:
+        self._may_be_alone = True
+
+    @override
+    def loop_end(self, deadline: float) -> None:
+        if not self._check("end", deadline - time.monotonic()):
+            self.run.tell_finished(replace(self.run.progress, ends_on=loops.reason_to_end(self.run.trainer)))
+
+    def _before_collective(self, group_size: int) -> None:
+        if not (self._ended or self._may_be_alone) or group_size != self.run.world_size:
+            return
+        if threading.get_ident() != self._thread or not self.session.watcher.active():
+            return
+        self._collectives += 1
+        ended, self._ended, self._may_be_alone = self._ended, {}, False
+        # Ranks that end apart may make many collectives together, as in a validation that is timed by steps.
+        if self._check(f"collective {self._collectives}", _PATIENCE, ended):
+            self._ended = ended
+
+    def _check(self, occasion: str, seconds: float, ended: dict[int, int] | None = None) -> bool:
+        """Stop the run if this rank is left behind. Otherwise return whether all ranks have come to this point."""
+        progress = self.run.progress
+        key = "early end/end" if occasion == "end" else f"early end/{progress.position}/{occasion}"
+        if stranded := self._early_end.stranded_ranks(key, seconds):
+            if ended:
+                ranks, where = sorted(ended), replace(progress, batches=min(ended.values()))
+            else:
+                ranks, where = stranded, replace(progress, ends_on=loops.reason_to_end(self.run.trainer))
+            self.responder.abort(early_ends.ended_alone(ranks, where))
+        return stranded == []

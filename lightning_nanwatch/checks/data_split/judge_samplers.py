@@ -1,0 +1,121 @@
+"""Whether the ranks' samplers add up to one pass over one dataset. One rank speaks for each data shard."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lightning_nanwatch.checks.data_split.judge_batches import odd_ones_out
+from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
+from lightning_nanwatch.records.progress import Contents, Split
+
+
+def _differ(first: Contents, second: Contents) -> bool:
+    """Most stored rows must differ, since a rank's copy may have a damaged sample or a cache."""
+    different = sum(a != b for a, b in zip(first.rows, second.rows, strict=False))
+    return first.length != second.length or different > len(first.rows) / 2
+
+
+def _one_base(splits: dict[int, Split]) -> bool:
+    first = next(iter(splits.values())).base
+    return not any(_differ(first, each.base) or first.settings != each.base.settings for each in splits.values())
+
+
+def _mismatch(ranks: list[int], found: str, remedy: str) -> Incident:
+    details = {"Found": found, "Next": remedy}
+    return Incident(
+        "split_mismatch", "The ranks do not split one dataset between them", ranks, cause="data", details=details
+    )
+
+
+def judge_splits(splits: dict[int, Split]) -> Incident | None:
+    """From the samplers' settings alone."""
+    if len(splits) < 2:
+        return None
+    first = next(iter(splits.values()))
+    if all(each.reads_all and not each.with_replacement for each in splits.values()):
+        if not (len(set(first.base.rows)) > 1 and _one_base(splits)):  # unseen, or a constant placeholder
+            return None
+        return _duplicates(sorted(splits), f"every rank reads all {first.base.length} samples of the same dataset")
+    if not all(each.replicas > 1 for each in splits.values()):
+        return None
+    if ranks := odd_ones_out(seeds := {rank: each.seed for rank, each in splits.items()}):
+        found = f"the DistributedSampler's seed is {by_rank(seeds)}, so some samples come twice and others never"
+        return _mismatch(ranks, found, "give it the same seed on every rank")
+    if first.replicas > len(splits):
+        found = f"the DistributedSampler makes {first.replicas} shards, and only {len(splits)} are read"
+        return _mismatch(sorted(splits), found, "leave num_replicas to its default")
+    if any(each.selection != first.selection or _differ(first.dataset, each.dataset) for each in splits.values()):
+        found = (
+            f"each rank holds other samples, and a DistributedSampler then gives it 1/{first.replicas} of those: "
+            "the data is sharded twice, or was split or made with another seed on each rank"
+        )
+        remedy = "if you shard it yourself pass Trainer(use_distributed_sampler=False); otherwise seed the split"
+        return _mismatch(sorted(splits), found, remedy)
+    return None
+
+
+def _duplicates(ranks: list[int], found: str) -> Incident:
+    details = {"Found": found, "Next": "keep Trainer(use_distributed_sampler=True), or pass a DistributedSampler"}
+    return Incident("duplicate_data", "Ranks are training on the same samples", ranks, cause="data", details=details)
+
+
+def judge_overlap(splits: dict[int, Split], drawn: dict[int, list[int]]) -> Incident | None:
+    """From the indices that were drawn in one epoch. Padding repeats a few, and sampling with replacement many."""
+    if len(splits) < 2 or not _one_base(splits) or any(s.with_replacement or s.reads_all for s in splits.values()):
+        return None
+    if any(len(indices) - len(set(indices)) >= len(splits) for indices in drawn.values()):
+        return None
+    holders = Counter(index for indices in drawn.values() for index in set(indices))
+    repeats = holders.total() - len(holders)
+    if repeats < len(splits) or repeats < 0.02 * holders.total():
+        return None
+    ranks = sorted(rank for rank, indices in drawn.items() if any(holders[index] > 1 for index in indices))
+    shared = [index for index, count in holders.items() if count > 1]
+    found = f"{len(shared) / len(holders):.0%} of the samples, such as index {shared[0]}, went to more than one rank"
+    if len(shared) == len(holders):
+        return _duplicates(ranks, found) if next(iter(splits.values())).base.rows else None
+    return _mismatch(ranks, found, "shuffle and split with the same seed on every rank, and give each its own part")
+
+
+def workers_repeat(hashes: Sequence[float], workers: int) -> bool:
+    """Whether the first two workers gave the same batches, twice over. They take turns.
+
+    >>> workers_repeat([7, 7, 3, 3], 2), workers_repeat([7, 1, 3, 2], 2), workers_repeat([7, 7, 7, 7], 2)
+    (True, False, False)
+    """
+    return hashes[0] == hashes[1] != hashes[workers] == hashes[workers + 1]
+
+
+def duplicate_workers(ranks: list[int]) -> Incident:
+    details = {
+        "Found": "each worker of the loader yields the same batches of its IterableDataset",
+        "Next": "give each worker its own part in __iter__, with torch.utils.data.get_worker_info()",
+    }
+    return Incident("duplicate_data", "Loader workers repeat each other", ranks, cause="data", details=details)
+
+
+def repeated_order(ranks: list[int]) -> Incident:
+    details = {
+        "Found": "the sampler shuffles, but set_epoch does not reach it, so each rank gets the same batches again",
+        "Next": "call sampler.set_epoch(self.current_epoch) in on_train_epoch_start, or expose it as loader.sampler",
+    }
+    return Incident("repeated_order", "Every epoch has the same order", ranks, cause="data", details=details)
+
+
+def padded_eval(repeats: int, total: int, world_size: int) -> Incident:
+    details = {
+        "Found": f"The sampler repeats {repeats} of {total} samples to even out the ranks, so they count twice",
+        "Next": "Evaluate on one device for a figure that you publish",
+    }
+    return Incident("padded_eval", "Padded evaluation", list(range(world_size)), cause="data", details=details)
+
+
+def shared_rng(states: dict[int, float]) -> Incident | None:
+    """``states`` hashes the random state from which each rank's step drew; it is 0 if the step drew nothing."""
+    counts = Counter(states.values())
+    if not (ranks := sorted(rank for rank, state in states.items() if state and counts[state] > 1)):
+        return None
+    details = {
+        "Found": f"Noise and dropout masks are the same on {name_ranks(ranks)}",
+        "Next": "If that is not intended, seed each rank with seed + global_rank in on_train_start",
+    }
+    return Incident("shared_rng", "Ranks draw the same random numbers", ranks, details=details)

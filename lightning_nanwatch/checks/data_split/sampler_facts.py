@@ -1,0 +1,153 @@
+"""What a loader's sampler and dataset show of themselves. No sample is loaded and no iterator is advanced."""
+
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+
+from lightning_nanwatch.records.progress import Contents, Split
+from lightning_nanwatch.utils.batches import leaves
+from lightning_nanwatch.utils.fingerprint import text_hash
+
+_ROWS = 8
+_FOLLOWED = 20_000  # indices of a dataset; in a larger one, every n-th
+_STORES = (Tensor, np.ndarray, list, tuple, range)
+
+
+def parts_of(loader: Any, depth: int = 4) -> Iterator[Any]:
+    """The loader, and the samplers and loaders that it wraps."""
+    yield loader
+    for value in getattr(loader, "__dict__", {}).values() if depth else ():
+        wraps = hasattr(value, "__iter__") or hasattr(value, "_sampler")
+        data = isinstance(value, (Tensor, nn.Module, Dataset)) and not hasattr(value, "_sampler")
+        if wraps and hasattr(value, "__dict__") and (not data or isinstance(value, IterableDataset)):
+            yield from parts_of(value, depth - 1)
+
+
+def distributed_sampler(loader: Any) -> DistributedSampler | None:
+    return next((part for part in parts_of(loader) if isinstance(part, DistributedSampler)), None)
+
+
+def shuffle_epoch(loader: Any) -> tuple[Any, Any] | None:
+    """The seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
+    for part in parts_of(loader):
+        epoch = getattr(part, "epoch", getattr(part, "_epoch", None))
+        shuffles = getattr(part, "shuffle", not isinstance(part, IterableDataset)) is True
+        if hasattr(part, "set_epoch") and epoch is not None and shuffles:
+            return getattr(part, "seed", None), int(epoch)
+    return None
+
+
+def stream_workers(loader: Any) -> int:
+    """How many workers each iterate over their own copy of an ``IterableDataset``."""
+    streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    return loader.num_workers if streams else 0
+
+
+def padding(loader: Any, batches: float) -> tuple[int, int] | None:
+    """How many samples the sampler repeats to even out the ranks, and of how many, if ``batches`` reach them."""
+    sampler = distributed_sampler(loader)
+    if sampler is None or not isinstance(loader, Sized) or batches < len(loader):
+        return None
+    total = len(sampler.dataset)  # type: ignore[arg-type]
+    even = len(sampler) * sampler.num_replicas == sampler.total_size  # a subclass may leave the padding out
+    return (sampler.total_size - total, total) if even and sampler.total_size > total else None
+
+
+def underlying(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset under any ``Subset``, and the index there."""
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return dataset, index
+
+
+def followed(dataset: Any, indices: list[int]) -> list[int]:
+    """Those of the indices that the ranks compare, as indices of the underlying dataset."""
+    stride = len(underlying(dataset, 0)[0]) // _FOLLOWED + 1
+    return [base for index in indices if (base := underlying(dataset, index)[1]) % stride == 0]
+
+
+def _oversamples(dataset: Any) -> bool:
+    """Whether a ``Subset`` lists samples more than once, as it does to balance classes."""
+    while isinstance(dataset, Subset):
+        indices = torch.as_tensor(dataset.indices[:1_000_000])
+        if len(indices.unique()) < len(indices):
+            return True
+        dataset = dataset.dataset
+    return False
+
+
+def _row_hash(row: Any) -> int:
+    total = 0
+    for _, leaf in leaves(row):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel():
+            leaf = leaf.detach().reshape(-1)[:1024].cpu().contiguous().view(torch.uint8).numpy()
+        if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
+            total = zlib.crc32(leaf.flat[:4096].tobytes(), total)
+        for item in leaf[:64] if isinstance(leaf, (list, tuple)) else [leaf]:
+            if isinstance(item, (str, os.PathLike, int, float)):  # nodes may mount the same files in other places
+                total = zlib.crc32(os.path.basename(str(item)).encode(errors="replace"), total)
+    return total
+
+
+def _stored_row(dataset: Any, index: int, depth: int = 3) -> list[Any]:
+    dataset, index = underlying(dataset, index)
+    if isinstance(dataset, ConcatDataset):
+        part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
+        return _stored_row(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes][part]), depth)
+    held = [dataset, *getattr(dataset, "__dict__", {}).values(), *getattr(dataset, "tensors", ())]
+    held += [column for each in held[1:] if isinstance(each, Mapping) and len(each) < 64 for column in each.values()]
+    stores = [each for each in held if isinstance(each, _STORES) and getattr(each, "shape", None) != ()]
+    row = [store[index] for store in stores if len(store) == len(dataset)]
+    for inner in held[1:] if depth else ():  # as under a wrapper that adds a transform
+        if isinstance(inner, Dataset) and isinstance(inner, Sized) and len(inner) == len(dataset):
+            row += _stored_row(inner, index, depth - 1) or [underlying(inner, index)[1]] * isinstance(inner, Subset)
+    # Failing that, samples may be cut from one long sequence, as a language model's are.
+    return row or [store[index * len(store) // len(dataset)] for store in stores if len(store) > len(dataset)]
+
+
+def _contents(dataset: Any) -> Contents:
+    length = len(dataset)
+    plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
+    hashes: tuple[int, ...] = ()
+    with suppress(Exception):  # a dataset may store anything, and what cannot be read counts as unseen
+        rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)]
+        hashes = tuple(map(_row_hash, rows)) if all(rows) else ()
+    return Contents(length, hashes, text_hash(repr(plain)))
+
+
+def split_of(loader: Any) -> Split | None:
+    """None for anything but a ``DataLoader`` over a map-style dataset."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    dataset: Any = loader.dataset
+    if not (isinstance(dataset, Sized) and len(dataset)):
+        return None
+    sampler, base = distributed_sampler(loader), underlying(dataset, 0)[0]
+    if not isinstance(base, Sized):
+        return None
+    with_replacement = any(getattr(part, "replacement", False) is True for part in parts_of(loader))
+    picked = None
+    if isinstance(dataset, Subset):
+        picked = [underlying(dataset, int(index))[1] for index in np.linspace(0, len(dataset) - 1, 256)]
+    # Lightning shards a custom sampler by listing what it yields, and handing each rank a part of that list.
+    listed = getattr(getattr(sampler, "dataset", None), "_sampler_list", None)
+    if listed and not with_replacement and isinstance(listed[0], int) and len(set(listed)) == len(listed):
+        picked = [*(picked or []), len(listed), sum(listed)]
+    plain = type(loader.batch_sampler).__name__ in ("BatchSampler", "NoneType")
+    whole = type(loader.sampler).__name__ in ("RandomSampler", "SequentialSampler")
+    return Split(
+        _contents(dataset),
+        _contents(base),
+        None if picked is None else text_hash(repr(picked)),
+        sampler.num_replicas if sampler is not None else 0,
+        sampler.seed if sampler is not None and sampler.shuffle else None,
+        with_replacement or _oversamples(dataset),
+        plain and whole and len(dataset) == len(base),
+    )

@@ -1,0 +1,142 @@
+"""Running an outlier's batch on several ranks, to tell its device from its data.
+
+All ranks take part. The outlier reruns its last micro-batch, and a few peers run it with the same weights, buffers and
+random state. Numbers that follow the batch blame the data, and numbers that stay with the rank blame the device.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+from lightning_nanwatch.capture.packed import unpacked
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.checks.divergence.outliers import NORM, Outlier
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
+from lightning_nanwatch.replay.peer_replay import MOST_PEERS, case_of, obstacle, rerun_on_peers
+from lightning_nanwatch.replay.replayer import Replayer, Result
+
+_ROUNDING = 0.05  # what two sound devices may differ by, with 16-bit floats and unordered sums
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """The outlier's own rerun. ``doubt`` says why it may not stand for the step."""
+
+    result: Result
+    doubt: str | None = None
+
+
+def examine_outlier(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, seconds: float) -> Incident:
+    """Collective. The outlier's incident with its cause."""
+    lead, apart = outlier.ranks[0], set(outlier.ranks)
+    replayer = Replayer(run.module, run.device, time.monotonic() + seconds)
+    case = case_of(watcher, step, -1)
+
+    def rerun() -> Rerun | None:
+        if run.rank != lead:
+            return None
+        if reason := obstacle(run, step.micro_batches[-1]):
+            return Rerun(Result("threw", error=reason))
+        result = replayer.run(case)
+        return Rerun(result, _doubt(run, watcher, step, outlier, result))
+
+    with watcher.paused_for("diagnosis"):
+        own = run.gather("the outlier's rerun", rerun).get(lead) or Rerun(Result("threw", error="no answer"))
+        others = [rank for rank in range(run.world_size) if rank not in apart][:MOST_PEERS]
+        peers = {} if own.result.status == "threw" else rerun_on_peers(run, replayer, lead, case, others)
+    return conclude(outlier, own, peers, run.world_size)
+
+
+def _doubt(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -> str | None:
+    if step.updates or step.moved_midway:
+        return "an optimizer had already moved the weights within this batch"
+    if step.micro_batches[-1].overwritten:
+        return "the step had changed its batch in place"
+    if not step.losses:
+        return "the step gave no loss"
+    if not _close(was := float(unpacked(step.losses[-1])), result.loss):
+        return f"the step's loss was {was:.4g}"
+    comparable = len(step.micro_batches) == 1 and len(run.trainer.optimizers) == 1
+    if outlier.quantity == NORM and comparable and not math.isclose(outlier.own, result.grad_norm, rel_tol=0.3):
+        return f"the step's gradient norm was {outlier.own:.4g}"
+    return None
+
+
+def _close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING, abs_tol=1e-9) or (math.isnan(first) and math.isnan(second))
+
+
+def _alike(first: Result, second: Result) -> bool:
+    return _close(first.loss, second.loss) and _close(first.grad_norm, second.grad_norm)
+
+
+def unexplained(outlier: Outlier, reason: str) -> Incident:
+    return _with(outlier.incident(), "unknown", reason)
+
+
+def perhaps_by_design(incident: Incident, device_failure: str | None) -> Incident:
+    """Reword the incident for a rank that has been apart from the first step, as ranks with different tasks are.
+
+    Args:
+        device_failure: What the rank's device got wrong in a test with known answers, if anything.
+    """
+    if device_failure is not None:
+        advice = f"run `nanwatch doctor`, and train without the device of {name_ranks(incident.ranks)}"
+        why = f"it also fails a test with known answers ({device_failure})"
+        return _with(incident, "device", why, Next=advice)
+    lead = "the ranks may train different tasks or data by design, since they have been apart from the first step"
+    advice = 'if that is intended, pass silence=["rank_outlier"]; if not, '
+    if incident.cause == "device":
+        why = "The same batch gives other numbers on this rank, and its device passes a short test with known answers"
+        advice += "look for code that depends on the rank, and run `nanwatch doctor`"
+        return _with(incident, "unknown", f"{lead}. {why}", Next=advice)
+    why = incident.details.get("Cause", "").partition(": ")[2]
+    reasons = f"{lead}. {why[:1].upper()}{why[1:]}" if why else lead
+    return _with(incident, incident.cause, reasons, Next=advice + incident.details["Next"])
+
+
+def _with(incident: Incident, cause: str, why: str, **details: str) -> Incident:
+    return replace(incident, cause=cause, details=incident.details | {"Cause": f"{cause}: {why}"} | details)
+
+
+def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size: int) -> Incident:
+    """What the reruns show."""
+    lead = outlier.ranks[0]
+    heard = {rank: result for rank, result in peers.items() if result.status != "threw"}
+    if not heard:
+        error = next(iter(peers.values()), own.result).error
+        return unexplained(outlier, f"the batch could not be rerun on other ranks ({error})")
+    results = {lead: own.result} | heard
+    numbers = by_rank({rank: f"loss {r.loss:.4g} and gradient norm {r.grad_norm:.4g}" for rank, r in results.items()})
+    incident, tested = outlier.incident(), f"rank {lead}'s batch gives {numbers}"
+    witness, other = next(iter(heard.items()))
+
+    if all(_alike(own.result, each) for each in heard.values()):
+        if own.doubt:
+            return _with(incident, "unknown", f"the reruns agree, but {own.doubt}", Tested=tested)
+        advice = f"look at the shard, preprocessing and labels of rank {lead}"
+        return _with(incident, "data", "other ranks get the same numbers from this batch", Tested=tested, Next=advice)
+    if own.result.own_generator:
+        return _with(incident, "unknown", "the model has a random generator of its own", Tested=tested)
+    if not all(_alike(other, each) for each in heard.values()):
+        return _with(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
+
+    guilty, why = lead, "the same batch and weights give other numbers on this rank"
+    if world_size == 2 and not outlier.settled:
+        if _is_worse(other, own.result):
+            guilty = witness
+            incident = replace(outlier, ranks=[guilty], own=outlier.peers, peers=outlier.own).incident()
+        why += "; with two ranks and no healthy past, the one with the worse numbers is named"
+    advice = f"run without rank {guilty}'s device, or swap devices; also look for code that depends on the rank"
+    return _with(incident, "device", why, Tested=tested, Next=advice)
+
+
+def _is_worse(result: Result, than: Result) -> bool:
+    """Broken arithmetic seldom fits the labels better, and sound arithmetic seldom gives no gradient at all."""
+    if (result.status == "failed") != (than.status == "failed"):
+        return result.status == "failed"
+    if (result.grad_norm == 0) != (than.grad_norm == 0):
+        return result.grad_norm == 0
+    return result.loss > than.loss and not _close(result.loss, than.loss)

@@ -1,0 +1,90 @@
+"""Non-finite outputs and logged values in validation and test, noted on this rank with no collective."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_nanwatch.checks.curves.metrics import tensor_states
+from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault
+from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
+from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
+
+_READ_EVERY = 1024  # flags held on the device between host syncs
+_TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
+
+
+def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    try:
+        return [
+            (path, dense(each)) for path, each in tensors_of(value) if each.is_floating_point() and has_values(each)
+        ]
+    except UnreadableBatchError:
+        return []
+
+
+def _resembles(path: str, output: Tensor, given: Tensor) -> bool:
+    shared = output.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+    return given.numel() > 0 and (output.numel() == given.numel() or shared or bool(_TARGETS.search(path)))
+
+
+class EvaluationWatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: list[tuple[EvaluationFault, Tensor]] = []
+        self._faults: dict[tuple[str, int], EvaluationFault] = {}
+        self._metrics: set[str] = set()
+        self._where: tuple[int | None, int] = None, 0
+
+    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._where = batch_idx, dataloader_idx
+
+    def end_batches(self) -> None:
+        self._where = None, 0
+
+    def logged(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            self._note(f"logged value {name!r}", dense(value).sum())
+        elif isinstance(value, Metric):  # computing it would be a collective
+            self._metrics.add(name)
+            if any(states := tensor_states(value)):
+                self._note(f"logged metric {name!r}", screening_norm(*states, self._device))
+
+    def computed(self, results: Mapping[str, Tensor]) -> None:
+        """What Lightning made of the logged metrics at the end. It can be NaN though every state was finite."""
+        names, self._metrics = self._metrics, set()
+        for key, value in results.items():
+            if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
+                self._note(f"logged metric {key!r}", value.sum())
+
+    def returned(self, output: Any, batch: Any) -> None:
+        """What resembles a tensor of the batch that holds a NaN is taken for targets with "no label" in them."""
+        outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
+        given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
+        for path, tensor in filter(lambda each: each[1].numel(), outputs):
+            flag = tensor.max().to(self._device, non_blocking=True)  # a masked logit's -Inf does not show in it
+            for twin in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
+                flag = flag.masked_fill(twin.max().isnan().to(self._device, non_blocking=True), 0)
+            self._note(f"output{path}", flag)
+
+    def _note(self, key: str, value: Tensor) -> None:
+        self._pending.append((EvaluationFault(key, *self._where), value.to(self._device, non_blocking=True)))
+        if len(self._pending) >= _READ_EVERY:
+            self._read()
+
+    def _read(self) -> None:
+        pending, self._pending = self._pending, []
+        finite = torch.stack([value for _, value in pending]).isfinite().tolist() if pending else []
+        for fault in (fault for (fault, _), ok in zip(pending, finite, strict=True) if not ok):
+            first = self._faults.get((fault.key, fault.dataloader_idx))
+            self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
+
+    def take(self) -> list[EvaluationFault]:
+        """The first fault of each key in this pass, in the order in which they happened."""
+        self._read()
+        faults, self._faults = self._faults, {}
+        return list(faults.values())

@@ -1,0 +1,310 @@
+"""From every rank's evidence to where a NaN or Inf began."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault, Evidence, Flag
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.table import Table
+
+
+@dataclass(frozen=True)
+class Finding:
+    """``micro_batches`` gives the micro-batch at which each rank that failed did so, whether it began there or not."""
+
+    incident: Incident
+    micro_batches: dict[int, int] = field(default_factory=dict)
+    skippable: bool = True  # dropping the step leaves sound state
+    spread: bool = False  # a collective inside the step carried it to other ranks
+
+
+def _some(found: dict[str, str]) -> str:
+    return listed(found, 3)
+
+
+def _kind(found: dict[str, str]) -> str:
+    return "NaN" if "NaN" in found.values() else "Inf"
+
+
+def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Finding | None:
+    """Weights, or buffers, that were broken before the step under way or outside any step."""
+    if broken := {rank: each for rank, each in evidence.items() if each.parameters}:
+        return _broken_weights(broken)
+    buffers = {r: found for r, e in evidence.items() if (found := e.buffers_before if before_step else e.buffers)}
+    if not buffers:
+        return None
+    found = next(iter(buffers.values()))
+    name = next(iter(found))
+    incident = Incident(
+        "nonfinite",
+        f"{_kind(found)} in a buffer",
+        sorted(buffers),
+        origin="buffer",
+        cause="state",
+        path=name,
+        module=name.rpartition(".")[0] or None,
+        details={
+            "Origin": f"buffer {_some(found)}",
+            "Cause": "state: it was damaged outside a training step, or loaded that way",
+            "Next": "check the checkpoint that the run began from, and code that writes to this buffer",
+        },
+    )
+    # DDP's broadcast may since have replaced the damaged buffer with rank 0's sound one.
+    return Finding(incident, skippable=before_step and not any(each.buffers for each in evidence.values()))
+
+
+def _broken_weights(broken: dict[int, Evidence]) -> Finding:
+    first = next(iter(broken.values()))
+    name = next(iter(first.parameters))
+    step, epoch, batch_idx = first.broken_by_update or (None, None, None)
+    if first.broken_by_update:
+        cause = "optimizer: the gradients were finite, and its update made the weights non-finite"
+        remedy = "lower the learning rate; in float16 raise Adam's eps, which rounds to 0 below 6e-8, or use 16-mixed"
+    else:
+        cause = "state: the weights are damaged, and no optimizer step with finite gradients did it"
+        remedy = "check the checkpoint that the run began from, and code that writes to the weights, as an EMA does"
+    incident = Incident(
+        "nonfinite",
+        f"{_kind(first.parameters)} in the weights",
+        sorted(broken),
+        step=step,
+        epoch=epoch,
+        batch_idx=batch_idx,
+        origin="optimizer" if first.broken_by_update else "parameter",
+        cause=cause.partition(":")[0],
+        path=name,
+        module=name.rpartition(".")[0] or None,
+        details={"Origin": f"parameter {_some(first.parameters)}", "Cause": cause, "Next": remedy},
+    )
+    return Finding(incident, skippable=False)
+
+
+def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
+    """A warning, since the weights stay finite and the others go on learning."""
+    if not (found := {rank: names for rank, names in overflowed.items() if names}):
+        return None
+    details = {
+        "Origin": listed(next(iter(found.values())), 3),
+        "Cause": "optimizer: a finite gradient overflowed when squared, and the weights concerned no longer move",
+        "Next": "clip gradients, or keep the weights in float32; resume from an earlier checkpoint, or without this "
+        "optimizer state",
+    }
+    summary = "Inf in the optimizer's state"
+    return Incident(
+        "nonfinite", summary, sorted(found), "warning", origin="optimizer", cause="optimizer", details=details
+    )
+
+
+def first_failures(flags: dict[int, list[Flag]]) -> tuple[dict[int, Flag], bool]:
+    """The ranks that failed before any other rank's failure could reach them, and whether it then spread."""
+    failed = {rank: each for rank, each in flags.items() if any(not flag.in_collective for flag in each)}
+    eras = [flag.era for each in failed.values() for flag in each if flag.spreads]
+    first = {rank: each[0] for rank, each in failed.items()}
+    began = {rank: flag for rank, flag in first.items() if not eras or flag.era <= min(eras)}
+    return began, any(flag.in_collective for each in failed.values() for flag in each)
+
+
+def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
+    """None if the flags were raised only by values too large to square.
+
+    Args:
+        scaled: A ``GradScaler`` is in use, so gradients may also overflow on ranks that have no fault.
+    """
+    if stale := judge_state(evidence, before_step=True):
+        return stale
+    bad_gradients = next((each.gradients for each in evidence.values() if each.gradients), {})
+    bad_buffers = any(each.buffers for each in evidence.values())
+    bad_loss = any(each.loss for each in evidence.values())
+    if not (bad_gradients or bad_buffers or bad_loss):
+        return None
+
+    flags = {rank: each.flags for rank, each in evidence.items()}
+    if scaled and (bad_loss or bad_buffers):
+        own = [each for each in evidence.values() if each.loss and any(f.place == "backward" for f in each.flags)]
+        bad_gradients = bad_gradients if own else {}
+        flags = {rank: [flag for flag in each if flag.place != "backward"] for rank, each in flags.items()}
+    elif bad_gradients and not bad_buffers:  # a harmless NaN loss elsewhere is not where this began
+        flags = {rank: each for rank, each in flags.items() if any(flag.place == "backward" for flag in each)}
+    began, spread = first_failures(flags)
+    if not began and any(each.unmeasured for each in evidence.values()):
+        return _unplaced(evidence) if bad_gradients or bad_buffers else None
+    if not began:
+        return _failed_reduction(evidence) if bad_gradients else None
+    micro_batches = {rank: each[0].micro for rank, each in flags.items() if each}
+
+    rank, flag = min(began.items(), key=lambda item: (item[1].micro, item[1].era, item[0]))
+    own_evidence = evidence[rank]
+    # What the batches of innocent ranks hold too, such as a mask's -Inf, is there by design.
+    usual = {path for other, each in evidence.items() if other not in began for found in each.inputs for path in found}
+    usual |= {path for found in own_evidence.inputs[: flag.micro] for path in found}
+    inputs = {path: kind for path, kind in own_evidence.inputs[flag.micro].items() if path not in usual}
+    if own_evidence.loss:
+        summary = f"{own_evidence.loss.lstrip('-')} loss"
+    elif bad_gradients:
+        summary = f"{_kind(bad_gradients)} gradient"
+    else:
+        summary = f"{_kind(own_evidence.buffers)} in a buffer"
+    origin, path, where = _origin(flag, own_evidence, inputs, bad_gradients)
+    details = {"Origin": where}
+    if len(own_evidence.batch_indices) > 1:
+        details["Origin"] += f", in micro-batch {flag.micro + 1} of {len(own_evidence.batch_indices)}"
+    if damaged := next((each.buffers for each in [own_evidence, *evidence.values()] if each.buffers), None):
+        details["Reached"] = f"buffer {_some(damaged)}"
+    elif bad_gradients:
+        details["Reached"] = f"the gradient of {_some(bad_gradients)}"
+    harmless = not (bad_gradients or bad_buffers)
+    if harmless:
+        summary += " with finite gradients"
+        details["Next"] = "a mean over no items does this, as when every label in a rank's batch is ignored"
+    incident = Incident(
+        "nonfinite",
+        summary,
+        sorted(began),
+        severity="warning" if harmless else "error",
+        batch_idx=own_evidence.batch_indices[flag.micro],
+        origin=origin,
+        path=path,
+        module=(path or "").rpartition(".")[0] or None if origin == "buffer" else None,
+        details=details,
+    )
+    return Finding(incident, micro_batches, spread=spread)
+
+
+def _origin(
+    flag: Flag, evidence: Evidence, inputs: dict[str, str], gradients: dict[str, str]
+) -> tuple[str, str | None, str]:
+    """The earliest place that the flags show, the tensor concerned, and both in words."""
+    if suspects := {path: kind for path, kind in inputs.items() if gradients or evidence.buffers}:
+        path = next((path for path, kind in suspects.items() if kind != "-Inf"), next(iter(suspects)))
+        return "input", path, f"{suspects[path]} in {_some({path: '', **suspects})}"
+    buffer = next(iter(evidence.buffers), None)
+    if flag.place == "forward" and not (buffer and not evidence.loss and not gradients):
+        return "forward", None, "the forward pass, ahead of a synced layer or a gather"
+    if flag.place == "loss":
+        return ("forward", buffer, "the forward pass") if buffer else ("loss", None, "the loss, or the forward pass")
+    if flag.place == "backward" and gradients:
+        return "backward", next(iter(gradients)), "the backward pass, with the loss finite"
+    return "buffer", buffer, f"buffer {_some(evidence.buffers)}, with loss and gradients finite"
+
+
+def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
+    ranks = sorted(rank for rank, each in evidence.items() if each.gradients)
+    gradients = evidence[ranks[0]].gradients
+    alone = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
+    where = (
+        "code between the backward pass and the optimizer" if alone else "the all-reduce: each rank's own was finite"
+    )
+    incident = Incident(
+        "nonfinite",
+        f"{_kind(gradients)} gradient",
+        ranks,
+        origin="backward" if alone else "reduction",
+        path=next(iter(gradients)),
+        details={"Origin": where, "Reached": f"the gradient of {_some(gradients)}"},
+    )
+    return Finding(incident)
+
+
+def _unplaced(evidence: dict[int, Evidence]) -> Finding:
+    """The ranks that measured their step were sound, so it began on one that could not."""
+    unmeasured = {rank: each for rank, each in evidence.items() if each.unmeasured}
+    ranks = [rank for rank, each in unmeasured.items() if each.buffers or any(each.inputs)] or list(unmeasured)
+    gradients = next((each.gradients for each in evidence.values() if each.gradients), {})
+    found = gradients or next(each.buffers for each in evidence.values() if each.buffers)
+    details = {
+        "Reached": f"{'the gradient of' if gradients else 'buffer'} {_some(found)}",
+        "Cause": f"unknown: the step could not be measured on {name_ranks(unmeasured)}",
+    }
+    summary = f"{_kind(found)} {'gradient' if gradients else 'in a buffer'}"
+    return Finding(Incident("nonfinite", summary, sorted(ranks), "error", path=next(iter(found)), details=details))
+
+
+def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> Incident:
+    """An optimizer other than the training step's own was about to apply these gradients."""
+    details = {
+        "Reached": f"the gradient of {_some(gradients)}",
+        "Cause": f"unknown: this update of {optimizer} is apart from the step's own, so it was not traced or rerun",
+    }
+    summary = f"{_kind(gradients)} gradient"
+    return Incident("nonfinite", summary, ranks, origin="backward", path=next(iter(gradients)), details=details)
+
+
+def unskippable_update(optimizer: str, rank: int) -> Incident:
+    details = {
+        "Limit": f"not skipped: this is the first step of a new {optimizer}, which cannot be left out whole",
+        "State": "the update was not made",
+    }
+    return Incident("nonfinite", "A dropped step cannot be skipped", [rank], details=details)
+
+
+def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
+    """A note on buffers that turned non-finite outside the training step, such as a statistic that a hook keeps."""
+    if not (found := {rank: each for rank, each in buffers.items() if each}):
+        return None
+    first = next(iter(found.values()))
+    details = {
+        "Found": f"{_some(first)} was written outside training_step",
+        "Next": "It is not watched while it stays so, and a step that depends on it still fails",
+    }
+    summary, path = f"{_kind(first)} in a buffer", next(iter(first))
+    return Incident("nonfinite", summary, sorted(found), "note", origin="buffer", path=path, details=details)
+
+
+def from_table(table: Table, present: list[int]) -> Finding:
+    """What the rows of these ranks show, for when some rank could not look closer."""
+    own = ~(np.isfinite(table["loss"]) & np.isfinite(table["grad_norm"]) & np.isfinite(table["buffers"]))
+    rows = np.flatnonzero(own).tolist() or np.flatnonzero(table["unmeasured"]).tolist() or range(table.world_size)
+    ranks = [present[row] for row in rows]
+    details = {"Cause": "unknown: the step could not be examined on every rank"}
+    incident = Incident("nonfinite", "Non-finite step", ranks, severity="error", details=details)
+    return Finding(incident, skippable=table.finite("weights"))
+
+
+def unjudged_step(table: Table | None, present: list[int]) -> Incident:
+    """The checks themselves have failed, at a step that is not known to be finite."""
+    details = {
+        "Cause": "unknown: NanWatch failed while it judged this step, as the warning above says",
+        "Limit": "not skipped: the ranks could not agree on it",
+        "State": "this update was not made",
+    }
+    ranks = present if table is None else from_table(table, present).incident.ranks
+    return Incident("nonfinite", "Non-finite step", ranks, "error", details=details)
+
+
+def judge_evaluation(faults: dict[int, tuple[list[EvaluationFault], dict[str, str]]]) -> Incident | None:
+    """One warning for a pass over the data, from each rank's faults and its damaged buffers.
+
+    What is logged after the last batch has often been gathered from all ranks, so it counts only if no batch failed.
+    """
+    in_batches = {r: [f for f in found if f.batch_idx is not None] for r, (found, _) in faults.items()}
+    chosen = in_batches if any(in_batches.values()) else {rank: found for rank, (found, _) in faults.items()}
+    chosen = {rank: found for rank, found in chosen.items() if found}
+    if not chosen:
+        return None
+    lines = []
+    for rank, found in list(chosen.items())[:4]:
+        first = found[0]
+        place = "after the last batch" if first.batch_idx is None else f"first in batch {first.batch_idx}"
+        place += f" of loader {first.dataloader_idx}" if first.dataloader_idx else ""
+        place += f", {first.count} batches in all" if first.count > 1 else ""
+        lines.append(f"rank {rank}: {listed(dict.fromkeys(fault.key for fault in found), 4)}, {place}")
+    damaged = {rank: buffers for rank, (_, buffers) in faults.items() if buffers}
+    if damaged:
+        state = f"not finite on {name_ranks(damaged)}: {_some(next(iter(damaged.values())))}"
+        remedy = "these buffers are used only in evaluation, which is why training looks fine"
+    else:
+        state = "finite on every rank"
+        remedy = "look for a mean over no items, such as a batch with no valid target"
+    first = next(iter(chosen.values()))[0]
+    return Incident(
+        "nonfinite",
+        f"Non-finite {first.key}",
+        sorted(chosen),
+        severity="warning",
+        batch_idx=first.batch_idx,
+        origin="buffer" if damaged else "forward",
+        cause="state" if damaged else "unknown",
+        path=first.key,
+        details={"Origin": "\n".join(lines), "Buffers": state, "Next": remedy},
+    )

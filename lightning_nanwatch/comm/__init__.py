@@ -1,0 +1,1 @@
+"""How the ranks reach each other: the all-reduce of each step, the store, heartbeats and shutdown."""

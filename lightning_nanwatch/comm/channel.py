@@ -1,0 +1,120 @@
+"""The second way for ranks to talk: the c10d store, which works when the process group is stuck or broken.
+
+Everything but the per-step table goes this way. No wait here blocks inside the store: each polls, so that it can
+time out and can notice that the run is over.
+"""
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_nanwatch.records.internal_errors import RankLostError
+
+_CHUNK = 4 << 20  # the store refuses values above 8 MB
+PATIENCE = 1800.0  # seconds; torch's default for a collective
+
+
+def default_store(prefix: str) -> dist.Store:
+    """A connection of its own to the process group's store, so that no thread waits behind another's request."""
+    store = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
+
+
+class Channel:
+    """Args:
+    interrupt: Called while waiting. It raises if there is no point in waiting on, and may return the ranks that have
+        gone on and will not come.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], Any]) -> None:
+        self.store, self.rank, self.world_size, self._interrupt = store, rank, world_size, interrupt
+        self.patience = PATIENCE
+        self._series = self._round = 0
+        self._last_result = ""
+
+    def restart_rounds(self, series: int) -> None:
+        """Count the calls of ``agree`` anew. A rank that has missed one is then in step with the others again."""
+        self._series, self._round = series, 0
+
+    def put(self, key: str, value: Any) -> None:
+        data = pickle.dumps(value)
+        chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
+        for index, chunk in enumerate(chunks[1:], start=1):
+            self.store.set(f"{key}#{index}", chunk)  # type: ignore[arg-type]
+        self.store.set(key, len(chunks).to_bytes(4, "big") + chunks[0])  # type: ignore[arg-type]
+
+    def _decode(self, key: str, head: bytes) -> Any:
+        rest = [self.store.get(f"{key}#{index}") for index in range(1, int.from_bytes(head[:4], "big"))]
+        return pickle.loads(b"".join([head[4:], *rest]))
+
+    def peek(self, key: str) -> Any:
+        """The value, or None if it is not there yet."""
+        return self._decode(key, self.store.get(key)) if self.store.check([key]) else None
+
+    def peek_ranks(self, key: str) -> list[Any]:
+        """What each rank has put under ``key/RANK``, with None for those that have not."""
+        return self.peek_all([f"{key}/{rank}" for rank in range(self.world_size)])
+
+    def peek_all(self, keys: list[str]) -> list[Any]:
+        if not (keys and self.store.check(keys)):
+            return [self.peek(each) for each in keys]
+        return [self._decode(each, head) for each, head in zip(keys, self.store.multi_get(keys), strict=True)]
+
+    def delete(self, key: str) -> None:
+        index = 1
+        while self.store.delete_key(f"{key}#{index}"):
+            index += 1
+        self.store.delete_key(key)
+
+    def wait(self, ready: Callable[[], Any], seconds: float, interruptible: bool = True) -> bool:
+        """Poll until ``ready()``. Returns False if the time ran out first."""
+        start, pause = time.monotonic(), 1e-4
+        while not ready():
+            if time.monotonic() - start > seconds:
+                return False
+            if interruptible:
+                self._interrupt()
+            time.sleep(pause)
+            pause = min(pause * 1.3, 0.02 + self.world_size / 5000)
+        return True
+
+    def agree(self, label: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Every rank calls this with its value, and gets what ``decide`` made of all of them on rank 0.
+
+        A rank that has gone on without calling it has None for its value. If that is rank 0, the result is None.
+        """
+        self._round += 1
+        key = f"round/{self._series}/{self._round}"
+        self.put(f"{key}/{self.rank}", (label, value))
+        if self.rank != 0:
+            self._await(label, {0: key})
+            return _labelled(label, self.peek(key))
+        keys = {rank: f"{key}/{rank}" for rank in range(self.world_size)}
+        self._await(label, keys)
+        result = decide([_labelled(label, each) for each in self.peek_ranks(key)])
+        self.put(key, (label, result))
+        for done in [*keys.values(), self._last_result or f"{key}/0"]:
+            self.delete(done)
+        self._last_result = key
+        return result
+
+    def _await(self, label: str, keys: dict[int, str]) -> None:
+        """Wait for the key of each rank that is still to come."""
+        keys = dict(keys)
+
+        def ready() -> bool:
+            if not keys or self.store.check(list(keys.values())):
+                return True
+            for rank in self._interrupt() or ():
+                keys.pop(rank, None)
+            return False
+
+        if not self.wait(ready, self.patience, interruptible=False):
+            raise RankLostError(f"Rank {self.rank} waited {self.patience:.0f} s for the other ranks ({label}).")
+
+
+def _labelled(label: str, entry: tuple[str, Any] | None) -> Any:
+    return entry[1] if entry is not None and entry[0] == label else None

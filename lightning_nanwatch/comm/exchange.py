@@ -1,0 +1,105 @@
+"""The one all-reduce a step that gives every rank every rank's row."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.records.table import Checksums, Table, checksum_weights
+
+Row = dict[str, Tensor | float]
+
+
+class Exchange:
+    """Values may be Python numbers or 0-dim tensors on the device. ProbeResult the result is the step's one host sync.
+
+    Tensors in neighbouring columns are written by one op, so those that every step has should come together.
+
+    Args:
+        switches: Up to 31 more columns that are 0 or 1. They travel as the bits of one word.
+        tolerance: The context in which the row is written. If that fails, the row is sent as ``unmeasured``.
+    """
+
+    def __init__(
+        self,
+        columns: Iterable[str],
+        switches: Iterable[str],
+        rank: int,
+        world_size: int,
+        device: torch.device,
+        tolerance: Tolerance,
+    ) -> None:
+        self._tolerance = tolerance
+        self._columns = {name: index for index, name in enumerate(dict.fromkeys(columns))}
+        self._bits = {name: 1 << index for index, name in enumerate(dict.fromkeys(switches))}
+        self._masks = np.array(list(self._bits.values()), np.int32)
+        self._table_columns = {name: index for index, name in enumerate([*self._columns, *self._bits])}
+        self._rank, self._world_size, width = rank, world_size, len(self._columns) + 1
+        self._checksums = Checksums(width, world_size)
+        self._weights = torch.from_numpy(checksum_weights(width)).to(device)
+        self._words = torch.zeros(world_size, width + 1, dtype=torch.int32, device=device)
+        self._own, self._checksum = self._words[rank], self._words[rank, -1]
+        # Pinned, so that the upload does not wait. It is free again once the result has been read.
+        self._staging = torch.zeros(
+            self._words.shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+        )
+        staged = self._staging.numpy()[rank]
+        self._staged_words, self._staged_floats = staged.data, staged.view(np.float32).data
+        self._blank = np.zeros_like(staged).data
+        self._spans: dict[tuple[str, ...], list[tuple[list[str], Tensor]]] = {}
+
+    def __call__(self, row: Row) -> tuple[Table, list[int]]:
+        """Returns the table, and the ranks whose rows arrived damaged."""
+        self._checksums.advance()
+        written = False
+        with self._tolerance:
+            self._write(row)
+            written = True
+        if not written:
+            self._write_on_host({**row, "unmeasured": 1})
+        if self._world_size > 1:
+            dist.all_reduce(self._words)
+        received = self._words.cpu().numpy().copy()  # the intended host sync
+        values = np.concatenate((received.view(np.float32)[:, :-2], received[:, -2:-1] & self._masks != 0), 1)
+        return Table(self._table_columns, values), self._checksums.invalid_rows(received)
+
+    def _stage(self, row: Row) -> dict[str, Tensor]:
+        """Write the row's Python numbers and its tag on the host, and return its tensors."""
+        self._staged_words[:] = self._blank
+        self._staged_words[-1] = self._checksums.first_tag + self._rank
+        tensors = {}
+        for name, value in row.items():
+            if isinstance(value, Tensor):
+                tensors[name] = value
+            elif name in self._bits:
+                self._staged_words[-2] |= self._bits[name] if value else 0
+            else:
+                self._staged_floats[self._columns[name]] = value
+        return tensors
+
+    def _write_on_host(self, row: Row) -> None:
+        """For a rank whose ops on the device have failed. It must still take part, or the others would wait for it."""
+        self._stage(row)
+        words = np.asarray(self._staged_words)
+        words[-1] = words.dot(checksum_weights(len(words) - 1))
+        self._words.copy_(self._staging)
+
+    def _write(self, row: Row) -> None:
+        tensors = self._stage(row)
+        self._words.copy_(self._staging, non_blocking=True)
+        for names, place in self._spans_of(tuple(tensors)):
+            torch.stack([tensors[name] for name in names], out=place)
+        torch.sum(self._own * self._weights, 0, dtype=torch.int32, out=self._checksum)
+
+    def _spans_of(self, names: tuple[str, ...]) -> list[tuple[list[str], Tensor]]:
+        """These columns in groups of local_peers, each with its place in this rank's row."""
+        if names not in self._spans:
+            groups: dict[int, list[str]] = {}
+            for count, name in enumerate(sorted(names, key=self._columns.__getitem__)):
+                groups.setdefault(self._columns[name] - count, []).append(name)
+            floats = self._own.view(torch.float32)
+            self._spans[names] = [(g, floats.narrow(0, self._columns[g[0]], len(g))) for g in groups.values()]
+        return self._spans[names]

@@ -1,0 +1,122 @@
+"""The one thread of each rank: it publishes the rank's progress, and hears from ranks that cannot use a collective.
+
+It has its own connection to the store, and never touches CUDA or the process group.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from lightning_nanwatch.comm.channel import Channel
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.progress import Progress
+
+BRIEF_WAIT = 10.0  # seconds that a rank on its way out waits for the others
+
+
+class Heartbeat(threading.Thread):
+    """Args:
+    give_up: Ends the process, when the training thread has not come back to raise a verdict.
+    """
+
+    GRACE = 20.0
+
+    def __init__(
+        self,
+        channel: Channel,
+        rank: int,
+        progress: Progress,
+        interval: float,
+        give_up: Callable[[], None],
+    ) -> None:
+        super().__init__(name="nanwatch", daemon=True)
+        self.channel, self._rank, self._progress, self.interval = channel, rank, progress, interval
+        self._give_up = give_up
+        self.record: Callable[[Incident], None] = lambda _: None  # how rank 0 writes what a rank has posted
+        self._stopping, self._lock = threading.Event(), threading.RLock()
+        self._heard = 0
+        self._deadline = float("inf")
+        self.stop_incident: Incident | None = None  # the first posted incident that stops the run
+        self.lost: str | None = None  # why a rank has left
+        self.peer_has_left = False  # and has said why
+        self.host: Progress | None = None  # rank 0 as last seen, which is gone with the store if it has finished
+        self.finished: dict[int, Progress] = {}  # the ranks that have finished without knowing where the others were
+        self.tasks: list[Callable[[], None]] = []
+
+    @property
+    def over(self) -> bool:
+        """Once the run is known to be over the store is left alone, since its host is about to exit."""
+        return self.stop_incident is not None or self.lost is not None
+
+    def run(self) -> None:
+        moves, since = -1, 0.0
+        while not self._stopping.wait(self.interval):
+            if self._progress.moves != moves:
+                moves, since = self._progress.moves, time.monotonic()
+            self._progress.idle = time.monotonic() - since
+            try:
+                if not self.over:
+                    self._progress.beat += 1
+                    self.channel.put(f"progress/{self._rank}", replace(self._progress))
+                    self.listen()
+                    if self._rank and self._progress.idle > 1:
+                        self.host = self.channel.peek("progress/0")
+            except RuntimeError:
+                self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
+            for chore in list(self.tasks):
+                chore()
+            if time.monotonic() > self._deadline:
+                self._give_up()
+
+    def stop(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self.join()
+            if not self.over:
+                with suppress(RuntimeError):
+                    self.channel.put(f"progress/{self._rank}", replace(self._progress))
+                    self._sign_off()
+
+    def _sign_off(self) -> None:
+        self.channel.store.add("signed off", 1)
+
+    def signed_off(self) -> int:
+        """How many ranks no longer use the store."""
+        return self.channel.store.add("signed off", 0)
+
+    def post(self, news: Incident | str | tuple[int, Progress], written: bool = False) -> int:
+        """Tell every rank of an incident, why this rank is leaving, or where it finished. Returns the post's number."""
+        number = self.channel.store.add("posts", 1)
+        if written:
+            self.mark_written(number)
+        self.channel.put(f"post/{number}", news)
+        return number
+
+    def mark_written(self, number: int) -> None:
+        self.channel.store.set(f"written/{number}", "")
+
+    def written(self, number: int) -> bool:
+        return self.channel.store.check([f"written/{number}"])
+
+    def listen(self) -> None:
+        with self._lock:
+            while not self.over and (news := self.channel.peek(f"post/{self._heard + 1}")) is not None:
+                self._heard += 1
+                if isinstance(news, str):
+                    self.lost, self.peer_has_left = news, True
+                elif isinstance(news, tuple):
+                    self.finished = self.finished | dict([news])
+                else:
+                    self._take(news)
+                if self.over:
+                    self._sign_off()
+
+    def _take(self, incident: Incident) -> None:
+        if self._rank == 0 and not self.written(self._heard):
+            self.record(incident)
+            self.mark_written(self._heard)
+        if incident.action == "raise":
+            self.channel.wait(lambda: self.written(self._heard), BRIEF_WAIT)
+            self.stop_incident, self._deadline = incident, time.monotonic() + self.GRACE

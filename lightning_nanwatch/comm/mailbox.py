@@ -1,0 +1,108 @@
+"""Comparisons between ranks that make no rank wait.
+
+Lightning does not hold the ranks together at the end of an epoch or of an evaluation, and they may not even be in the
+same epoch. So each rank posts what it saw to the store and goes on. Rank 0 collects the posts on its heartbeat thread, and
+judges a round once every rank has posted to it. A round that stays incomplete is judged with the ranks that it has.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_nanwatch.comm.channel import Channel
+from lightning_nanwatch.records.internal_errors import InternalErrors
+from lightning_nanwatch.records.progress import Progress
+
+#: Gets what each rank saw, and where each was at the time. It may run on any thread, so it must not touch the device.
+Judge = Callable[[dict[int, Any], dict[int, Progress]], None]
+
+_MOST_OPEN = 4  # incomplete rounds of one topic; beyond this the oldest is judged as it is
+
+
+@dataclass(frozen=True)
+class _Post:
+    topic: str
+    round: Hashable
+    rank: int
+    progress: Progress
+    seen: list[Any]  # empty if the rank failed to look
+
+
+class Mailbox:
+    def __init__(self, channel: Channel, progress: Progress, failures: InternalErrors) -> None:
+        self._channel, self._progress, self._errors = channel, progress, failures
+        self._judges: dict[str, Judge] = {}
+        self._sent: Counter[str] = Counter()
+        self._open: dict[str, dict[Hashable, dict[int, _Post]]] = {}
+        self._collected = 0
+        self._awaits_replies = False
+        self._lock = threading.RLock()
+
+    def subscribe(self, topic: str, judge: Judge) -> None:
+        self._judges[topic] = judge
+
+    def post(self, topic: str, look: Callable[[], Any], round: Hashable = None) -> None:
+        """Send what ``look`` returns. It is compared with the posts of the same ``round``, by default their number."""
+        seen = []
+        with self._errors.tolerated(f"examine {topic}"):
+            seen.append(look())
+        self._sent[topic] += 1
+        channel, round = self._channel, self._sent[topic] if round is None else round
+        post = _Post(topic, round, channel.rank, replace(self._progress), seen)
+        if channel.rank == 0:
+            self._awaits_replies = True
+            return self._file(post)
+        with suppress(RuntimeError):  # the store may have gone with rank 0
+            channel.put(f"mail/{channel.store.add('mail', 1)}", post)
+            if not channel.store.check(["mail closed"]):
+                return
+        self._judge({post.rank: post})  # rank 0 has finished its run, so this rank speaks for itself
+
+    def collect(self, channel: Channel | None = None) -> None:
+        """On rank 0, take in the new posts. Another thread passes its own ``channel``."""
+        channel = channel or self._channel
+        if channel.rank or channel.world_size == 1:
+            return
+        with self._lock, suppress(RuntimeError):
+            keys = [f"mail/{number + 1}" for number in range(self._collected, channel.store.add("mail", 0))]
+            for key, post in zip(keys, channel.peek_all(keys), strict=True):
+                if post is None:  # numbered, and not yet written
+                    break
+                self._collected += 1
+                self._file(post)
+                channel.delete(key)
+
+    def collect_replies(self) -> None:
+        """Call it when the ranks have just met. What they posted together with rank 0 is then judged without delay."""
+        if self._awaits_replies:
+            self._awaits_replies = False
+            self.collect()
+
+    def close(self, store_is_there: bool) -> None:
+        """On rank 0, judge all that has been posted."""
+        if self._channel.rank == 0 and store_is_there:
+            with suppress(RuntimeError):
+                self._channel.store.add("mail closed", 1)
+            self.collect()
+        with self._lock:
+            for rounds in self._open.values():
+                while rounds:
+                    self._judge(rounds.pop(next(iter(rounds))))
+
+    def _file(self, post: _Post) -> None:
+        with self._lock:
+            rounds = self._open.setdefault(post.topic, {})
+            rounds.setdefault(post.round, {})[post.rank] = post
+            if len(rounds[post.round]) == self._channel.world_size:
+                self._judge(rounds.pop(post.round))
+            elif len(rounds) > _MOST_OPEN:
+                self._judge(rounds.pop(next(iter(rounds))))
+
+    def _judge(self, by_rank: dict[int, _Post]) -> None:
+        if posts := [post for _, post in sorted(by_rank.items()) if post.seen]:
+            with self._errors.tolerated(f"judge {posts[0].topic}"):
+                seen, places = {p.rank: p.seen[0] for p in posts}, {p.rank: p.progress for p in posts}
+                self._judges[posts[0].topic](seen, places)

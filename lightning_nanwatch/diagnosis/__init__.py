@@ -1,1 +1,0 @@
-"""Finding out why, after a failure: replay, op tracer, sample search, verdict and parity."""

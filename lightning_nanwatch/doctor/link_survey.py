@@ -1,0 +1,110 @@
+"""Test the links among the doctor's ranks: copies pair by pair, and then collectives, since either can break alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_nanwatch.comm.isolation import Job, Outcome, run_isolated
+from lightning_nanwatch.comm.process_set import ProcessSet
+from lightning_nanwatch.doctor import jobs
+from lightning_nanwatch.doctor.results import HardwareFault
+from lightning_nanwatch.doctor.verdicts import judge_links
+from lightning_nanwatch.records.incident import name_ranks
+
+Pair = tuple[int, int]
+
+_MOST_FOR_PAIRS = 16  # ranks; beyond this a failed collective is not retried pair by pair
+
+
+def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
+    """Every pair once, with no rank twice in a round.
+
+    >>> list(rounds([0, 1, 2]))
+    [[(1, 2)], [(0, 2)], [(0, 1)]]
+    """
+    count = len(ranks) - 1 + len(ranks) % 2
+    for turn in range(count):
+        places = [((turn + k) % count, (turn - k) % count if k else count) for k in range((count + 1) // 2)]
+        pairs = [(ranks[min(each)], ranks[max(each)]) for each in places if max(each) < len(ranks)]
+        yield pairs
+
+
+def _judge(outcomes: dict[int, Outcome], members: Sequence[int]) -> list[HardwareFault]:
+    own = {rank: outcomes[rank] for rank in members if rank in outcomes}
+    findings = judge_links([each for outcome in own.values() for each in outcome.results])
+    # A death or an error on one rank makes its peers throw or wait, so the most direct sign is the one reported.
+    lost = ("closed by peer", "reset by peer", "broken pipe")
+    failed = {rank: each for rank, each in own.items() if each.failure}
+    direct = {rank: each for rank, each in failed.items() if not any(sign in each.detail.lower() for sign in lost)}
+    for failure in ("crash", "error", "hang"):
+        if guilty := [rank for rank, each in (direct or failed).items() if each.failure == failure]:
+            first, ranks = own[guilty[0]], sorted(members) if failure == "hang" else guilty
+            pairs = [(a, b) for a in members for b in members if a != b] if len(members) == 2 else []
+            evidence = f"{first.step} among {name_ranks(members)}: {first.detail}"
+            return [*findings, HardwareFault("link_fault", failure, ranks, first.step, evidence, pairs)]
+    return findings
+
+
+class LinkSurvey:
+    """Args:
+    seats: Every rank that takes part.
+    own: The ranks whose children this process starts.
+    """
+
+    def __init__(self, team: ProcessSet, seats: dict[int, jobs.RankDevice], own: Sequence[int], limit: float) -> None:
+        self._team, self._seats, self._own, self._limit = team, seats, own, limit
+        self.members = sorted(seats)
+        self.copied: list[Pair] = []
+
+    def _run(self, work: dict[int, Job]) -> dict[int, Outcome]:
+        return self._team.merge(run_isolated({r: job for r, job in work.items() if r in self._own}, self._limit))
+
+    def _in_groups(self, groups: Sequence[Sequence[int]], job: Any, **options: Any) -> list[HardwareFault]:
+        work: dict[int, Job] = {}
+        for group in groups:
+            rendezvous = self._team.rendezvous()
+            work |= {rank: partial(job, self._seats[rank], group, rendezvous, self._limit, **options) for rank in group}
+        outcomes = self._run(work)
+        return [finding for group in groups for finding in _judge(outcomes, group)]
+
+    def copies(self) -> list[HardwareFault]:
+        """Between every two ranks of a node. On the CPU, also across nodes where there are few ranks."""
+        seats, findings = self._seats, []
+        cpu = seats[self.members[0]].device == "cpu"
+        nodes: dict[Any, list[int]] = {}
+        for rank, seat in seats.items():
+            nodes.setdefault(None if cpu and len(seats) <= _MOST_FOR_PAIRS else (seat.node, seat.visible), []).append(
+                rank
+            )
+        schedules = [list(rounds(sorted(ranks))) for ranks in nodes.values()]
+        for turn in range(max(map(len, schedules))):
+            pairs = [pair for each in schedules if turn < len(each) for pair in each[turn]]
+            both_ways = [*pairs, *((b, a) for a, b in pairs)]
+            self.copied += both_ways
+            if cpu:
+                findings += self._in_groups(pairs, jobs.try_cpu_copies)
+            else:
+                outcomes = self._run({a: partial(jobs.try_gpu_copies, seats[a], seats[b]) for a, b in both_ways})
+                findings += [finding for pair in pairs for finding in _judge(outcomes, pair)]
+        return findings
+
+    def collectives(self, seconds: float = 0, peer_to_peer: bool = True) -> list[HardwareFault]:
+        return self._in_groups([self.members], jobs.try_collectives, seconds=seconds, peer_to_peer=peer_to_peer)
+
+    def narrow(self, findings: list[HardwareFault]) -> list[HardwareFault]:
+        """Where all ranks failed together, look for the pairs that fail by themselves."""
+        vague = [each for each in findings if each.ranks == self.members]
+        if not vague or not 2 < len(self.members) <= _MOST_FOR_PAIRS:
+            return findings
+        alone = [(pairs, self._in_groups(pairs, jobs.try_collectives)) for pairs in rounds(self.members)]
+        bad = sorted(p for pairs, found in alone for p in pairs if any(set(each.ranks) <= set(p) for each in found))
+        if not bad:
+            return findings
+        ranks = sorted(set.intersection(*map(set, bad)) or set.union(*map(set, bad)))
+        note = f"; tried two at a time, these failed: {', '.join(f'{a} with {b}' for a, b in bad)}"
+        pairs = sorted([*bad, *((b, a) for a, b in bad)])
+        return [
+            replace(each, ranks=ranks, pairs=pairs, evidence=each.evidence + note) if each in vague else each
+            for each in findings
+        ]

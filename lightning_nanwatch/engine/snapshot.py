@@ -1,0 +1,87 @@
+"""A copy in host memory of all that an update changes: weights, buffers, optimizer state and loss scale."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from lightning_nanwatch.capture.optimizers import optimizers_of
+from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.weights import state_holder
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.utils.tensors import has_values, is_sharded, nonfinite_kind, write_back
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+@dataclass(frozen=True)
+class _Stored:
+    values: Tensor
+    device: torch.device
+    sharding: Any  # the type and layout of a DTensor
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        sharding = (type(value), value._spec) if is_sharded(value) else None  # type: ignore[attr-defined]
+        return cls(_local(value).to("cpu", copy=True), value.device, sharding)
+
+    @classmethod
+    def thaw(cls, stored: Any) -> Any:
+        if not isinstance(stored, cls):
+            return copy.deepcopy(stored)
+        values = stored.values.to(stored.device, copy=True)
+        return (
+            values if stored.sharding is None else stored.sharding[0](values, stored.sharding[1], requires_grad=False)
+        )
+
+
+def _states(run: Run) -> list[dict[Any, Any]]:
+    return list({id(each): each for each in (state_holder(o).state for o in optimizers_of(run.trainer))}.values())
+
+
+class Snapshot:
+    """Taking one waits for the device."""
+
+    def __init__(self, run: Run, watcher: StepWatcher) -> None:
+        self._run, self._watcher = run, watcher
+        self.step: int = run.trainer.global_step
+        module = run.module
+        self._parameters = {name: _Stored.of(each) for name, each in module.named_parameters() if has_values(each)}
+        self._buffers = {name: _Stored.of(each) for name, each in module.named_buffers() if has_values(each)}
+        self._states = _states(run)
+        self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
+        self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else None
+        moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
+        self.finite = not (
+            watcher.weights.damage()
+            or watcher.buffers.damage()
+            or any(isinstance(leaf, _Stored) and nonfinite_kind(leaf.values) for leaf in moments)
+        )
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        module, watcher = self._run.module, self._watcher
+        for layer in module.modules() if self._run.sharded else ():
+            if hasattr(layer, "reshard"):
+                layer.reshard()  # or the values would go into gathered copies
+        for name, parameter in module.named_parameters():
+            if name in self._parameters:
+                _local(parameter).data.copy_(self._parameters[name].values)
+        for name, buffer in module.named_buffers():
+            if name in self._buffers:
+                write_back(_local(buffer) if is_sharded(buffer) else buffer, self._buffers[name].values)
+        for state in _states(self._run):  # an optimizer that was made since then starts afresh
+            state.clear()
+        for state, saved in zip(self._states, self._optimizers, strict=True):
+            state.update({key: tree_map(_Stored.thaw, each) for key, each in saved.items()})
+        if watcher.scaler is not None:
+            watcher.scaler.load_state_dict(self._scaler)
+        watcher.weights.forget_update()
+        watcher.buffers.save()

@@ -1,0 +1,1 @@
+"""Comparing one device with several on the same batch."""

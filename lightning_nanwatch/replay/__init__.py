@@ -1,0 +1,1 @@
+"""Rerunning a failed step to find its line, its sample and its cause."""

@@ -1,0 +1,38 @@
+"""Placing a NaN that does not come again, from what it left behind."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from lightning_nanwatch.capture.buffers import Buffers
+from lightning_nanwatch.capture.step import Step
+
+
+@dataclass(frozen=True)
+class LayerRange:
+    module: str | None
+    words: str
+
+
+def locate(step: Step, buffers: Buffers, order: list[str]) -> LayerRange | None:
+    """Use the layers' own flags if they were watched, and otherwise BatchNorm's running statistics.
+
+    Statistics are damaged from the first norm layer after the fault onwards. If only some of that layer's channels
+    are, no layer that mixes channels lies in between. ``order`` is the modules as they ran in a replay.
+    """
+    if first := next((name for name, flag in step.layer_flags if not flag.isfinite()), None):
+        return LayerRange(first, f"the output of {first}")
+    values, damage = dict(buffers.named()), buffers.damage()
+    damaged = {layer: values[name] for name, layer in buffers.statistics.items() if name in damage}
+    hit = next((index for index, name in enumerate(order) if name in damaged), None)
+    if not hit:
+        return None
+    norms = set(buffers.statistics.values())
+    start = max((index for index, name in enumerate(order[:hit]) if name in norms), default=0)
+    between = order[start:hit]
+    evidence = f"the statistics of {order[hit]} are the first that it damaged"
+    if len(between) == 1 or damaged[order[hit]].isfinite().any():
+        return LayerRange(between[-1], f"the output of {between[-1]}: {evidence}")
+    levels = zip(*(name.split(".") for name in between), strict=False)
+    parent = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    words = f"from {between[0]} to {between[-1]}: {evidence}. NanWatch(watch_layers=True) names the layer"
+    return LayerRange(parent or None, words)

@@ -1,0 +1,236 @@
+"""Rerunning a failed step to learn its cause.
+
+All ranks take part, in three rounds: each failed rank reruns its own batch; a few peers rerun the first guilty rank's;
+the guilty ranks try float32 and look for the samples. Within a round a rank works alone, and between rounds the ranks
+talk through the store, so one that throws strands no other.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from lightning_nanwatch.capture.step import MicroBatch, Step
+from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.checks.nonfinite.judge import Finding
+from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.records.incident import Incident, listed
+from lightning_nanwatch.replay import layer_range as layer_range
+from lightning_nanwatch.replay import sample_search as samples
+from lightning_nanwatch.replay import verdict
+from lightning_nanwatch.replay.replayer import Case, Replayer, Result
+from lightning_nanwatch.replay.sample_finder import SampleFinder, from_outline
+from lightning_nanwatch.replay.sandbox import is_compiled
+from lightning_nanwatch.replay.tracer import FirstNonFinite
+from lightning_nanwatch.replay.verdict import Experiments, Sample
+from lightning_nanwatch.utils.fingerprint import weights_hash
+from lightning_nanwatch.utils.random_state import RandomState
+
+MOST_PEERS = 3
+SHARDED = "a sharded model cannot be rerun on one rank"
+_MOST_SAMPLES = 256  # named in one incident
+
+
+@dataclass(frozen=True)
+class _RankRerun:
+    result: Result
+    size: int
+    doubt: str | None
+    bracket: layer_range.LayerRange | None
+    released: list[Sample] | None = None  # if only the batch's outline was kept, the samples that are not finite
+
+
+def obstacle(run: Run, micro: MicroBatch) -> str | None:
+    """Why this micro-batch cannot be rerun, if it cannot."""
+    if run.sharded:
+        return SHARDED
+    if micro.batch is None:
+        return "the batch was not kept"
+    return "its random state was not saved" if micro.random is None else None
+
+
+def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
+    micro = step.micro_batches[index]
+    random = micro.random or RandomState.take(torch.device("cpu"))  # such a case is never rerun
+    return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved)
+
+
+def rerun_on_peers(run: Run, replayer: Replayer, lead: int, case: Case | None, peers: list[int]) -> dict[int, Result]:
+    """Collective. The results of the lead's case on these other ranks, provided that they hold the same weights."""
+
+    def parcel() -> tuple[Case, int]:
+        assert case is not None
+        return case.on_host(), weights_hash(run.module)
+
+    received = run.share("the batch", lead, parcel, peers)
+
+    def testify() -> Result | None:
+        if run.rank not in peers:
+            return None
+        if received is None:
+            return Result("threw", error="the batch could not be sent")
+        if received[1] != weights_hash(run.module):
+            return Result("threw", error="their weights differ")
+        return replayer.run(received[0])
+
+    results = run.gather("the batch on other ranks", testify)
+    return {rank: results.get(rank) or Result("threw", error="no answer") for rank in peers}
+
+
+class PeerReplay:
+    """Args:
+    thorough: Also try float32 and search for samples. Without it, a rank reruns once or twice.
+    """
+
+    def __init__(
+        self, run: Run, watcher: StepWatcher, step: Step, finding: Finding, seconds: float, thorough: bool
+    ) -> None:
+        self._run, self._watcher, self._step, self._finding, self._thorough = run, watcher, step, finding, thorough
+        loss_suffices = finding.incident.severity == "warning"
+        self._replayer = Replayer(run.module, run.device, time.monotonic() + seconds, loss_suffices)
+        self._index = finding.micro_batches.get(run.rank, len(step.micro_batches) - 1)
+        #: This rank's step as it began. ``_case`` may be cleaned of harmless NaN.
+        self.case = self._case = case_of(watcher, step, self._index)
+        self._own, self._caught_up = Result("threw"), True
+        self.lead = finding.incident.ranks[0]  # the rank whose batch the verdict is about
+
+    def conduct(self) -> Incident:
+        run, incident = self._run, self._finding.incident
+        failed = sorted(self._finding.micro_batches)
+        if self._step.buffers_broadcast:
+            state = run.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
+            self.case = self._case = replace(self.case, state=state or self.case.state)
+        heard = run.gather("a rerun", lambda: self._testify() if run.rank in failed else None)
+        testimony = {rank: each for rank, each in heard.items() if each is not None}
+        ranks = self._guilty(incident.ranks, testimony)
+        lead = next(
+            (rank for rank in ranks if rank in testimony and testimony[rank].result.status == "failed"),
+            run.rank if run.is_alone else ranks[0],
+        )
+        if lead not in testimony:
+            return verdict.undiagnosed(incident, "the step could not be rerun")
+        self.lead, first = lead, testimony[lead]
+        if first.released is not None:
+            return verdict.released_batch(incident, lead, first.released)
+        doubt = first.doubt
+        if first.result.collectives and len(ranks) == run.world_size > 1:
+            doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
+        if first.result.writes and len(ranks) > 1:  # too much of a coincidence for hardware
+            doubt = doubt or f"the step had already changed {listed(first.result.writes, 3)}"
+        tried = Experiments(lead, first.result, first.size, doubt)
+
+        if first.result.status == "failed" and not tried.from_input:
+            others = sorted(set(run.present) - {lead}, key=lambda rank: (rank in ranks, rank))
+            peers = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:MOST_PEERS]
+            tried = replace(tried, peers=rerun_on_peers(run, self._replayer, lead, self._case, peers))
+        if first.result.status == "failed" and tried.fails_on_peers and not tried.from_buffer:
+            found = run.gather("the samples", lambda: self._look_closer(lead) if run.rank in ranks else None)
+            if (own := found.get(lead)) is not None:
+                named = [sample for each in found.values() if each is not None for sample in each.samples]
+                tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone_index=own.lone_index)
+                tried = replace(tried, samples=named[:_MOST_SAMPLES])
+
+        incident = verdict.conclude(replace(incident, ranks=ranks), tried)
+        if first.bracket is not None:
+            details = incident.details | {"Origin": first.bracket.words}
+            incident = replace(incident, origin="forward", module=first.bracket.module, path=None, details=details)
+        return incident
+
+    @staticmethod
+    def _guilty(suspects: list[int], testimony: dict[int, _RankRerun]) -> list[int]:
+        """A rank that passes once its collectives are answered locally only caught the failure from another."""
+        again = [rank for rank, each in testimony.items() if each.result.status == "failed"]
+        if not again or not any(each.result.collectives for each in testimony.values()):
+            return suspects
+        return [rank for rank in again if rank in suspects] or again
+
+    def _testify(self) -> _RankRerun:
+        step, buffers = self._step, self._watcher.buffers
+        micro, path = step.micro_batches[self._index], self._finding.incident.path
+        if micro.outline is not None:
+            paths = [path.removeprefix("batch")] if path and self._finding.incident.origin == "input" else []
+            named = from_outline(self._run, self._watcher.loaders.training, micro, self._case, paths)
+            return _RankRerun(Result("threw"), 0, None, None, named)
+        if reason := obstacle(self._run, micro):
+            return _RankRerun(Result("threw", error=reason), 0, None, None)
+        self._catch_up()
+        self._own = result = self._separate_inputs(self._follow_outside(self._replayer.run(self._case)))
+        bracket = layer_range.locate(step, buffers, result.modules) if result.status == "passed" else None
+        return _RankRerun(replace(result, modules=[]), self._case.size, self._doubt(result), bracket)
+
+    def _catch_up(self) -> None:
+        """Buffers were saved when the window began, so a queue or the like needs the earlier micro-batches again."""
+        buffers = self._watcher.buffers
+        moving = (n for n, t in buffers.named() if n not in buffers.statistics and n in buffers.saved)
+        current = dict(buffers.named())
+        if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
+            state = self._case.state
+            kept = [index for index in range(self._index) if not obstacle(self._run, self._step.micro_batches[index])]
+            self._caught_up = len(kept) == self._index
+            for index in kept:
+                earlier = replace(case_of(self._watcher, self._step, index), state=state)
+                if self._replayer.run(earlier, keep_buffers=True).status == "passed":
+                    state = self._replayer.buffers_after
+            self.case = self._case = replace(self._case, state=state)
+
+    def _follow_outside(self, result: Result) -> Result:
+        """The trace ends where a value enters torch. Its source is whichever makes the step pass when cleaned."""
+        if not any(birth.foreign for birth in result.births):
+            return result
+        for path, value in [each for each in samples.nonfinite_parts(self._case.batch).items() if each[1] != "-Inf"][
+            :3
+        ]:
+            if self._replayer.run(samples.cleaned(self._case, [path])).status == "passed":
+                return replace(result, births=[FirstNonFinite(0, "input", path, value)])
+        numbers = {path: 1.0 for path, value in result.writes.items() if not math.isfinite(value)}
+        if numbers and self._replayer.run(replace(self._case, numbers=numbers)).status == "passed":
+            return replace(result, births=[FirstNonFinite(0, "attribute", next(iter(numbers)))])
+        return result
+
+    def _separate_inputs(self, result: Result) -> Result:
+        """A masked NaN in the batch can mingle with the real failure. Cleaning inputs shows which of them matter."""
+        inputs = [birth for birth in result.births if birth.kind == "input"]
+        paths = [birth.name for birth in inputs]
+        if inputs and len(inputs) < len(result.births):
+            without = self._replayer.run(clean := samples.cleaned(self._case, paths))
+            # What an attribute holds now may have come from these very inputs.
+            if without.status == "failed" and any(birth.kind != "attribute" for birth in without.births):
+                self._case = clean
+                return without
+        if 1 < len(inputs) <= 3 and self._thorough:
+            alone = [samples.cleaned(self._case, [path for path in paths if path != each]) for each in paths]
+            inputs = [b for b, case in zip(inputs, alone, strict=True) if self._replayer.run(case).births] or inputs
+        return replace(result, births=inputs or result.births)
+
+    def _doubt(self, result: Result) -> str | None:
+        step = self._step
+        if step.micro_batches[self._index].overwritten:
+            return "the step had changed its batch in place"
+        if not self._caught_up:
+            return "earlier micro-batches had changed the buffers, and they were not kept"
+        if step.updates or step.moved_midway:
+            return "an optimizer had already moved the weights within this batch"
+        if result.own_generator:
+            return "the model has a random generator of its own, whose state was not saved"
+        if is_compiled(self._run.module):
+            return "the rerun is not compiled, and the step was"
+        loss = step.micro_batches[self._index].loss
+        if loss is not None and self._run.module.automatic_optimization and not result.collectives:
+            was = float(loss)
+            if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
+                return f"its loss was {was:.4g} and is now {result.loss:.4g}"
+        return None
+
+    def _look_closer(self, lead: int) -> Experiments:
+        own, run = self._own, self._run
+        tried = Experiments(run.rank, own)
+        if own.birth is None:
+            return tried
+        if self._thorough and own.narrow and not tried.from_input and run.rank == lead:
+            tried = replace(tried, float32=self._replayer.run(self._case, float32=True))
+        micro, loaders = self._step.micro_batches[self._index], self._watcher.loaders.training
+        suspects = SampleFinder(run, self._replayer, loaders, micro, self._case, own)
+        named, confirmed = suspects.find(self._thorough)
+        lone = suspects.at([0])[0].index if self._case.size == 1 else None
+        return replace(tried, samples=named, confirmed=confirmed, lone_index=lone)

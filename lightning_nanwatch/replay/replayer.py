@@ -1,0 +1,161 @@
+"""Running one micro-batch again, on this rank alone, and seeing whether and where it fails."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.replay.replay_mode import OutOfTime, ReplayMode
+from lightning_nanwatch.replay.sandbox import Sandbox, own_copy, sandbox
+from lightning_nanwatch.replay.sites import Sites
+from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
+from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
+from lightning_nanwatch.utils.batches import change_part, map_tensors, select, tensors_of
+from lightning_nanwatch.utils.random_state import RandomState
+from lightning_nanwatch.utils.tensors import is_mask, nonfinite_kind, total_norm
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that a step depends on besides the model. ``state`` overrides buffers or parameters, by name.
+
+    ``numbers`` does so for plain attributes. The ``size`` samples are those at the path ``part``, which is one
+    loader's of several. ``time_first`` is as for ``select``.
+    """
+
+    batch: Any
+    arguments: tuple[Any, ...]
+    size: int
+    random: RandomState
+    state: Mapping[str, Tensor]
+    numbers: Numbers = field(default_factory=dict)
+    time_first: bool = False
+    part: str = ""
+
+    def cut(self, positions: list[int]) -> Any:
+        return change_part(self.batch, self.part, lambda part: select(part, positions, self.size, self.time_first))
+
+    def only(self, positions: list[int], make_batch: Callable[[list[int]], Any] | None = None) -> "Case":
+        """With just these samples, cut or made anew. A lone one is doubled, since BatchNorm refuses a batch of one."""
+        positions = positions * 2 if len(positions) == 1 else positions
+        return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions))
+
+    def on_host(self) -> "Case":
+        def copy(_: str, tensor: Tensor) -> Tensor:
+            return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+        state = {name: copy(name, tensor) for name, tensor in self.state.items()}
+        return replace(self, batch=map_tensors(self.batch, copy), state=state)
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str  # passed, failed or threw
+    reached: str = ""  # what was not finite: loss, gradient or buffer
+    births: list[FirstNonFinite] = field(default_factory=list)
+    error: str = ""
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    modules: list[str] = field(default_factory=list)  # in the order in which they ran
+    narrow: bool = False  # some of it ran in a 16-bit float
+    collectives: bool = False
+    own_generator: bool = False  # it may have drawn random numbers that were not saved
+    writes: Numbers = field(default_factory=dict)  # the plain attributes that it changed, as they were before
+
+    @property
+    def birth(self) -> FirstNonFinite | None:
+        return self.births[0] if self.births else None
+
+
+class _Failed(BaseException):
+    """Ends a manually optimized step at the update that would have been refused."""
+
+
+class Replayer:
+    """Args:
+    loss_suffices: Count a non-finite loss as a failure even if gradients and buffers are finite.
+    """
+
+    def __init__(
+        self, module: Any, device: torch.device, deadline: float = math.inf, loss_suffices: bool = False
+    ) -> None:
+        self._module, self._device, self._deadline, self._loss_suffices = module, device, deadline, loss_suffices
+        self.runs = 0
+        self.buffers_after: dict[str, Tensor] = {}
+        self.exception: Exception | None = None
+
+    def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
+        self.runs += 1
+        try:
+            with sandbox(self._module, self._device, case.state, case.numbers, float32) as box:
+                result = self._traced(case, box, float32)
+                self.buffers_after = dict(self._module.named_buffers()) if keep_buffers else {}
+                return result
+        except OutOfTime:
+            return Result("threw", error="the time limit ran out")
+        except Exception as error:
+            self.exception = error
+            return Result("threw", error=f"{type(error).__name__}: {error}"[:300])
+
+    def _traced(self, case: Case, box: Sandbox, float32: bool) -> Result:
+        module, device = self._module, self._device
+        tracer = Tracer(Sites(module, self._step.__code__), case.size)
+        batch = map_tensors(case.batch, lambda _, t: own_copy(t, device, float32).requires_grad_(t.requires_grad))
+        numbers = numbers_of(module)
+        for path, tensor in tensors_of(batch):
+            tracer.seed("input", path, tensor)
+        for name, tensor in box.attributes.items():
+            tracer.seed("attribute", name, tensor)
+        extreme = {name: kind for name, buffer in module.named_buffers() if (kind := nonfinite_kind(buffer))}
+        for name in (name for name, kind in extreme.items() if kind == "NaN"):  # an infinity may be there by design
+            tracer.seed("buffer", name, module.get_buffer(name))
+        losses: list[Tensor] = []
+
+        def on_step(parameters: list[Tensor]) -> None:
+            if any(parameter.grad is not None and nonfinite_kind(parameter.grad) for parameter in parameters):
+                raise _Failed
+
+        box.on_backward, box.on_step = lambda loss: losses.append(loss.detach()), on_step
+        mode = ReplayMode(tracer, self._deadline, float32)
+        case.random.apply(device)
+        try:
+            with suppress(_Failed), mode:
+                self._step(batch, case.arguments, box, float32)
+        finally:
+            mode.rewind_generators()
+
+        gradients = [each.grad for each in box.parameters.values() if each.grad is not None]
+        buffers = [
+            each
+            for name, each in module.named_buffers()
+            if name not in extreme and not (nonfinite_kind(each) and is_mask(each))
+        ]
+        found = {"loss": losses, "gradient": gradients, "buffer": buffers}
+        bad = {what: spoiled for what, tensors in found.items() if (spoiled := list(filter(nonfinite_kind, tensors)))}
+        failed = bool(bad) and (self._loss_suffices or set(bad) != {"loss"})
+        with torch.no_grad():
+            return Result(
+                "failed" if failed else "passed",
+                next(iter(bad)) if failed else "",
+                tracer.births(next(iter(bad.values()))) if failed else [],
+                loss=float(losses[0].float().mean()) if losses else math.nan,
+                grad_norm=float(total_norm(gradients, device)),
+                modules=list(tracer.modules),
+                narrow=mode.saw_narrow,
+                collectives=mode.saw_collective,
+                own_generator=mode.saw_own_generator or box.has_own_generator,
+                writes=changed(numbers_of(module), numbers),
+            )
+
+    def _step(self, batch: Any, arguments: tuple[Any, ...], box: Sandbox, float32: bool) -> None:
+        module = self._module
+        with nullcontext() if float32 else module.trainer.precision_plugin.train_step_context():
+            output = module.training_step(batch, *arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if module.automatic_optimization and loss is not None:
+            box.on_backward(loss)
+            module.backward(loss)

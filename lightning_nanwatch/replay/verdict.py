@@ -1,0 +1,210 @@
+"""From the experiments' results to a cause, worded as the evidence that it is."""
+
+from dataclasses import dataclass, field, replace
+
+from lightning_nanwatch.records.damaged_table import LINK_REMEDY
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.replay.replayer import Result
+from lightning_nanwatch.replay.tracer import FirstNonFinite
+
+_FLOAT16_MAX = 65504.0
+_EXPLODED = 1e4
+_VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    rank: int
+    position: int
+    index: int | None
+    underlying: int | None = None  # in the dataset under a Subset
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """What was tried with the batch of ``rank``, the first of those where the failure began."""
+
+    rank: int
+    own: Result
+    batch_size: int = 0
+    doubt: str | None = None  # why a rerun may differ from the step that failed
+    peers: dict[int, Result] = field(default_factory=dict)
+    float32: Result | None = None
+    samples: list[Sample] = field(default_factory=list)
+    confirmed: bool = False  # it passes without those samples
+    lone_index: int | None = None  # in the dataset, of a batch's only sample
+
+    @property
+    def from_input(self) -> bool:
+        return self.own.birth is not None and self.own.birth.kind == "input"
+
+    @property
+    def from_buffer(self) -> bool:
+        return self.own.birth is not None and self.own.birth.kind == "buffer"
+
+    @property
+    def fails_on_peers(self) -> bool:
+        return all(each.status == "failed" for each in self.peers.values())
+
+
+def cause_of(tried: Experiments) -> tuple[str, str]:
+    """The cause, and the reason for saying so."""
+    own, birth = tried.own, tried.own.birth
+    if own.status == "threw":
+        return "unknown", f"the step could not be rerun ({own.error})"
+    if own.status == "passed":
+        if tried.doubt:
+            return "unknown", f"it passes when rerun, but {tried.doubt}"
+        caveat = f". Unless it depends on {listed(own.writes, 3)}, which the step had changed" if own.writes else ""
+        return "transient", f"the same batch, weights and random state pass when rerun on the same device{caveat}"
+    if tried.from_input:
+        return "data", "non-finite values in the batch reach the failure"
+    if birth is not None and birth.kind == "buffer":
+        return "state", f"the step depends on the buffer {birth.name}, which was not finite before it began"
+    if birth is not None and birth.kind == "attribute":
+        return "unknown", f"the attribute {birth.name} is not finite, and what it held before the step was not saved"
+    statuses = {each.status for each in tried.peers.values()}
+    if statuses == {"passed"}:
+        if own.own_generator:
+            return "unknown", "it passes on other ranks, but the model has a random generator of its own"
+        return "device", "this device fails where its peers pass, on the same weights, batch and random state"
+    if not tried.fails_on_peers:
+        error = next((each.error for each in tried.peers.values() if each.error), "the other ranks disagree")
+        return "unknown", f"it fails again here, but the comparison with other ranks is not clear ({error})"
+    what = f": {birth.pattern[0]}" if birth is not None and birth.pattern else ""
+    if own.narrow and (tried.float32 is None or tried.float32.status == "threw"):
+        return "unknown", f"it fails everywhere, and was not rerun in float32{what}"
+    if tried.float32 is not None and tried.float32.status == "passed":
+        return "precision", f"the same step passes in float32{what}"
+    subject = "this sample" if len(tried.samples) == 1 else "this batch"
+    if not what:
+        return "computation", f"the code gives this from the finite values of {subject}"
+    return "computation", f"{subject} meets{what[1:]}"
+
+
+_REMEDIES = {
+    "data": "repair or remove this data",
+    "state": "check the code that writes to this buffer, and the checkpoint that the run began from",
+    "transient": "suspect the device's memory, power or heat, or a race in a kernel; run `nanwatch doctor --soak 60`",
+    "device": "run `nanwatch doctor` and try without this device; code that depends on the rank looks the same",
+    "precision": "use bf16-mixed, or run this layer in float32",
+}
+
+
+def origin_of(birth: FirstNonFinite) -> tuple[str, str]:
+    """The ``origin`` field, and the lines that describe it."""
+    if birth.kind == "buffer":
+        return "buffer", f"{birth.value} in buffer {birth.name}"
+    if birth.kind in ("input", "attribute"):
+        return ("input", f"{birth.value} in batch{birth.name}") if birth.kind == "input" else ("forward", birth.name)
+    site = birth.site
+    words = [
+        f"backward of {birth.name}" if birth.backward else birth.name,
+        site.source,
+        site.module and f"in {site.module}",
+    ]
+    lines = [
+        ", ".join(filter(None, words)),
+        birth.code and f"    {birth.code}",
+        birth.inputs and f"from {birth.inputs}",
+    ]
+    return "backward" if birth.backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
+
+
+def _tested(tried: Experiments) -> str:
+    again = {"passed": "passes when rerun", "failed": "fails again"}.get(tried.own.status, _VERBS["threw"])
+    parts = [f"{again} on rank {tried.rank}"]
+    for status, verb in _VERBS.items():
+        if ranks := [rank for rank, each in tried.peers.items() if each.status == status]:
+            parts.append(f"{verb} on {name_ranks(ranks)}")
+    if tried.float32 is not None:
+        parts.append(f"{_VERBS[tried.float32.status]} in float32")
+    if tried.confirmed:
+        parts.append(f"passes without {'that sample' if len(tried.samples) == 1 else 'those samples'}")
+    return "; ".join(parts) + ("; collectives were answered locally" if tried.own.collectives else "")
+
+
+def _samples(tried: Experiments) -> str:
+    def words(sample: Sample) -> str:
+        rank = f" on rank {sample.rank}" if sample.rank != tried.rank else ""
+        index = f", dataset index {sample.index}" if sample.index is not None else ""
+        under = f" ({sample.underlying} under the Subset)" if sample.underlying is not None else ""
+        return f"position {sample.position} of the batch{rank}{index}{under}"
+
+    more = [f"and {len(tried.samples) - 4} more"] if len(tried.samples) > 4 else []
+    return "\n".join([*map(words, tried.samples[:4]), *more])
+
+
+def conclude(incident: Incident, tried: Experiments) -> Incident:
+    """The first finding, completed and corrected by the experiments."""
+    cause, reason = cause_of(tried)
+    details = {**incident.details, "Cause": f"{cause}: {reason}", "Tested": _tested(tried)}
+    birth = tried.own.birth
+    if birth is not None and birth.kind != "attribute":
+        origin, details["Origin"] = origin_of(birth)
+        path = incident.path if incident.origin != "input" else None
+        if birth.kind == "input":
+            path = f"batch{birth.name}"
+            details.pop("Reached", None)
+        elif birth.kind == "buffer":
+            path = birth.name
+        elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
+            origin = "buffer"
+        incident = replace(incident, origin=origin, path=path, module=birth.site.module, source=birth.site.source)
+    elif tried.own.status == "passed" and incident.origin == "input":  # so what the batch holds is harmless
+        origin = "backward" if incident.summary.endswith("gradient") else "forward"
+        incident, details["Origin"] = replace(incident, origin=origin, path=None), f"the {origin} pass"
+    if tried.samples:
+        details["Sample"] = _samples(tried)
+    elif tried.batch_size == 1:
+        index = "" if tried.lone_index is None else f", dataset index {tried.lone_index}"
+        details["Sample"] = f"this rank's batch had one sample{index}"
+    pattern = birth.pattern if birth is not None and cause in ("computation", "unknown") else None
+    if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
+        details["Next"] = remedy
+    return replace(incident, cause=cause, samples=_entries(tried.samples), details=details)
+
+
+def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Incident:
+    """The first finding, for a micro-batch that was let go before its step was decided."""
+    untested = "whether these values cause the failure" if samples else "the line, the sample and the cause"
+    reason = f"this micro-batch was released to save memory, so it was not rerun, and {untested} could not be tested"
+    details = {"Sample": _samples(Experiments(rank, Result("threw"), samples=samples))} if samples else {}
+    details["Next"] = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
+    return undiagnosed(replace(incident, samples=_entries(samples), details=incident.details | details), reason)
+
+
+def _entries(samples: list[Sample]) -> list[dict[str, int | None]]:
+    return [{"rank": each.rank, "position": each.position, "index": each.index} for each in samples]
+
+
+def with_weights(incident: Incident, largest: float) -> Incident:
+    """Where the weights have exploded, the op that overflowed is only the first to show it."""
+    if largest < _EXPLODED:
+        return incident
+    details = {"Weights": f"finite, but as large as {largest:.3g}: training had diverged before this step"}
+    details["Next"] = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
+    return replace(incident, details=incident.details | details)
+
+
+def undiagnosed(incident: Incident, reason: str) -> Incident:
+    return replace(incident, details={**incident.details, "Cause": f"unknown: {reason}"})
+
+
+def failed_reduction(incident: Incident, largest: float, user_code: str | None, link_failure: str | None) -> Incident:
+    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow.
+
+    Args:
+        user_code: The user's hook that ran between the two measurements, if any.
+        link_failure: What a test of the links with known values got wrong, if anything.
+    """
+    cause, reason, remedy = "link", "each rank's own gradients were finite, and the reduced ones were not", LINK_REMEDY
+    if link_failure:
+        reason += f". A test with known values fails too ({link_failure})"
+    elif user_code and "fp16" in user_code.lower() and largest > _FLOAT16_MAX:
+        cause, reason = "precision", f"{user_code} sends float16, and gradients of norm {largest:.3g} overflow it"
+        remedy = "use bf16_compress_hook, or no compression"
+    elif user_code:
+        cause, reason = "unknown", f"{reason}, but {user_code} ran in between. No test of the links has failed"
+        remedy = "try without that hook; if it fails all the same, run `nanwatch doctor`"
+    return replace(incident, cause=cause, details={**incident.details, "Cause": f"{cause}: {reason}", "Next": remedy})

@@ -1,0 +1,1 @@
+"""The adapter for Lightning's ``Trainer``. Every private name of Lightning that the package uses is here."""

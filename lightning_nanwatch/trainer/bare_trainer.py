@@ -1,0 +1,86 @@
+"""A one-device trainer that only lends a model what its ``training_step`` expects to find."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_nanwatch.batchnorm import layers as batchnorm
+from lightning_nanwatch.records.bundle import Bundle
+from lightning_nanwatch.utils.patches import Patches
+
+_LENGTHS = ("max_epochs", "max_steps", "num_training_batches", "estimated_stepping_batches", "accumulate_grad_batches")
+
+
+def lightning_of(module: Any) -> Any:
+    """The import path of Lightning that this module was built on."""
+    standalone = any(each.__module__.startswith("pytorch_lightning") for each in type(module).__mro__)
+    return import_module("pytorch_lightning" if standalone else "lightning.pytorch")
+
+
+def lengths_of(trainer: Any) -> dict[str, float]:
+    return {name: value for name in _LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
+
+
+def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> None:
+    """Shapes are as on that rank. The replay answers every collective itself, so the group needs no peers."""
+
+    def all_gather(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return torch.stack([tensor if sync_grads else tensor.detach()] * world_size)
+
+    strategy.global_rank, strategy.world_size = rank, world_size
+    if world_size > 1:
+        strategy.all_gather = all_gather
+    if dist.is_available() and not dist.is_initialized():  # for a step that calls torch.distributed itself
+        import_module("torch.testing._internal.distributed.fake_pg")
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
+        undo.callback(dist.destroy_process_group)
+
+
+@contextmanager
+def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
+    """The module is as before afterwards, apart from layers that its ``setup`` or ``configure_model`` builds."""
+    pl, step, epoch = lightning_of(module), bundle.incident["step"], bundle.incident["epoch"]
+    with Patches() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.INFO)
+        # Given the name, Lightning would swap float16 for bfloat16 on the CPU.
+        mixed = precision.endswith("-mixed")
+        numbers = (
+            {"plugins": [pl.plugins.MixedPrecision(precision, device.type)]} if mixed else {"precision": precision}
+        )
+        strategy = pl.strategies.SingleDeviceStrategy(device)
+        trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **numbers)
+        lengths = {name: bundle.trainer[name] for name in _LENGTHS if name in bundle.trainer}
+        trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # most of them are properties
+        vars(trainer).update(lengths)
+        strategy.connect(module)
+        for layer in module.modules():
+            if hasattr(layer, "_trainer"):
+                undo.set(layer, "_trainer", trainer)
+                undo.set(layer, "_device", device)
+        trainer.state.fn, trainer.training = pl.trainer.states.TrainerFn.FITTING, True
+        loop = trainer.fit_loop
+        loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = epoch
+        module.configure_model()
+        if next(module.parameters(), None) is None:
+            module.setup("fit")
+        # Under automatic optimization few steps look at them, and making them may need the data.
+        ignored = (Exception,) if module.automatic_optimization else ()
+        with suppress(*ignored), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            strategy.setup_optimizers(trainer)
+        _pose_as_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.SyncBatchNorm):
+                batchnorm.synchronize(layer, undo)
+        yield

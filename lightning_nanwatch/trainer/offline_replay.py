@@ -1,0 +1,106 @@
+"""Replaying a bundle in one process, away from the run that wrote it."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lightning_nanwatch.records.bundle import Bundle, BundleError
+from lightning_nanwatch.records.incident import listed
+from lightning_nanwatch.replay.packing import unpack
+from lightning_nanwatch.replay.replayer import Replayer, Result
+from lightning_nanwatch.replay.verdict import origin_of
+from lightning_nanwatch.trainer.bare_trainer import attached
+from lightning_nanwatch.utils.patches import Patches
+
+
+@dataclass(frozen=True)
+class ReplayReport:
+    """``outcome`` is ``"reproduced"``, ``"fixed"`` or ``"not reproduced here"``."""
+
+    outcome: str
+    message: str
+    module: str | None = None
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def replay_bundle(
+    path: str | os.PathLike[str], model: Any, device: str | torch.device | None = None, precision: str | None = None
+) -> ReplayReport:
+    """Run a recorded step on ``model``'s code, with the recorded batch, weights, buffers and random state.
+
+    Breakpoints in the model work as usual, and its own weights are left as they are.
+
+    Args:
+        path: A bundle's folder, as in the message. ``Incident.bundle`` is its name beside the incident log.
+        model: A ``LightningModule`` built as in the run.
+        device: By default one of the recorded type if there is one, and otherwise the CPU.
+        precision: As for ``Trainer``. By default the recorded one.
+
+    Raises:
+        ValueError: If the bundle is missing or damaged, or belongs to another model. An error in the step is raised
+            as it is.
+    """
+    bundle = Bundle.read(path)
+    available = bundle.device_type != "cpu" and torch.get_device_module(bundle.device_type).is_available()
+    device = torch.device(device or (bundle.device_type if available else "cpu"))
+    device = torch.device(device.type, 0) if device.type != "cpu" and device.index is None else device
+    precision = precision or bundle.precision
+    with attached(model, device, precision, bundle), Patches() as undo:
+        notes = _check_fit(bundle, model)
+        for name, layer in model.named_modules():
+            undo.set(layer, "training", name not in bundle.in_eval_mode)
+        for name, parameter in model.named_parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(name not in bundle.frozen and parameter.is_floating_point())
+        replayer = Replayer(model, device)
+        case = unpack(bundle)
+        if not bundle.parameters:
+            case = replace(
+                case, state={**model.trainer.precision_plugin.convert_module(model).state_dict(), **case.state}
+            )
+        result = replayer.run(case, float32=precision == "32-true" != bundle.precision)
+    if replayer.exception is not None:
+        raise replayer.exception
+    return _report(bundle, result, device, precision, notes)
+
+
+def _check_fit(bundle: Bundle, model: Any) -> list[str]:
+    own = dict(model.named_parameters())
+    if not bundle.parameters:
+        return ["the bundle has no weights, so the model's own were used"]
+    shared = [name for name in own if name in bundle.parameters and not torch.nn.parameter.is_lazy(own[name])]
+    reshaped = [name for name in shared if own[name].shape != bundle.parameters[name].shape]
+    if reshaped or not own.keys() & bundle.parameters.keys():
+        what = f"{listed(reshaped, 3)} has another shape" if reshaped else "no parameter has the same name"
+        raise BundleError(f"The bundle is of a {bundle.model_class}, and this model does not match it: {what}.")
+    new = [name for name in own if name not in bundle.parameters]
+    return [f"the bundle has no weights for {listed(new, 3)}"] if new else []
+
+
+def _report(bundle: Bundle, result: Result, device: torch.device, precision: str, doubts: list[str]) -> ReplayReport:
+    step = f"step {bundle.incident['step']} of rank {bundle.rank}"
+    setting = f"on {device.type} in {precision}"
+    if result.status == "failed":
+        lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
+        if bundle.numbers:
+            lines[0] += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
+        birth = result.birth
+        if birth is None:
+            return ReplayReport("reproduced", lines[0])
+        lines += ["", "  Origin   " + origin_of(birth)[1].replace("\n", "\n" + " " * 11)]
+        lines += [f"  Found    {birth.pattern[0]}", f"  Next     {birth.pattern[1]}"] if birth.pattern else []
+        return ReplayReport("reproduced", "\n".join(lines), birth.site.module, birth.site.source)
+    if (device.type, precision) != (bundle.device_type, bundle.precision):
+        doubts.append(f"it failed on {bundle.device_type} in {bundle.precision}")
+    if bundle.incident["cause"] not in ("data", "computation", "precision"):
+        doubts.append(f"the recorded cause is {bundle.incident['cause']!r}, so a pass says nothing about the code")
+    if doubts:
+        return ReplayReport(
+            "not reproduced here", f"Not reproduced here: {step} passes {setting}, but {'; '.join(doubts)}."
+        )
+    return ReplayReport("fixed", f"Fixed: {step} now passes {setting}, the device type and precision it failed in.")

@@ -1,0 +1,146 @@
+"""Measuring tensors. ``total_norm`` is for every step and never waits for the device; the rest is for failures."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_ORDINARY = {*_WIDE, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
+_readable_kinds: dict[tuple[Any, ...], bool] = {}
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) not in _PLAIN and hasattr(tensor, "to_local")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor holds values that the pack can read. The checks leave out every other tensor."""
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)) and is_readable(tensor)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the ops that the checks need work on this kind of tensor. Each unusual kind is tried once.
+
+    They do not work on quantised weights, on float4, or on a subclass that implements only a few ops.
+    """
+    if type(tensor) in _PLAIN and tensor.dtype in _ORDINARY:
+        return True
+    kind = (type(tensor), tensor.dtype, tensor.layout, tensor.device.type)
+    if kind not in _readable_kinds:
+        _readable_kinds[kind] = not tensor.is_quantized and _supports_the_checks(tensor)
+    return _readable_kinds[kind]
+
+
+def _supports_the_checks(tensor: Tensor) -> bool:
+    try:
+        values = dense(tensor).reshape(-1)[:8].clone()
+        values.copy_(values.clone()).view(torch.int8).add(1)
+        if is_float(values):
+            float(_plain_norm([values], values.device))
+            bool(values.sum().isfinite() | values.isnan().any() | values.abs().eq(0).all())
+    except Exception:
+        return False
+    return True
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """This rank's own values as an ordinary tensor: a shard's local part, a sparse tensor's stored entries."""
+    tensor = tensor.detach()
+    if is_sharded(tensor):
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    elif tensor.is_nested or tensor.layout != torch.strided:
+        tensor = tensor.values()
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()  # float8 has next to no kernels
+    return tensor
+
+
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The L2 norm of all the tensors together, in a number of ops that does not depend on how many there are.
+
+    It is NaN or Inf if any element is. It also overflows for elements above 1e19, so it raises a suspicion
+    and proves nothing.
+    """
+    if not tensors:
+        return torch.zeros((), device=device)
+    recording = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # as `no_grad`, which would take a fifth of the time for a small model
+    try:
+        if _PLAIN.issuperset(map(type, tensors)):
+            return _plain_norm(tensors, device)
+    except RuntimeError:  # sparse or float8: rare enough not to test each tensor for
+        pass
+    finally:
+        torch._C._set_grad_enabled(recording)
+    readable = [dense(tensor) for tensor in tensors if has_values(tensor)]
+    return _plain_norm(readable, device) if readable else torch.zeros((), device=device)
+
+
+def _plain_norm(tensors: Any, device: torch.device) -> Tensor:
+    norms = []
+    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([tensors], False).items():
+        each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
+        norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
+        norms.append(norm if place == device else norm.to(device, non_blocking=True))
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def screening_norm(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Not finite if a ``strict`` tensor holds a NaN or an Inf, or a ``lenient`` one a NaN."""
+    norm = total_norm(strict, device)
+    return norm + total_norm(lenient, device).nan_to_num(math.nan, 0.0) if lenient else norm
+
+
+def nonfinite_kind(tensor: Tensor) -> str | None:
+    """``"NaN"``, ``"Inf"``, ``"-Inf"`` (when there is no other kind) or None. Waits for the device."""
+    if not (is_float(tensor) and has_values(tensor)):
+        return None
+    values = dense(tensor)
+    if values.sum().isfinite() or values.isfinite().all():
+        return None
+    if values.isnan().any():
+        return "NaN"
+    return "Inf" if values.is_complex() or values.isposinf().any() else "-Inf"
+
+
+def is_mask(tensor: Tensor) -> bool:
+    """Whether this is an additive mask: nothing but zeros and -Inf. Waits for the device."""
+    values = dense(tensor)
+    return bool((values.eq(0) | values.eq(-math.inf)).all())
+
+
+def _surely_finite(tensors: list[Tensor]) -> bool:
+    """A first look at them all, for one host sync."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    try:
+        return bool(total_norm(tensors, device).isfinite())
+    except Exception:  # the exact look that follows does not need the norm
+        return False
+
+
+def nonfinite_kinds(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = ()) -> dict[str, str]:
+    """The kind of non-finite value in each tensor that has one. Those named in ``lenient`` may hold infinities."""
+    floats = {name: t for name, t in named if t is not None and is_float(t) and has_values(t)}
+    if not floats or _surely_finite(list(floats.values())):
+        return {}
+    found = {name: nonfinite_kind(tensor) for name, tensor in floats.items()}
+    allowed = set(lenient)
+    return {name: kind for name, kind in found.items() if kind and (kind == "NaN" or name not in allowed)}
+
+
+def write_back(tensor: Tensor, values: Tensor) -> None:
+    """Give ``tensor`` these values unseen by autograd: in place, unless it has been resized or is an expanded view."""
+    if tensor.layout == torch.strided and tensor.shape == values.shape and 0 not in tensor.stride():
+        tensor.data.copy_(values)
+    else:
+        tensor.data = values.to(tensor.device, copy=True)
