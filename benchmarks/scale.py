@@ -1,7 +1,7 @@
 """Rank 0's work for one step at many ranks: ``python -m benchmarks.scale``.
 
 One real rank trains a tiny model, in a run that is told of N members and is handed an N-row table in place of each
-all-reduce. Timed is all that follows the all-reduce: the checksums, every monitor's judgement, and the curves.
+all-reduce. Timed is all that follows the all-reduce: the checksums, every check's judgement, and the curves.
 """
 
 import logging
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.models import build
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.table import checksum_weights
 
@@ -30,14 +30,14 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
     """Seconds for each step, and the table's bytes. ``bad_rank``'s loss is ten times too high in the second half."""
     noise, seconds, arrived, size = np.random.default_rng(0), [], 0.0, 0
     columns: dict[str, int] = {}
-    open_session, on_update = Session._open, Session.on_update
+    open_session, judge_update = Session._open, Session.judge_update
 
-    def open_with_many(session: Session, patches: Any) -> None:
-        run = session.run
-        run.members = [replace(run.members[0], rank=rank, shard=rank) for rank in range(world)]
-        run.world_size = world
-        open_session(session, patches)
-        columns.update(session._exchange._columns)
+    def open_with_many(session: Session, *arguments: Any) -> None:
+        group = session.group
+        group.members = [replace(group.members[0], rank=rank, shard=rank) for rank in range(world)]
+        group.world_size = world
+        open_session(session, *arguments)
+        columns.update(session._engine._all_rows._columns)
 
     def all_reduce(words: torch.Tensor) -> None:
         nonlocal arrived, size
@@ -55,17 +55,17 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         arrived, size = time.perf_counter(), table.nbytes
 
     def timed(session: Session, *arguments: Any) -> None:
-        on_update(session, *arguments)
+        judge_update(session, *arguments)
         seconds.append(time.perf_counter() - arrived)
 
     model, data, _ = build("mlp", 1)
     with (
         mock.patch.object(Session, "_open", open_with_many),
-        mock.patch.object(Session, "on_update", timed),
-        mock.patch.object(Run, "agree", lambda run, label, look, decide: decide({0: look()})),
-        mock.patch.object(Run, "leave"),
+        mock.patch.object(Session, "judge_update", timed),
+        mock.patch.object(RankGroup, "agree", lambda group, label, look, decide: decide({0: look()})),
+        mock.patch("lightning_nanwatch.comm.shutdown.leave"),
         mock.patch.object(Session, "_finish"),
-        mock.patch("lightning_nanwatch.callbacks.device_check._StartUpTest.start"),
+        mock.patch("lightning_nanwatch.checks.device.start_up.StartUpTest.start"),
         mock.patch("torch.distributed.all_reduce", all_reduce),
     ):
         trainer = Trainer(

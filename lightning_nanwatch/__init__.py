@@ -6,6 +6,8 @@ Names load on first use, so importing the package imports neither torch nor Ligh
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_nanwatch import _moved  # noqa: F401
+
 if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
     from lightning_nanwatch.callbacks.device_check import DeviceCheck

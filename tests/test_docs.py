@@ -12,8 +12,9 @@ import yaml
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch
+from lightning_nanwatch.callbacks.registry import severities
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.records.incident import SEVERITIES, Incident
+from lightning_nanwatch.records.incident import Incident
 from tests.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
 from tests.ranks import launch, run_ranks
 
@@ -104,4 +105,4 @@ def test_every_page_option_kind_and_field_is_documented():
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
     options, incidents = (ROOT / "docs/callbacks.md").read_text(), (ROOT / "docs/incidents.md").read_text()
     assert all(f"| `{name}` |" in options for name in inspect.signature(NanWatch).parameters)
-    assert all(f"`{name}`" in incidents for name in [*SEVERITIES, *Incident("hang").to_dict()])
+    assert all(f"`{name}`" in incidents for name in [*severities(), *Incident("hang").to_dict()])

@@ -21,12 +21,12 @@ MEASURING = [
     "capture.weights.Weights.measure",
     "comm.exchange.Exchange._write",
     "utils.tensors._plain_norm",
-    "checks.nonfinite.guard.examine_step",
-    "checks.nonfinite.guard.judge_step",
-    "checks.nonfinite.diagnosis.Diagnosis.hold",
+    "checks.nonfinite.steps.examine_step",
+    "checks.nonfinite.steps.judge_step",
+    "checks.nonfinite.diagnosis.Diagnosis.explain",
     "checks.divergence.spikes.SpikeWarnings.judge",
 ]
-JUDGING = ["checks.nonfinite.guard.NonfinitePolicy.judge", "checks.nonfinite.guard.NonfinitePolicy.is_clean"]
+JUDGING = ["checks.nonfinite.steps.StepJudge.judge", "checks.nonfinite.steps.StepJudge.is_clean"]
 
 
 def broken(name):
@@ -75,7 +75,7 @@ def test_a_failure_in_judging_stops_only_a_bad_update(tmp_path, name, victims):
     ("name", "warning", "is_guarded"),
     [
         ("capture.step_watcher.Buffers", "This run is not guarded, and nothing is checked.", False),
-        ("callbacks.finite_guard.UpdateGuard", "This run is not guarded against NaN and Inf.", False),
+        ("checks.nonfinite.guard.UpdateJudge", "This run is not guarded against NaN and Inf.", False),
         ("checks.device.reduction_audit.signs", "could not set up DeviceCheck", True),
     ],
 )

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_nanwatch import FiniteGuard, NanWatch
-from lightning_nanwatch.checks.nonfinite import guard as policy
+from lightning_nanwatch.checks.nonfinite import steps
 from tests.models import (
     INF,
     NAN,
@@ -298,7 +298,7 @@ def test_the_step_is_refused_even_if_it_cannot_be_examined(tmp_path):
 
         model = Net()
         if rank == 1:
-            policy.examine_step = out_of_memory
+            steps.examine_step = out_of_memory
         return fit(tmp_path, model, spoiled(rank, 1))
 
     assert all((each.error.ranks, each.steps, finite(each.state)) == ([1], 3, True) for each in run_ranks(job))

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import HangWatchdog, NanWatch
-from lightning_nanwatch.callbacks import hang_watchdog
+from lightning_nanwatch.checks.hang import watchdog
 from lightning_nanwatch.utils.processes import is_running
 from tests.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.ranks import launch, run_ranks
@@ -120,7 +120,7 @@ def test_a_killed_rank_is_named(tmp_path, world, guilty, workers):
 
 def test_sigterm_on_one_rank_ends_them_all(tmp_path):
     def job(rank):
-        hang_watchdog._AFTER_SIGTERM = 1
+        watchdog._AFTER_SIGTERM = 1
         fit(tmp_path, stuck(1, lambda: os.kill(os.getpid(), signal.SIGTERM)), batches(rank))
 
     assert all(each.code != 0 for each in launch(job, timeout=20))

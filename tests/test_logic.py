@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from lightning_nanwatch import FiniteGuard, Incident, NanWatch, NanWatchError, read_incidents
+from lightning_nanwatch.capture.step import Flag
 from lightning_nanwatch.checks.data_split.judge_batches import UnequalSizes
-from lightning_nanwatch.checks.nonfinite.evidence import Flag
 from lightning_nanwatch.checks.nonfinite.judge import first_failures
 from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.table import Checksums, Table, checksum_weights

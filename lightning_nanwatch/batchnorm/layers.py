@@ -1,13 +1,13 @@
 """Makes a model's BatchNorm layers use the whole batch, without replacing them.
 
-``take_over`` runs before DDP wraps the model and ``synchronize`` after; closing their ``Patches`` undoes both. Each
+Call ``synchronize`` after DDP has wrapped the model, and close its ``Patches`` to undo it. Each
 layer runs its own ``forward``, in which calls of ``F.batch_norm`` are redirected. Every rank must therefore call the
 same layers in the same order. Not covered: TorchScript modules, and layers that compute statistics some other way.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -21,30 +21,20 @@ from torch.overrides import TorchFunctionMode
 from lightning_nanwatch.batchnorm.synced_statistics import synced_batch_norm
 from lightning_nanwatch.utils.patches import Patches
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
 # Held here and not on the layers, so that a copy of a layer does not claim to be synchronized.
 _SYNCHRONIZED: "WeakSet[nn.Module]" = WeakSet()
 
 
-def take_over(trainer: "Trainer", module: nn.Module, patches: Patches) -> None:
-    """Keep Lightning from converting the layers, and DDP from refusing torch's ``SyncBatchNorm`` on the CPU."""
-    strategy = trainer.strategy
-    # A user's own LayerSync plugin stays: it may choose process groups, which `synchronize` honours.
-    if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
-        patches.set(strategy, "_layer_sync", None)
+def allow_torch_sync_layers() -> AbstractContextManager[None]:
+    """While this is active, DDP accepts a model with ``torch.nn.SyncBatchNorm`` layers on the CPU."""
+    return _swapped(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
 
-    def configure_ddp(original: Callable[[], None]) -> None:
-        with _swapped(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None):
-            original()
-        if trainer.world_size == 1:  # nothing to share, but torch's layer would still refuse a CPU input
-            for layer in module.modules():
-                if isinstance(layer, nn.SyncBatchNorm):
-                    _redirect(layer, patches, None)
 
-    if hasattr(strategy, "configure_ddp"):
-        patches.wrap(strategy, "configure_ddp", configure_ddp)
+def synchronize_torch_layers(module: nn.Module, patches: Patches) -> None:
+    """Redirect only the ``torch.nn.SyncBatchNorm`` layers, which otherwise refuse an input on the CPU."""
+    for layer in module.modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            _redirect(layer, patches, None)
 
 
 def synchronize(module: nn.Module, patches: Patches, group: "dist.ProcessGroup | None" = None) -> int:

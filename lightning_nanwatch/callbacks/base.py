@@ -1,120 +1,107 @@
-"""What the pack's callbacks have in common: finding each other, and passing Lightning's hooks to their session."""
+"""What the pack's callbacks have in common: finding each other, and starting one session between them."""
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import override
 
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.responder import Rules
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.callbacks.options import PathLike, require
+from lightning_nanwatch.callbacks.registry import CHECKS, package_of, rules_of, severities
+from lightning_nanwatch.engine.session import CheckSpec, Session
+from lightning_nanwatch.engine.settings import RollbackSettings, Settings
 from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.trainer.both_lightnings import EitherCallback
+from lightning_nanwatch.trainer.connection import Connection
+from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.patches import Patches
-
-PathLike = str | os.PathLike
-
-#: Curves come first so that they include a failing step, and the guard next so that a dropped step misleads no check.
-_ORDER = ("SyncBatchNorm", "RankCurves", "FiniteGuard")
-
-
-def require(valid: bool, option: str, value: object, expected: str) -> None:
-    if not valid:
-        raise ValueError(f"`{option}` must be {expected}, got {value!r}.")
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
-
-
-def is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def require_limits(max_consecutive_skips: int, max_skip_share: float, diagnosis_timeout: float) -> None:
-    in_a_row, share, seconds = max_consecutive_skips, max_skip_share, diagnosis_timeout
-    require(is_count(in_a_row, 0), "max_consecutive_skips", in_a_row, "0 or more")
-    require(is_number(share) and 0 <= share <= 1, "max_skip_share", share, "between 0 and 1")
-    require(is_number(seconds) and seconds > 0, "diagnosis_timeout", seconds, "a number of seconds above 0")
 
 
 class PackCallback(EitherCallback):
-    """Of the pack's callbacks in a trainer, the first holds the session and the others only give it settings."""
+    """Of the pack's callbacks in a trainer, the first connects to it, and the others only contribute settings."""
 
-    _session: Session | None = None
+    _connection: Connection | None = None
     _has_said_so = False
 
     def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:
         local = dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and "://" not in os.fspath(dirpath))
         require(local, "dirpath", dirpath, "the path of a local folder")
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
-        self.rules = Rules.of(silence, fatal)
+        self.rules = rules_of(silence, fatal)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_connection": None}
 
     def _parts(self) -> Sequence["Part"]:
         raise NotImplementedError
 
     @override
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_session()
-        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, PackCallback)]
-        if callbacks[0] is self:
-            self._session = Session(trainer, callbacks, _choose_parts(callbacks))
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.teardown(trainer, pl_module, stage)
+        if (ours := _pack_in(trainer))[0] is self:
+            parts, has_all = _choose_parts(ours), not all(isinstance(callback, Part) for callback in ours)
+            self._connection = Connection(trainer, self, partial(_plan, _shared_settings(ours), parts, has_all, stage))
+            for part in parts:
+                part._prepare(trainer, self._connection.patches)
 
     @override
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_session()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._connection is not None:
+            self._connection.patches.close()
+            self._connection = None
 
     @override
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, PackCallback)]
-        if ours[0] is self and not any(callback._session for callback in ours):
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (ours := _pack_in(trainer))[0] is self and not any(callback._connection for callback in ours):
             self._cannot_guard("it was added after the trainer's set-up, or its `setup` was not called")
 
-    @override
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on("train_end")
-
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
-        """Fabric calls this, and a Trainer never does."""
+        """Fabric calls this, and a ``Trainer`` never does."""
         self._cannot_guard("it needs a Lightning Trainer, and does not work under Fabric")
 
-    on_after_optimizer_step = on_after_setup  # Fabric calls this one even if no module was set up
+    on_after_optimizer_step = on_after_setup  # Fabric calls this one even if no module was set up.
 
     def _cannot_guard(self, reason: str) -> None:
         if not self._has_said_so and getattr(rank_zero_only, "rank", 0) == 0:
-            logger.warning(
-                f"NanWatch warning: {type(self).__name__} does not guard or check this run, because {reason}."
-            )
+            name = type(self).__name__
+            logger.warning(f"NanWatch warning: {name} does not guard or check this run, because {reason}.")
         self._has_said_so = True
 
-    def _end_session(self) -> None:
-        if self._session is not None:
-            self._session.lasting.close()
-            self._session = None
+    @property
+    def _running(self) -> Session | None:
+        return self._connection.session if self._connection is not None else None
 
-    def _pass_on(self, hook: str, *args: Any) -> None:
-        if self._session is not None:
-            self._session.each(hook, *args)
+    def _emit(self, hook: str, *args: Any) -> None:
+        if self._running is not None:
+            self._running.emit(hook, *args)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._emit("train_end")
 
     def _evaluation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._session is not None and self._session.monitors:
-            self._session.run.begin_evaluation_batch(batch_idx)
-            self._session.each("evaluation_batch_start", batch, batch_idx, dataloader_idx)
+        if self._running is not None:
+            self._running.evaluation_batch_start(batch, batch_idx, dataloader_idx)
 
     def _evaluation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        self._pass_on("evaluation_batch_end", outputs, batch)
+        self._emit("evaluation_batch_end", outputs, batch)
 
-    def _evaluation_batches_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on("evaluation_batches_end")
+    def _evaluation_batches_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._emit("evaluation_batches_end")
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_batch_start
     on_validation_batch_end = on_test_batch_end = _evaluation_batch_end
@@ -122,39 +109,57 @@ class PackCallback(EitherCallback):
 
 
 class Part(PackCallback):
-    """A callback with one concern."""
+    """A callback with one concern, which is usually to turn on one folder of ``checks/`` and give it options."""
 
-    #: What the user is told if this part cannot be set up.
+    _check: str | None = None
     _if_left_out = "Training goes on without its checks."
-    #: A part that changes the maths cannot be left out, so an error in its set-up is raised.
-    _changes_training = False
 
     @override
     def _parts(self) -> Sequence["Part"]:
         return [self]
 
-    def _prepare(self, trainer: Any, lasting: Patches) -> None:
-        """Called before the strategy wraps the model."""
+    def _options(self) -> dict[str, Any]:
+        """The arguments for the folder's ``build``."""
+        return {}
 
-    def _monitor(self, session: Session) -> Monitor | None:
-        raise NotImplementedError
+    def _prepare(self, trainer: Trainer, patches: Patches) -> None:
+        """This is called before the strategy wraps the model."""
 
-    def _monitors(self, session: Session) -> list[Monitor]:
-        return [] if (monitor := self._monitor(session)) is None else [monitor]
+    def _adjust(self, settings: Settings, stage: str) -> Settings:
+        """Contribute to the settings that all checks share. Any checkpoint has been restored by now."""
+        return settings
 
 
-def _concern(part: Part) -> str:
-    """The name of the pack's class that ``part`` is an instance of."""
-    return next(each for each in type(part).__mro__ if Part in each.__bases__).__name__
+def _pack_in(trainer: Trainer) -> list[PackCallback]:
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, PackCallback)]
 
 
 def _choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
-    """One part for each concern. One that the user has listed takes the place of ``NanWatch``'s own."""
+    """One part for each concern. A part that the user has listed takes the place of ``NanWatch``'s own."""
     chosen: dict[str, Part] = {}
     for alone in (False, True):
         parts = [part for each in callbacks if isinstance(each, Part) == alone for part in each._parts()]
-        concerns = [_concern(part) for part in parts]
+        concerns = [next(kind for kind in type(part).__mro__ if Part in kind.__bases__).__name__ for part in parts]
         if twice := next((name for name in concerns if concerns.count(name) > 1), None):
             raise ValueError(f"The trainer has more than one {twice if alone else 'NanWatch'}. Pass only one.")
         chosen |= zip(concerns, parts, strict=True)
-    return [chosen[name] for name in sorted(chosen, key=lambda name: ((*_ORDER, name).index(name), name))]
+    return list(chosen.values())
+
+
+def _shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
+    rules = rules_of((k for c in callbacks for k in c.rules.silence), (k for c in callbacks for k in c.rules.fatal))
+    if len(folders := {callback.dirpath for callback in callbacks} - {None}) > 1:
+        raise ValueError(f"The callbacks share one incident log, but were given several `dirpath`s: {folders}.")
+    return Settings(rules, severities(), next(iter(folders), None), RollbackSettings(), Tally())
+
+
+def _plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:
+    """With ``has_all``, which ``NanWatch`` asks for, a check that has no callback of its own is on too."""
+    by_check, specs = {part._check: part for part in parts}, []
+    for check in CHECKS:
+        if (part := by_check.get(check)) is not None:
+            settings, build = part._adjust(settings, stage), partial(package_of(check).build, **part._options())
+            specs.append(CheckSpec(type(part).__name__, build, part._if_left_out))
+        elif has_all:
+            specs.append(CheckSpec(check, package_of(check).build, Part._if_left_out))
+    return settings, specs

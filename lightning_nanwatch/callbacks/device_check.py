@@ -1,17 +1,12 @@
 """Tests each rank's device and links on values whose answers are known."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.checks.device.reduction_audit import ReductionAudit
-from lightning_nanwatch.doctor import device_probes
-from lightning_nanwatch.doctor.link_test import link_test
-from lightning_nanwatch.doctor.verdicts import device_incident
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.callbacks.base import Part
+from lightning_nanwatch.callbacks.options import PathLike, is_count, require
 
 
 class DeviceCheck(Part):
@@ -35,6 +30,8 @@ class DeviceCheck(Part):
         10
     """
 
+    _check = "device"
+
     def __init__(
         self,
         *,
@@ -48,18 +45,5 @@ class DeviceCheck(Part):
         self.every_n_steps = every_n_steps
 
     @override
-    def _monitors(self, session: Session) -> list[Monitor]:
-        if not session.fitting:
-            return []
-        audit = [ReductionAudit(session, self.every_n_steps)] if session.run.world_size > 1 else []
-        return [_StartUpTest(session), *audit]
-
-
-class _StartUpTest(Monitor):
-    @override
-    def start(self) -> None:
-        run, responder = self.run, self.responder
-        if responder.wants("device_fault"):
-            responder.warn(run.agree("the devices", partial(device_probes.short_test, run.device), device_incident))
-        if run.world_size > 1 and responder.wants("link_fault"):
-            responder.warn(link_test(run))
+    def _options(self) -> dict[str, Any]:
+        return {"every_n_steps": self.every_n_steps}

@@ -1,29 +1,16 @@
 """Stops, or skips, the step at which a NaN or an Inf would reach the model's state."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require, require_limits
-from lightning_nanwatch.capture.buffers import Buffers
-from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.nonfinite.diagnosis import DiagnosisSettings
-from lightning_nanwatch.checks.nonfinite.evaluation import EvaluationWatch
-from lightning_nanwatch.checks.nonfinite.guard import ACTIONS, GuardSettings, NonfinitePolicy
-from lightning_nanwatch.checks.nonfinite.judge import judge_evaluation
-from lightning_nanwatch.checks.nonfinite.last_checkpoint import leave_checkpoint
-from lightning_nanwatch.checks.nonfinite.state import StateGuard
-from lightning_nanwatch.checks.nonfinite.updates import UpdateGuard
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.rollback import RollbackSettings
-from lightning_nanwatch.engine.session import Session
-from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.callbacks.base import Part
+from lightning_nanwatch.callbacks.options import PathLike, is_count, require, require_action, require_limits
+from lightning_nanwatch.checks.nonfinite.settings import DiagnosisSettings, GuardSettings
+from lightning_nanwatch.engine.settings import RollbackSettings, Settings
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.trainer import loops
-from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
 
 
 class FiniteGuard(Part):
@@ -57,6 +44,7 @@ class FiniteGuard(Part):
     """
 
     _if_left_out = "This run is not guarded against NaN and Inf."
+    _check = "nonfinite"
 
     def __init__(
         self,
@@ -76,7 +64,7 @@ class FiniteGuard(Part):
         fatal: Sequence[str] = (),
     ) -> None:
         super().__init__(dirpath, silence, fatal)
-        require(on_nonfinite in ACTIONS, "on_nonfinite", on_nonfinite, f"one of {', '.join(map(repr, ACTIONS))}")
+        require_action("on_nonfinite", on_nonfinite, ("raise", "skip", "rollback", "warn"))
         require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
         require(is_count(max_bundles, 0), "max_bundles", max_bundles, "0 or more")
         diagnosis = DiagnosisSettings(bool(diagnose), diagnosis_timeout, max_bundles)
@@ -98,91 +86,11 @@ class FiniteGuard(Part):
         self._tally, self._resumed = Tally.from_dict(state_dict), True
 
     @override
-    def _monitor(self, session: Session) -> Monitor | None:
-        if not session.fitting:
-            return _EvaluationGuard(session)
-        if self.watch_layers:
-            session.watcher.watch_layers()
-        self._tally, self._resumed = self._tally if self._resumed else Tally(), False
-        return _TrainingGuard(session, self.settings, self._tally)
-
-
-class _EvaluationGuard(Monitor):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._watch = EvaluationWatch(self.run.device)
-        self._post = self.responder.topic(
-            "the evaluation", judge_evaluation, lambda each: (each.stage, each.path, *each.ranks[:8])
-        )
-        if (loop := loops.evaluation_loop(self.run.trainer)) is not None:
-            loops.on_log(loop, self.run.patches, lambda name, value, _: self._watch.logged(name, value))
+    def _options(self) -> dict[str, Any]:
+        return {"settings": self.settings, "watch_layers": self.watch_layers}
 
     @override
-    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        self._watch.begin_batch(batch_idx, dataloader_idx)
-
-    @override
-    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        self._watch.returned(output, batch)
-
-    @override
-    def evaluation_batches_end(self) -> None:
-        self._watch.end_batches()
-
-    @override
-    def evaluation_end(self) -> None:
-        def look() -> Any:
-            self._watch.computed(loops.computed_results(self.run.trainer))
-            faults = self._watch.take()
-            return faults, Buffers(self.run.module, self.run.device).not_finite() if faults else {}
-
-        self._post(look)
-
-
-class _TrainingGuard(_EvaluationGuard):
-    judges_every_table = True
-
-    def __init__(self, session: Session, settings: GuardSettings, tally: Tally) -> None:
-        super().__init__(session)
-        run, watcher, responder, self._tally = self.run, session.watcher, self.responder, tally
-        checkpoints = CheckpointGuard(run, session.lasting, responder.folder)
-        self._policy = policy = NonfinitePolicy(run, watcher, responder, settings, tally, checkpoints)
-        self._state = StateGuard(run, watcher, responder, policy)
-        self._updates = UpdateGuard(run, watcher, responder, policy, self._state)
-        self._leaves_checkpoint = settings.checkpoint_on_stop
-        session.rollback_settings, session.tally = settings.rollback, tally
-        if policy.action == "rollback":
-            policy.rollback = session.rollback()
-
-    @override
-    def start(self) -> None:
-        self.session.guard = self._updates
-        self._policy.checkpoints.check_first(self._state.before_checkpoint)
-        if self._leaves_checkpoint:
-            self.responder.before_stop = partial(
-                leave_checkpoint, self.run, self.session.watcher, self.responder.folder
-            )
-        self._updates.name_gaps()
-
-    @override
-    def judge(self, step: Step, table: Table) -> None:
-        self._updates.judge_table(step, table)
-
-    @override
-    def evaluation_start(self) -> None:
-        if not self.run.trainer.sanity_checking:
-            self._state.between_loops()
-
-    @override
-    def epoch_end(self) -> None:
-        self._state.between_loops()
-
-    @override
-    def loop_end(self, deadline: float) -> None:
-        self._state.loop_end()
-
-    @override
-    def close(self, error: BaseException | None) -> None:
-        self._state.close(error)
-        if self._tally.overflows and self.run.rank == 0:
-            logger.info(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")
+    def _adjust(self, settings: Settings, stage: str) -> Settings:
+        if stage == "fit":
+            self._tally, self._resumed = self._tally if self._resumed else Tally(), False
+        return replace(settings, rollback=self.settings.rollback, tally=self._tally)

@@ -5,12 +5,13 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import PackCallback, Part, PathLike, require
+from lightning_nanwatch.callbacks.base import PackCallback, Part
 from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
 from lightning_nanwatch.callbacks.device_check import DeviceCheck
 from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
 from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
 from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
+from lightning_nanwatch.callbacks.options import PathLike, require
 from lightning_nanwatch.callbacks.rank_curves import RankCurves
 from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
 from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm

@@ -1,30 +1,12 @@
 """Each rank's own curves, overlaid in TensorBoard."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from torch import Tensor
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.curves.metrics import Means
-from lightning_nanwatch.checks.curves.tracked import Tracked
-from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.session import Session
-from lightning_nanwatch.records.progress import Progress
-from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.reporting.curves import Curves, Point, Values
-from lightning_nanwatch.trainer import loops
-from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, leaves
-
-_TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
-_LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
-_EPOCH, _EVALUATION, _LAST_LOSS = "the epoch's curves", "the evaluation's curves", "the last step's loss"
+from lightning_nanwatch.callbacks.base import Part
+from lightning_nanwatch.callbacks.options import PathLike, is_count, require
 
 
 class RankCurves(Part):
@@ -45,6 +27,8 @@ class RankCurves(Part):
         ('train_acc', 'val_acc')
     """
 
+    _check = "curves"
+
     def __init__(self, track: Sequence[str] = (), *, max_rank_runs: int = 16, dirpath: PathLike | None = None) -> None:
         super().__init__(dirpath)
         names = (track,) if isinstance(track, str) else track
@@ -54,179 +38,5 @@ class RankCurves(Part):
         self.track, self.max_rank_runs = tuple(dict.fromkeys(names)), max_rank_runs
 
     @override
-    def _monitor(self, session: Session) -> Monitor | None:
-        trainer = session.run.trainer
-        return None if trainer.fast_dev_run or trainer.predicting else _Curves(session, self.track, self.max_rank_runs)
-
-
-def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
-    tags = dict.fromkeys(tag for each in results.values() for tag in each)
-    rows = [results.get(rank, {}) for rank in range(world_size)]
-    return {tag: np.ma.array([r.get(tag, 0.0) for r in rows], mask=[tag not in r for r in rows]) for tag in tags}
-
-
-class _Curves(Monitor):
-    judges_every_table = True
-
-    def __init__(self, session: Session, names: tuple[str, ...], most_runs: int) -> None:
-        super().__init__(session)
-        run, self._names = self.run, names
-        self._manual = not run.module.automatic_optimization
-        values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
-        self.columns = (*values, *(f"has {name}" for name in values))
-        self._training, self._evaluation = Tracked(names, run.module), Tracked(names, run.module)
-        self._losses = Means()
-        self._logged_losses: dict[str, Tensor] = {}
-        self._weight, self._loader = 1, 0
-        self._returned: Tensor | None = None
-        self._awaiting_loss: Point | None = None
-        self._latest: tuple[Step, int, Point, int] | None = None  # with its series, and the exchanges that it covers
-        for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
-            run.mailbox.subscribe(topic, self._write_results)
-        self._curves = Curves(run.log_dir, run.world_size, most_runs) if run.rank == 0 else None
-        if self._curves is not None and self.responder.reporter is not None:
-            self.responder.reporter.sinks.append(self._curves.add_incident)
-        if (loop := loops.evaluation_loop(run.trainer)) is not None:
-            loops.on_log(loop, run.patches, self._logged_in_evaluation)
-        if names and session.fitting:
-            loops.on_log(run.trainer.fit_loop.epoch_loop, run.patches, self._logged_in_training)
-
-    def _logged_in_training(self, name: str, value: Any, size: int | None) -> None:
-        self._training.logged(name, value, size or self._weight)
-
-    def _logged_in_evaluation(self, name: str, value: Any, size: int | None) -> None:
-        self._evaluation.logged(name, value, size or self._weight, self._suffix)
-        if isinstance(value, Tensor) and "loss" in name.lower():
-            self._logged_losses[name] = value.detach().clone()
-
-    @property
-    def _suffix(self) -> str:
-        return f"/dataloader_idx_{self._loader}" if self._loader else ""
-
-    @override
-    def epoch_start(self) -> None:
-        self._training.begin()
-
-    @override
-    def batch_start(self, step: Step) -> None:
-        self._weight = step.micro_batches[-1].size or 1
-
-    @override
-    def batch_end(self, step: Step, loss: Tensor | None) -> None:
-        self._returned = loss if self._manual else None
-
-    @override
-    def measure(self, step: Step, row: Row) -> None:
-        values = {}
-        if self._names:
-            tracked = self._training.step_values(with_metrics=loops.is_logging_step(self.run.trainer))
-            values = {f"logged/{name}": value for name, value in tracked.items() if name in self._names}
-        if self._returned is not None:
-            values["returned"], self._returned = self._returned, None
-        for name, value in values.items():
-            row[name], row[f"has {name}"] = value.to(self.run.device, non_blocking=True), 1
-
-    @override
-    def judge(self, step: Step, table: Table) -> None:
-        if self._curves is None:
-            return
-        suffix = f"/optimizer_{step.series}" if step.series else ""
-        values = {tag + suffix: table[column] for tag, column in _TAGS.items()}
-        for name in self.columns[: len(self.columns) // 2]:
-            if table.high(f"has {name}"):
-                values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
-        self._amend_loss(values.pop("returned", None))
-        if self._latest is not None and self._merged(step, values, suffix, *self._latest):
-            return
-        point = Point(step.number, values, loops.is_logging_step(self.run.trainer))
-        self._latest = (step, step.series, point, 1) if self._manual else None
-        self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
-        self._curves.add_step(point)
-
-    def _merged(
-        self, step: Step, values: Values, suffix: str, earlier: Step, series: int, point: Point, count: int
-    ) -> bool:
-        """Several backward passes before one update make one point, with their mean loss and their total time."""
-        if step is not earlier or (step.series, step.number) != (series, point.step):
-            return False
-        loss, seconds = "train_loss" + suffix, "step_time" + suffix
-        values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
-        values[seconds] = point.values[seconds] + values[seconds]
-        point.values, self._latest = point.values | values, (step, series, point, count + 1)
-        self._awaiting_loss = self._awaiting_loss if suffix else point
-        return True
-
-    def _amend_loss(self, returned: np.ndarray | None) -> None:
-        """Under manual optimization ``training_step`` returns after the update, so its loss comes an exchange late."""
-        if returned is not None and self._awaiting_loss is not None:
-            self._awaiting_loss.values = self._awaiting_loss.values | {"train_loss": returned}
-            self._awaiting_loss = None
-
-    @override
-    def epoch_end(self) -> None:
-        if self._names:
-            self._post(_EPOCH, self._epoch_results)
-
-    def _epoch_results(self) -> dict[str, float]:
-        self._training.read_metrics()
-        return {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
-
-    @override
-    def loop_end(self, deadline: float) -> None:
-        if (returned := self._returned) is not None:
-            self._post(_LAST_LOSS, lambda: {"returned": float(returned)})
-
-    @override
-    def evaluation_start(self) -> None:
-        self._evaluation.begin()
-
-    @override
-    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        self._weight, self._loader, self._logged_losses = 1, dataloader_idx, {}
-        with suppress(UnreadableBatchError):
-            leaves(batch)
-            self._weight = batch_size(batch) or 1
-
-    @override
-    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        """The loss is what is named so among the outputs and logged values, or else a scalar output."""
-        named = self._logged_losses | (dict(output) if isinstance(output, Mapping) else {})
-        found = [value for key, value in named.items() if _LOSS_KEY.fullmatch(str(key))]
-        for loss in [*found, output, *self._logged_losses.values()]:
-            if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
-                tag = "test_loss" if self.run.trainer.testing else "val_loss"
-                return self._losses.add(tag + self._suffix, loss, self._weight)
-
-    @override
-    def evaluation_batches_end(self) -> None:
-        self._weight, self._loader = 1, 0
-        self._evaluation.read_metrics()
-
-    @override
-    def evaluation_end(self) -> None:
-        def results() -> dict[str, float]:
-            found = self._losses.take() | {f"logged/{name}": v for name, v in self._evaluation.take().items()}
-            return {} if self.run.trainer.sanity_checking else found
-
-        self._post(_EVALUATION, results)
-
-    def _post(self, topic: str, results: Callable[[], dict[str, float]]) -> None:
-        self.run.mailbox.post(topic, lambda: (loops.logging_step(self.run.trainer), results()))
-
-    def _write_results(self, seen: dict[int, tuple[int, dict[str, float]]], places: dict[int, Progress]) -> None:
-        """Ranks whose epochs differ in length have their results at different steps."""
-        for step in sorted({step for step, _ in seen.values()}) if self._curves is not None else ():
-            assert self._curves is not None
-            values = _by_tag({rank: each for rank, (at, each) in seen.items() if at == step}, self.run.world_size)
-            self._amend_loss(values.pop("returned", None))
-            self._curves.write(Point(step, values, wanted=True))
-
-    @override
-    def close(self, error: BaseException | None) -> None:
-        if self._curves is None:
-            return
-        self._curves.close(failed=error is not None)
-        missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
-        if missing and error is None and self.session.fitting:
-            text = f"`track` names {missing}, which this run neither logged nor has as a metric."
-            self.run.errors.warn_once("track", text)
+    def _options(self) -> dict[str, Any]:
+        return {"track": self.track, "max_rank_runs": self.max_rank_runs}

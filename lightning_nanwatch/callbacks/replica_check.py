@@ -1,20 +1,12 @@
 """Verifies that the ranks still hold one model."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.callbacks.base import Part, PathLike, is_count, require
-from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.replicas import measure as replicas
-from lightning_nanwatch.checks.replicas.judge import replica_drift
-from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.session import Session
-from lightning_nanwatch.records.table import EXACT, Table
-
-_EARLY = 2  # updates after which the first comparison is made
+from lightning_nanwatch.callbacks.base import Part
+from lightning_nanwatch.callbacks.options import PathLike, is_count, require
 
 
 class ReplicaCheck(Part):
@@ -34,6 +26,8 @@ class ReplicaCheck(Part):
         10
     """
 
+    _check = "replicas"
+
     def __init__(
         self,
         *,
@@ -47,43 +41,5 @@ class ReplicaCheck(Part):
         self.every_n_steps = every_n_steps
 
     @override
-    def _monitor(self, session: Session) -> Monitor | None:
-        wanted = session.fitting and session.run.world_size > 1 and session.responder.wants("replica_drift")
-        return _Replicas(session, self.every_n_steps) if wanted else None
-
-
-class _Replicas(Monitor):
-    columns = ("weights_high", "weights_low", "rates")
-
-    def __init__(self, session: Session, interval: int) -> None:
-        super().__init__(session)
-        self._interval, self._steps = interval, 0
-        self._rates_differed = self._reported = False
-        self._describe = partial(replicas.describe, self.run, session.watcher)
-        self._post = self.responder.topic("the replicas", replica_drift)
-
-    @override
-    def measure(self, step: Step, row: Row) -> None:
-        row["rates"] = hash(tuple(replicas.learning_rates(self.run, self.session.watcher))) % EXACT
-        if self._steps == _EARLY or (self._steps and self._steps % self._interval == 0):
-            row["weights_high"], row["weights_low"] = replicas.checksum(self.run, self.session.watcher.tap)
-
-    @override
-    def judge(self, step: Step, table: Table) -> None:
-        self._steps += 1
-        # Rates are followed up a step later, when they have shown which weights they move.
-        if self._rates_differed or not table.agrees("weights_high") or not table.agrees("weights_low"):
-            self._report()
-        self._rates_differed = not self._reported and not table.agrees("rates")
-
-    @override
-    def epoch_end(self) -> None:
-        if not self.session.awaits_rollback:
-            self._post(self._describe, round=self.run.here)
-
-    def _report(self) -> None:
-        if self.responder.has_seen("replica_drift"):
-            return
-        if incident := self.run.agree("the replicas", self._describe, replica_drift):
-            self._reported = True
-            self.responder.report(incident, key="replica_drift")
+    def _options(self) -> dict[str, Any]:
+        return {"every_n_steps": self.every_n_steps}

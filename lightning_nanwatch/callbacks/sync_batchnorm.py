@@ -1,12 +1,10 @@
 """BatchNorm statistics from the whole global batch."""
 
-from typing import Any
-
+from lightning.pytorch import Trainer
 from typing_extensions import override
 
-from lightning_nanwatch.batchnorm import layers as batchnorm
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.trainer.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -20,20 +18,10 @@ class SyncBatchNorm(Part):
         >>> callbacks = [SyncBatchNorm()]
     """
 
-    _changes_training = True
-
     def __init__(self) -> None:
         super().__init__()
 
     @override
-    def _prepare(self, trainer: Any, lasting: Patches) -> None:
+    def _prepare(self, trainer: Trainer, patches: Patches) -> None:
         if trainer.state.fn == "fit":
-            batchnorm.take_over(trainer, trainer.lightning_module, lasting)
-
-    @override
-    def _monitor(self, session: Session) -> None:
-        run = session.run
-        if session.fitting and run.world_size > 1:
-            layers = batchnorm.synchronize(run.module, run.patches)
-            if not layers and run.rank == 0:
-                run.errors.warn_once("sync", "SyncBatchNorm has no effect, since the model has no BatchNorm layer.")
+            synchronize_fit(trainer, patches)

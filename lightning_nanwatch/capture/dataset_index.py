@@ -8,16 +8,16 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.checks.data_split.sampler_facts import underlying
+from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.utils.batches import map_tensors, select, tensors_of
 from lightning_nanwatch.utils.random_state import random_state_kept
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
-
-def _hooks_may_reorder(trainer: Any) -> bool:
-    owners = [type(owner) for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
-    return any(not getattr(o, hook).__qualname__.startswith("DataHooks.") for o in owners for hook in _TRANSFER_HOOKS)
+def underlying(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset under any ``Subset``, and the index there."""
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return dataset, index
 
 
 def _alike(alone: Any, row: Any) -> bool:
@@ -44,21 +44,22 @@ def _part(batch: Any, prefix: str) -> Any:
 
 
 def dataset_indices(
-    trainer: Any, loaders: dict[str, Any], micro: MicroBatch, positions: list[int], path: str | None
+    data: Data, device: torch.device, micro: MicroBatch, positions: list[int], path: str | None
 ) -> list[tuple[int | None, int | None]]:
     """For each position, its index in the loader's dataset, and in the dataset under that if it is a ``Subset``.
 
     With several loaders, ``path`` must say whose part of the batch is meant. A custom ``collate_fn`` or transfer hook
     may reorder samples, so then the batch's samples are loaded again and matched.
     """
+    loaders = data.loaders
     owners = [prefix for prefix in micro.drawn if len(loaders) == 1 or (path or "").startswith(prefix)]
     if len(owners) != 1:
         return [(None, None)] * len(positions)
     drawn, loader = micro.drawn[owners[0]], loaders[owners[0]]
-    in_order = len(drawn) == micro.size and not _hooks_may_reorder(trainer)
+    in_order = len(drawn) == micro.size and not data.may_reorder
     found: list[int | None] = [drawn[position] if in_order else None for position in positions]
     if not (in_order and (loader.collate_fn is default_collate or loader.batch_sampler is None)):
-        with random_state_kept(trainer.strategy.root_device):
+        with random_state_kept(device):
             try:
                 items = [loader.dataset[index] for index in drawn]
                 if not (in_order and _keeps_order(loader.collate_fn, items)):
@@ -72,15 +73,15 @@ def dataset_indices(
 
 
 @contextmanager
-def reloaded(trainer: Any, loaders: dict[str, Any], micro: MicroBatch) -> Iterator[tuple[Any, list[int], list[Any]]]:
+def reloaded(data: Data, device: torch.device, micro: MicroBatch) -> Iterator[tuple[Any, list[int], list[Any]]]:
     """The one loader, the batch's indices, and its samples as the dataset gives them now.
 
     Raises:
         LookupError: If the indices are not known, or there are several loaders.
     """
-    drawn = micro.drawn[""]
-    with random_state_kept(trainer.strategy.root_device):
-        yield loaders[""], drawn, [loaders[""].dataset[index] for index in drawn]
+    drawn, loader = micro.drawn[""], data.loaders[""]
+    with random_state_kept(device):
+        yield loader, drawn, [loader.dataset[index] for index in drawn]
 
 
 def under_subset(dataset: Any, index: int) -> int | None:

@@ -1,13 +1,6 @@
 """What differs when ranks hold parts of a model and not copies of it."""
 
-from typing import Any
-
 from torch import Tensor, nn
-
-
-def data_shard(trainer: Any) -> int:
-    """Ranks with the same number read the same data by design, as under tensor parallelism."""
-    return int((getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("rank", trainer.global_rank))
 
 
 def unsharded_parameters(model: nn.Module) -> dict[int, Tensor]:

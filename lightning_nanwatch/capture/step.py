@@ -1,14 +1,27 @@
 """What is kept about the optimizer step under way. None of it outlives the start of the next one."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_nanwatch.capture.packed import Packed, Packer, unpacked
-from lightning_nanwatch.checks.nonfinite.evidence import Flag
 from lightning_nanwatch.utils.batches import map_leaves
 from lightning_nanwatch.utils.random_state import RandomState
+
+
+class Flag(NamedTuple):
+    """A measurement within a step that was not finite.
+
+    ``era`` counts the collectives that came before it. What a flag that ``spreads`` saw has reached the other
+    ranks by the next era.
+    """
+
+    place: str  # forward, loss, backward or buffer
+    micro: int
+    era: int
+    spreads: bool = False
+    in_collective: bool = False
 
 
 @dataclass

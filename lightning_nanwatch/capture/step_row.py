@@ -9,7 +9,6 @@ from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.comm.rank_group import Run
 from lightning_nanwatch.utils.tensors import total_norm
 
 COLUMNS = (
@@ -25,7 +24,7 @@ SWITCHES = (
 )
 
 
-def row_of(run: Run, watcher: StepWatcher, step: Step, at_backward: bool = False) -> Row:
+def row_of(watcher: StepWatcher, step: Step, at_backward: bool = False) -> Row:
     """The row for an update of ``step.optimizer``. Nothing here waits for the device.
 
     Args:
@@ -39,14 +38,14 @@ def row_of(run: Run, watcher: StepWatcher, step: Step, at_backward: bool = False
         "by_hand": watcher.updates_by_hand,
     }
     with watcher.measuring:
-        row |= _measurements(run, watcher, step, at_backward)
+        row |= _measurements(watcher, step, at_backward)
     step.unmeasured |= watcher.take_failure()
     row["unmeasured"] = step.unmeasured
     return row
 
 
-def _measurements(run: Run, watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
-    device = run.device
+def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
+    device = watcher.training.device
     if not (at_backward or (watcher.automatic and step.local_norms)):
         watcher.note_buffers(step)
     row: Row = {

@@ -1,6 +1,6 @@
 """Follows each training step on this rank through its forward and backward passes, and measures on the way.
 
-The strategy's methods are wrapped because no callback hook gives the unscaled loss, or the moment before the gradients
+The loop's own calls are wrapped because no callback hook gives the unscaled loss, or the moment before the gradients
 are averaged. No measurement waits for the device or for another rank.
 
 The ranks exchange their rows once for each backward pass that DDP synchronises, since that is where they wait for each
@@ -15,10 +15,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.buffers import Buffers
-from lightning_nanwatch.capture.drawn_indices import Loaders
+from lightning_nanwatch.capture.drawn_indices import stream_batch_size
 from lightning_nanwatch.capture.gradient_tap import GradientTap
 from lightning_nanwatch.capture.kept_batches import MOST_MICRO_BATCHES, BatchKeeper
 from lightning_nanwatch.capture.next_optimizer import NextOptimizer
@@ -26,20 +27,18 @@ from lightning_nanwatch.capture.optimizers import Groups, Ownership
 from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.stopwatch import Stopwatch
+from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.capture.weights import Weights, parameters_of
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.trainer import loops
-from lightning_nanwatch.trainer.user_hooks import gradient_hooks, steps_in_own_way
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
 
 
-class Listener(Protocol):
+class StepListener(Protocol):
     def is_watching(self) -> bool: ...
-    def on_batch_start(self, step: Step) -> None: ...
-    def on_batch_end(self, step: Step, loss: Tensor | None) -> None: ...
-    def on_backward_start(self, step: Step) -> None: ...
-    def on_synchronised_backward(self, step: Step) -> None: ...
+    def emit(self, hook: str, *args: Any) -> None: ...
+    def judge_backward(self, step: Step) -> None: ...
 
 
 def loss_of(output: Any) -> Tensor | None:
@@ -52,24 +51,25 @@ def loss_of(output: Any) -> Tensor | None:
 
 
 class StepWatcher:
-    def __init__(self, run: Run, loaders: Loaders, listener: Listener) -> None:
-        self._run, self.loaders, self._listener = run, loaders, listener
-        trainer, patches = run.trainer, run.patches
+    """The loop routes its forward and backward passes through ``training_step`` and ``backward``."""
+
+    def __init__(self, training: Training, group: RankGroup, listener: StepListener, patches: Patches) -> None:
+        self.training, self._group, self._listener, self._patches = training, group, listener, patches
+        model, device, style = training.model, training.device, training.style
         self._failed = False
         #: The context for a measurement that the guard relies on. A failure in it is noted in this rank's next row.
-        self.measuring = run.errors.tolerated(
+        self.measuring = group.errors.tolerated(
             "measure a step", "Such a step's tensors are checked one by one before its update.", self._note_failure
         )
-        self.buffers = Buffers(run.module, run.device)
-        self.weights = Weights(run.module, run.device)
-        self.tap = GradientTap(trainer.strategy.model, run.device, run.sharded, self.measuring)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.buffers = Buffers(model, device)
+        self.weights = Weights(model, device)
+        self.tap = GradientTap(training.wrapped_model, device, training.support.sharded, self.measuring)
+        self.scaler = style.scaler
         self.step: Step | None = None
         self._paused = False  # during a replay
-        self.stopwatch = Stopwatch(run.device)
-        self.automatic = run.module.automatic_optimization
-        self.exchanges_at_backward = steps_in_own_way(trainer) or not loops.has_optimizer(trainer)
+        self.stopwatch = Stopwatch(device)
+        self.automatic = style.automatic
+        self.exchanges_at_backward = style.user_steps or not style.has_optimizer
         self.in_batch = self.in_forward = self.in_backward = self._uncounted = False
         self.backward_passes = 0
         self.awaits_update = False  # a backward pass has been made since the last decision
@@ -82,18 +82,17 @@ class StepWatcher:
         self.update_times = 0
         self.last_updated_step: int | None = None
         self.updates_by_hand = False
-        self.ownership = Ownership(run.module, self.tap.ddp)
-        self._keeper, self._next_optimizer = BatchKeeper(run.device, self._pack), NextOptimizer()
-        self._groups = Groups(trainer, with_rest=self.exchanges_at_backward)
-        self.tap.reads_reduced = self.exchanges_at_backward or bool(gradient_hooks(trainer))
+        self.ownership = Ownership(model, self.tap.ddp)
+        self._keeper, self._next_optimizer = BatchKeeper(device, self._pack), NextOptimizer()
+        self._groups = Groups(training, group.progress, with_rest=self.exchanges_at_backward)
+        user_code_follows = self.exchanges_at_backward or bool(style.gradient_hooks)
+        self.tap.reads_reduced = user_code_follows or style.clips_first
         # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
-        self._reads_buffers_early = self.tap.ddp is not None and not self.tap.reads_reduced
+        self._reads_buffers_early = self.tap.ddp is not None and not user_code_follows
         patches.callback(self.tap.close)
-        patches.wrap(trainer.strategy, "training_step", self._training_step)
-        patches.wrap(trainer.strategy, "backward", self._backward)
-        if run.world_size > 1:
+        if group.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
-            if run.sharded:
+            if training.support.sharded:
                 collective_tap.hear_functional(patches, self._on_collective)
 
     def _note_failure(self) -> None:
@@ -119,24 +118,24 @@ class StepWatcher:
     def paused_for(self, phase: str) -> Iterator[None]:
         """Nothing that runs inside is taken for part of the step."""
         self._paused = True
-        self._run.progress.enter(phase)
+        self._group.progress.enter(phase)
         try:
             yield
         finally:
             self._paused = False
-            self._run.progress.enter("optimizer")
+            self._group.progress.enter("optimizer")
 
     def drop(self, step: Step) -> None:
         """Call off the update, and undo what the step has done to the buffers."""
         step.dropped = True
-        with self._run.errors.tolerated("restore the buffers", "They are checked again at the next step."):
+        with self._group.errors.tolerated("restore the buffers", "They are checked again at the next step."):
             self.buffers.restore()
 
-    def aim_at(self, step: Step, optimizer: Any, is_certain: bool = True) -> None:
+    def aim_at(self, step: Step, optimizer: Optimizer, is_certain: bool = True) -> None:
         """Say which optimizer's update is to be judged."""
-        progress = self._run.progress
+        progress = self._group.progress
         step.optimizer, step.optimizer_index, step.sound = optimizer, self._groups.index_of(optimizer), True
-        step.number = progress.step = progress.step if self.automatic else self._run.trainer.global_step
+        step.number = progress.step = progress.step if self.automatic else self.training.global_step
         step.is_due = is_certain
         if is_certain:
             self._next_optimizer.stepped(optimizer)
@@ -148,13 +147,13 @@ class StepWatcher:
         """Whether every rank comes to the coming update together, and has not yet exchanged its row."""
         return not self.exchanges_at_backward and not self._unsynchronised
 
-    def skips_overflow(self, optimizer: Any) -> bool:
+    def skips_overflow(self, optimizer: Optimizer) -> bool:
         """Whether a ``GradScaler`` has told this fused optimizer to leave out an update that overflows."""
         return getattr(optimizer, "found_inf", None) is not None
 
     def clear_dropped_gradients(self) -> None:
         if self.step is not None and self.step.dropped and self.step.decided:
-            for parameter in self._run.module.parameters():
+            for parameter in self.training.model.parameters():
                 parameter.grad = None
 
     def release_batches(self) -> None:
@@ -165,32 +164,32 @@ class StepWatcher:
 
     def watch_layers(self) -> None:
         """Flag the output of every module, hooks included, at the cost of an op each."""
-        for name, layer in self._run.module.named_modules():
+        for name, layer in self.training.model.named_modules():
             if name:
-                self._run.patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
+                self._patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
 
     def _call_layer(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
         first = output[0] if isinstance(output, tuple) and output else output
         watched = self.in_forward and not self._paused and self.step is not None
         if watched and isinstance(first, Tensor) and first.is_floating_point() and first.numel():
-            with self._run.errors.tolerated("flag a layer's output"):
+            with self._group.errors.tolerated("flag a layer's output"):
                 self.step.layer_flags.append((name, dense(first).max()))  # type: ignore[union-attr]
         return output
 
     def active(self) -> bool:
         return not self._paused and self._listener.is_watching()
 
-    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._listener.is_watching():
             return original(*args, **kwargs)
-        run = self._run
-        run.check()
+        group = self._group
+        group.raise_if_stopped()
         step = self.step if self.repeats_batch else None
         if step is None:
             step = self._begin_batch(args)
-            self._listener.on_batch_start(step)
-        run.progress.enter("forward")
+            self._listener.emit("batch_start", step)
+        group.progress.enter("forward")
         with self.measuring:
             self.stopwatch.start()
             self.buffers.note(entering=True)
@@ -207,25 +206,21 @@ class StepWatcher:
                 self._note_loss(step, loss)
         if step.dropped:
             self.drop(step)  # manual optimization went on after the decision
-        self._listener.on_batch_end(step, loss)
+        self._listener.emit("batch_end", step, loss)
         if not self.automatic:
             self.release_batches()
         return output
 
     def _begin_batch(self, args: tuple[Any, ...]) -> Step:
-        run, step, progress = self._run, self.step, self._run.progress
-        epoch_loop = run.trainer.fit_loop.epoch_loop
-        progress.step, progress.batch_idx = epoch_loop.global_step, epoch_loop.batch_idx
-        if (
-            step is None
-            or step.decided
-            or (self.exchanges_at_backward and len(step.micro_batches) >= MOST_MICRO_BATCHES)
-        ):
+        step, progress, (batch_idx, is_last) = self.step, self._group.progress, self.training.batch_place()
+        progress.step, progress.batch_idx = self.training.global_step, batch_idx
+        is_full = step is not None and self.exchanges_at_backward and len(step.micro_batches) >= MOST_MICRO_BATCHES
+        if step is None or step.decided or is_full:
             self._keeper.release()
             self.step = step = self._begin_step()
-        micro = MicroBatch(None, epoch_loop.batch_idx, args[1:], 0, epoch_loop._num_ready_batches_reached(), None, {})
-        with run.errors.tolerated("note a batch's random state and indices"):
-            micro.random, micro.drawn = RandomState.take(run.device), self.loaders.drawn()
+        micro = MicroBatch(None, batch_idx, args[1:], 0, is_last, None, {})
+        with self._group.errors.tolerated("note a batch's random state and indices"):
+            micro.random, micro.drawn = RandomState.take(self._group.device), self.training.data.drawn()
         step.micro_batches.append(micro)
         progress.stage, self._uncounted = "train", True
         if not isinstance(args[0], Iterator):  # a step that fetches its own batch may yet find that there is none
@@ -236,11 +231,11 @@ class StepWatcher:
     def _count_batch(self) -> None:
         if self._uncounted:
             self._uncounted = False
-            self._run.progress.batches += 1
-            self._run.progress.advance(True, self._run.collectives_made())
+            self._group.progress.batches += 1
+            self._group.progress.advance(True, self._group.collectives_made())
 
     def _begin_step(self) -> Step:
-        progress, ddp = self._run.progress, self.tap.ddp
+        progress, ddp = self._group.progress, self.tap.ddp
         step = Step(progress.step, progress.epoch, buffers_broadcast=False)
         with self.measuring:
             if progress.batches < 2:
@@ -253,12 +248,12 @@ class StepWatcher:
 
     def _keep_batch(self, micro: MicroBatch, batch: Any) -> None:
         try:
-            self._keeper.keep(micro, batch, 0 if micro.last else self.loaders.stream_batch_size)
+            self._keeper.keep(micro, batch, 0 if micro.last else stream_batch_size(self.training.data.loaders.get("")))
         except Exception as error:
             micro.batch = None
-            if self._run.rank == 0:
+            if self._group.rank == 0:
                 text = f"the batch cannot be read ({error}). Checks that need it are off; the rest go on."
-                self._run.errors.warn_once("batch", text)
+                self._group.errors.warn_once("batch", text)
 
     def _pack(self, packer: Packer) -> None:
         self.buffers.pack(packer)
@@ -266,7 +261,7 @@ class StepWatcher:
             self.step.pack(packer)
 
     def _note_loss(self, step: Step, loss: Tensor) -> None:
-        step.micro_batches[-1].loss = loss = loss.to(self._run.device, non_blocking=True)
+        step.micro_batches[-1].loss = loss = loss.to(self._group.device, non_blocking=True)
         step.losses.append(loss)
         step.mark("loss", loss)
 
@@ -288,31 +283,31 @@ class StepWatcher:
             return
         if floats := [tensor for tensor in tensors if is_float(tensor)]:
             with self.measuring:
-                norm = total_norm(floats, self._run.device)
+                norm = total_norm(floats, self._group.device)
                 step.mark("backward" if self.in_backward else "forward", norm, spreads=True, in_collective=True)
             step.era += 1
 
-    def parameters(self, optimizer: Any) -> list[Tensor]:
-        return parameters_of(optimizer) if self._run.support.sees_gradients else []
+    def parameters(self, optimizer: Optimizer) -> list[Tensor]:
+        return parameters_of(optimizer) if self.training.support.sees_gradients else []
 
-    def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (step := self.step) is None or not self.active():
             return original(loss, *args, **kwargs)
-        run, ddp = self._run, self.tap.ddp
+        group, ddp = self._group, self.tap.ddp
         groups: list[list[Tensor]] = []
         with self.measuring:
             if not self.automatic and (scalar := loss_of(loss)) is not None:
                 self._note_loss(step, scalar)
-            groups = self._groups.current() if run.support.sees_gradients else [[]]
+            groups = self._groups.current() if self.training.support.sees_gradients else [[]]
         self._count_batch()
-        self._listener.on_backward_start(step)
-        run.progress.enter("backward")
+        self._listener.emit("backward_start", step)
+        group.progress.enter("backward")
         spreads = self.tap.synchronises
         buffer_norm = None
         made = [0, 0]  # DDP's collectives, as the backward pass begins and once it has launched its all-reduces
 
         def count(index: int) -> None:
-            made[index] = run.collectives_made(ddp.process_group) if ddp is not None and not self.automatic else 0
+            made[index] = group.collectives_made(ddp.process_group) if ddp is not None and not self.automatic else 0
 
         def computed() -> None:
             nonlocal buffer_norm
@@ -342,15 +337,17 @@ class StepWatcher:
 
     def _brings_ranks_together(self, step: Step) -> bool:
         """Whether all ranks have just finished this backward pass, and an update may follow."""
-        run, ddp = self._run, self.tap.ddp
+        group, ddp = self._group, self.tap.ddp
         if self.automatic:
-            return not (loops.is_accumulating(run.trainer) or self._unsynchronised)
-        return run.world_size == 1 or (step.averaged and (ddp is None or ddp.process_group.size() == run.world_size))
+            return not (self.training.is_accumulating() or self._unsynchronised)
+        return group.world_size == 1 or (
+            step.averaged and (ddp is None or ddp.process_group.size() == group.world_size)
+        )
 
     def _exchange_after_backward(self, step: Step) -> None:
-        optimizers = self._run.trainer.optimizers
+        optimizers = self.training.optimizers
         with self.measuring:
             expected = self._next_optimizer.guess(optimizers, step.updates) if optimizers[1:] else optimizers[0]
             self.aim_at(step, expected, is_certain=False)
         with self.apart_from_model():
-            self._listener.on_synchronised_backward(step)
+            self._listener.judge_backward(step)

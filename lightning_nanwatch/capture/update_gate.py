@@ -2,7 +2,7 @@
 
 An update is caught at the first of these points, so that the guard rests on no single one:
 
-- where Lightning clips gradients, which is after every ``on_before_optimizer_step`` hook;
+- where the loop clips gradients, which is after every ``on_before_optimizer_step`` hook;
 - in the ``step`` of an optimizer that is not torch's own, which is wrapped so that it can be left out whole;
 - in torch's hook for all optimizers, which also sees a wrapper's inner optimizer and one that is made in mid-run.
 
@@ -15,24 +15,25 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_nanwatch.capture.optimizers import is_torchs_own, optimizers_of, unwrapped
+from lightning_nanwatch.capture.optimizers import is_torchs_own
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.weights import parameters_of
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.trainer.user_hooks import overrides
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.utils.patches import Patches
 
 
-class Listener(Protocol):
-    def on_update(self, step: Step, exchange: bool) -> None:
-        """Judge the update of ``step.optimizer``, with the other ranks if ``exchange``. It may drop the step."""
+class UpdateJudge(Protocol):
+    def judge_update(self, step: Step, exchange: bool) -> None:
+        """Judge the update of ``step.optimizer``, with the other ranks if ``exchange``. This may drop the step."""
 
-    def on_side_update(self, optimizer: Any) -> bool:
-        """Judge an update that is no part of the step. Returns whether it may go ahead."""
+    def allows_side_update(self, optimizer: Optimizer) -> bool:
+        """Judge an update that is no part of the step, and return whether it may go ahead."""
 
-    def on_unskippable(self, optimizer: Any) -> None:
+    def stop_unskippable(self, optimizer: Optimizer) -> None:
         """Stop the run, because a dropped update cannot be called off."""
 
 
@@ -48,40 +49,35 @@ def _change_closure(args: tuple[Any, ...], kwargs: dict[str, Any], change: Calla
 
 
 class UpdateGate:
-    def __init__(self, run: Run, watcher: StepWatcher, listener: Listener) -> None:
-        self._run, self._watcher, self._listener = run, watcher, listener
-        self._wrapped: WeakSet[Any] = WeakSet()
-        self._stepping: list[Any] = []  # the optimizers whose step is under way in one of our wrappers
-        self._allowed: tuple[Any, int] | None = None  # the update under way, and the backward pass that it follows
+    def __init__(self, watcher: StepWatcher, progress: Progress, judge: UpdateJudge, patches: Patches) -> None:
+        self._watcher, self._progress, self._judge, self._patches = watcher, progress, judge, patches
+        self._training = watcher.training
+        self._wrapped: WeakSet[Optimizer] = WeakSet()
+        self._stepping: list[Optimizer] = []  # the optimizers whose step is under way in one of our wrappers
+        self._allowed: tuple[Optimizer, int] | None = (
+            None  # the update under way, and the backward pass that it follows
+        )
         self._side = False  # whether that is a side update
         #: How many updates of the model have been caught.
         self.updates = 0
-        trainer, patches = run.trainer, run.patches
-        # Clipping by norm smears a NaN over all gradients, so the decision comes before it. Clipping by value, or the
-        # user's own, may repair the gradients, so the decision comes after those.
-        by_value = trainer.gradient_clip_val is not None and trainer.gradient_clip_algorithm == "value"
-        self._clips_first = by_value or overrides(run.module, "configure_gradient_clipping")
-        watcher.tap.reads_reduced |= self._clips_first
-        patches.wrap(trainer.strategy, "optimizer_step", self._strategy_step)
-        if hasattr(trainer.precision_plugin, "_clip_gradients"):
-            patches.wrap(trainer.precision_plugin, "_clip_gradients", self._clip_gradients)
-        if run.support.sees_gradients:
+        if self._training.support.sees_gradients:
             patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
             patches.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
-            for optimizer in optimizers_of(trainer):
+            for optimizer in self._training.all_optimizers():
                 self._wrap(optimizer)
 
-    def _wrap(self, optimizer: Any) -> None:
+    def _wrap(self, optimizer: Optimizer) -> None:
         if optimizer not in self._wrapped and not is_torchs_own(optimizer):
             self._wrapped.add(optimizer)
-            self._run.patches.wrap(optimizer, "step", torch.compiler.disable(partial(self._step, optimizer)))
+            self._patches.wrap(optimizer, "step", torch.compiler.disable(partial(self._step, optimizer)))
 
-    def _strategy_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Wrap the loop's own call that steps an optimizer."""
         if not self._watcher.active():
             return original(optimizer, *args, **kwargs)
         return self._guarded(optimizer, partial(original, optimizer, *args, **kwargs))
 
-    def _guarded(self, optimizer: Any, call: Callable[[], Any]) -> Any:
+    def _guarded(self, optimizer: Optimizer, call: Callable[[], Any]) -> Any:
         """Make a call that steps this optimizer, and that a dropped update may unwind."""
         watcher, outermost = self._watcher, not self._stepping
         self._stepping.append(optimizer)
@@ -91,7 +87,8 @@ class UpdateGate:
                 self._note_update(optimizer)
             return result
         except _Dropped:
-            optimizer._opt_called = True  # or the scheduler warns that it was stepped before the optimizer
+            # Without this mark, a scheduler warns that it was stepped before the optimizer.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
             return None
         finally:
             self._stepping.pop()
@@ -99,23 +96,28 @@ class UpdateGate:
                 self._allowed, watcher.repeats_batch = None, False
                 watcher.release_batches()
 
-    def _clip_gradients(self, original: Callable[..., Any], model: Any, optimizer: Any, *a: Any, **k: Any) -> None:
-        if self._clips_first:
-            original(model, optimizer, *a, **k)
-        # An optimizer of the trainer's that wraps another may be the one that is named here, so the outermost counts.
+    def clip_gradients(self, optimizer: Optimizer, clip: Callable[[], None]) -> None:
+        """Judge the update where the loop clips its gradients, which is done by calling ``clip``.
+
+        Clipping by norm spreads one NaN over all gradients, so the decision comes before it. Clipping by value, or the
+        user's own, may repair the gradients, so the decision comes after those.
+        """
+        if clips_first := self._training.style.clips_first:
+            clip()
+        # The optimizer that is named here may be inside a wrapper, so the outermost one counts.
         if self._stepping and self._watcher.active() and not self._allows(self._stepping[0], scaler_follows=True):
             if (scaler := self._watcher.scaler) is not None:
                 scaler._per_optimizer_states.pop(id(optimizer), None)
             raise _Dropped
-        if not self._clips_first:
-            original(model, optimizer, *a, **k)
+        if not clips_first:
+            clip()
 
-    def _watches(self, optimizer: Any) -> bool:
+    def _watches(self, optimizer: Optimizer) -> bool:
         return self._watcher.active() and (
             optimizer in self._stepping or self._watcher.ownership.updates_model(optimizer)
         )
 
-    def _step(self, optimizer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands in for the ``step`` of an optimizer that is not torch's own."""
         if not self._watches(optimizer):
             return original(*args, **kwargs)
@@ -129,8 +131,8 @@ class UpdateGate:
 
         return self._guarded(optimizer, call)
 
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        optimizer = unwrapped(optimizer)
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        optimizer = self._training.unwrap(optimizer)
         if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
             return None
         self._wrap(optimizer)  # for its later steps
@@ -139,28 +141,28 @@ class UpdateGate:
             return self._check(optimizer)
         return (args[0], *arguments[0]), arguments[1]
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        optimizer = unwrapped(optimizer)
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        optimizer = self._training.unwrap(optimizer)
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
             self._watcher.repeats_batch = False
 
-    def _after_closure(self, optimizer: Any, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _after_closure(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         self._check(optimizer)
         return loss
 
-    def _check(self, optimizer: Any) -> None:
+    def _check(self, optimizer: Optimizer) -> None:
         """Call off the update that is about to be made, if it is dropped."""
         if self._allows(optimizer):
             return
         if is_torchs_own(optimizer):
             return  # it has no gradients now, so its step does nothing
         if not self._stepping:
-            self._listener.on_unskippable(optimizer)
+            self._judge.stop_unskippable(optimizer)
         raise _Dropped
 
-    def _allows(self, optimizer: Any, scaler_follows: bool = False) -> bool:
+    def _allows(self, optimizer: Optimizer, scaler_follows: bool = False) -> bool:
         watcher, step = self._watcher, self._watcher.step
         under_way = self._allowed[0] if self._allowed and self._allowed[1] == watcher.backward_passes else None
         if under_way is not None and (under_way is optimizer or (self._stepping and is_torchs_own(under_way))):
@@ -171,7 +173,7 @@ class UpdateGate:
         if step is None or side:
             dropped = step is not None and step.dropped and watcher.in_batch
             left_to_scaler = (scaler_follows and watcher.scaler is not None) or watcher.skips_overflow(optimizer)
-            allowed = not dropped and (left_to_scaler or self._listener.on_side_update(optimizer))
+            allowed = not dropped and (left_to_scaler or self._judge.allows_side_update(optimizer))
         else:
             step.scaler_follows = scaler_follows
             allowed = self._decide(step, optimizer)
@@ -182,7 +184,7 @@ class UpdateGate:
             self._allowed, self._side = (optimizer, watcher.backward_passes) if allowed else None, side
         return allowed
 
-    def _belongs_to(self, step: Step, optimizer: Any) -> bool:
+    def _belongs_to(self, step: Step, optimizer: Optimizer) -> bool:
         """Whether this update is the one that the step has been computing gradients for.
 
         The others are side updates, such as that of a probe which one rank trains for itself.
@@ -194,22 +196,22 @@ class UpdateGate:
             return not watcher.in_forward and (watcher.awaits_update or not step.decided)
         return (watcher.in_forward or not step.decided) and self._watcher.ownership.updates_shared(optimizer)
 
-    def _decide(self, step: Step, optimizer: Any) -> bool:
-        run, watcher = self._run, self._watcher
+    def _decide(self, step: Step, optimizer: Optimizer) -> bool:
+        watcher = self._watcher
         step.moved_midway, watcher.repeats_batch = watcher.repeats_batch, bool(self._stepping)
         step.decided, watcher.awaits_update = True, False
         if not step.dropped:
-            run.progress.enter("optimizer")
+            self._progress.enter("optimizer")
             watcher.aim_at(step, optimizer)
             try:
                 with watcher.apart_from_model():
-                    self._listener.on_update(step, watcher.exchanges_at_update)
+                    self._judge.judge_update(step, watcher.exchanges_at_update)
             except BaseException:
                 watcher.clear_dropped_gradients()
                 raise
         return not step.dropped
 
-    def _note_update(self, optimizer: Any) -> None:
+    def _note_update(self, optimizer: Optimizer) -> None:
         watcher, step = self._watcher, self._watcher.step
         if self._allowed is not None and self._allowed[0] is optimizer:
             self._allowed, when = None, None
@@ -220,4 +222,4 @@ class UpdateGate:
             with watcher.measuring:
                 watcher.weights.updated(optimizer, when)
         if not (watcher.in_forward or watcher.in_backward):
-            self._run.progress.enter("between steps")
+            self._progress.enter("between steps")

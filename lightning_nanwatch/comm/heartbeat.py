@@ -12,28 +12,19 @@ from dataclasses import replace
 from lightning_nanwatch.comm.channel import Channel
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.utils.processes import end_process
 
 BRIEF_WAIT = 10.0  # seconds that a rank on its way out waits for the others
 
 
 class Heartbeat(threading.Thread):
-    """Args:
-    give_up: Ends the process, when the training thread has not come back to raise a verdict.
-    """
+    """It ends the process if the run has been stopped and the training thread has not raised within ``GRACE``."""
 
     GRACE = 20.0
 
-    def __init__(
-        self,
-        channel: Channel,
-        rank: int,
-        progress: Progress,
-        interval: float,
-        give_up: Callable[[], None],
-    ) -> None:
+    def __init__(self, channel: Channel, progress: Progress, interval: float) -> None:
         super().__init__(name="nanwatch", daemon=True)
-        self.channel, self._rank, self._progress, self.interval = channel, rank, progress, interval
-        self._give_up = give_up
+        self.channel, self._rank, self._progress, self.interval = channel, channel.rank, progress, interval
         self.record: Callable[[Incident], None] = lambda _: None  # how rank 0 writes what a rank has posted
         self._stopping, self._lock = threading.Event(), threading.RLock()
         self._heard = 0
@@ -50,6 +41,10 @@ class Heartbeat(threading.Thread):
         """Once the run is known to be over the store is left alone, since its host is about to exit."""
         return self.stop_incident is not None or self.lost is not None
 
+    @property
+    def rank_0_listens(self) -> bool:
+        return self.lost is None and 0 not in self.finished
+
     def run(self) -> None:
         moves, since = -1, 0.0
         while not self._stopping.wait(self.interval):
@@ -65,10 +60,10 @@ class Heartbeat(threading.Thread):
                         self.host = self.channel.peek("progress/0")
             except RuntimeError:
                 self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
-            for chore in list(self.tasks):
-                chore()
+            for task in list(self.tasks):
+                task()
             if time.monotonic() > self._deadline:
-                self._give_up()
+                end_process()
 
     def stop(self) -> None:
         if not self._stopping.is_set():

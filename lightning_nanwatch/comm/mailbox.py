@@ -1,8 +1,8 @@
 """Comparisons between ranks that make no rank wait.
 
 Lightning does not hold the ranks together at the end of an epoch or of an evaluation, and they may not even be in the
-same epoch. So each rank posts what it saw to the store and goes on. Rank 0 collects the posts on its heartbeat thread, and
-judges a round once every rank has posted to it. A round that stays incomplete is judged with the ranks that it has.
+same epoch. So each rank posts what it saw to the store and goes on. Rank 0 collects the posts on its heartbeat thread,
+and judges a round once every rank has posted to it. A round that stays incomplete is judged with the ranks that it has.
 """
 
 import threading

@@ -1,22 +1,54 @@
-"""The part of a callback that lives for one run."""
+"""The base class of every check, and what the engine gives a check to work with."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine.decision import Action, Response
+from lightning_nanwatch.engine.loop import Loop
+from lightning_nanwatch.engine.responder import Responder
+from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.table import Table
-
-if TYPE_CHECKING:
-    from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.utils.patches import Patches
 
 
-class Monitor:
-    """Only the hooks marked *together* may call ``run.agree``, since all ranks are known to reach them at once.
+@dataclass
+class Context:
+    """What the checks of one run share. ``watcher`` exists only when ``loop.stage`` is ``"fit"``."""
 
-    Elsewhere the ranks may be far apart, even in different epochs, so they compare through ``responder.topic``.
-    An exception in a hook is turned into a warning.
+    loop: Loop
+    group: RankGroup
+    settings: Settings
+    responder: Responder
+    patches: Patches  # These are undone when the run ends.
+    submit: Callable[["Check", Finding, Step | None], object] = field(init=False)
+    watcher: StepWatcher = field(init=False)
+    awaits_rollback: bool = False  # This rank has gone back alone, so its weights differ until the others follow.
+
+    def action_for(self, kind: str, wanted: str) -> Action:
+        """The action that the user asked for, unless the kind is fatal or the strategy cannot undo a step."""
+        is_possible = self.loop.support.can_undo or wanted == "warn"
+        return Action(wanted) if is_possible and kind not in self.settings.rules.fatal else Action.STOP
+
+
+class Check:
+    """A check measures on each rank, and judges the table of all ranks' measurements.
+
+    It does not report, skip or raise. ``judge`` yields findings, any other hook passes them to ``submit``, and the
+    engine acts on them. An exception in a hook becomes a warning, and training goes on.
+
+    Only the hooks that are marked as collective may call ``group.agree``, because only there are all ranks known to
+    arrive together. Elsewhere the ranks may even be in different epochs, so they compare through ``responder.topic``.
     """
 
     #: The columns that ``measure`` may set to a number, and those that it may set to True.
@@ -24,69 +56,134 @@ class Monitor:
     switches: tuple[str, ...] = ()
     #: Whether ``judge`` also gets a table in which some rank's row is incomplete or belongs to a dropped step.
     judges_every_table = False
+    #: A check whose findings can have ``harm`` sets this.
+    response: Response | None = None
 
-    def __init__(self, session: "Session") -> None:
-        self.session, self.run, self.responder = session, session.run, session.responder
-
-    def start(self) -> None:
-        """Together."""
-
-    def epoch_start(self) -> None:
-        """It is also called where an epoch is resumed."""
-
-    def fetch(self) -> None:
-        """The loop goes for another batch."""
-
-    def batch_start(self, step: Step) -> None:
-        pass
-
-    def batch_end(self, step: Step, loss: Tensor | None) -> None:
-        """``training_step`` has returned this loss."""
-
-    def backward_start(self, step: Step) -> None:
-        pass
+    def __init__(self, context: Context) -> None:
+        self.context, self.loop, self.group, self.responder = context, context.loop, context.group, context.responder
 
     def measure(self, step: Step, row: Row) -> None:
-        """Add this rank's numbers, without waiting for the device."""
+        """Put this rank's numbers, or 0-dim tensors on its device, into the row. Do not wait for the device."""
+
+    def judge(self, step: Step, table: Table) -> Iterable[Finding]:
+        """Yield the same findings on every rank, before the optimizer steps. This is collective.
+
+        It is not called once an earlier check has caused the step to be dropped.
+        """
+        return ()
+
+    def explain(self, finding: Finding, step: Step, is_final: bool) -> Incident:
+        """Return the incident with its cause. ``is_final`` says that it will stop the run. This is collective."""
+        return finding.incident
+
+    def submit(self, *found: Finding, step: Step | None = None) -> None:
+        """Hand findings to the engine from another hook than ``judge``. Every rank that is present must do so."""
+        for finding in found:
+            self.context.submit(self, finding, step)
+
+    def start(self) -> None:
+        """The run begins. This is collective."""
+
+    def epoch_start(self) -> None:
+        """An epoch begins or is resumed."""
+
+    def fetch(self) -> None:
+        """The loop is about to fetch a batch."""
+
+    def batch_start(self, step: Step) -> None:
+        """The user's step is about to run on ``step.micro_batches[-1]``."""
+
+    def batch_end(self, step: Step, loss: Tensor | None) -> None:
+        """The user's step has returned this loss."""
+
+    def backward_start(self, step: Step) -> None:
+        """A backward pass begins."""
 
     def exchanged(self, step: Step, table: Table) -> None:
-        """Together, with every table and before any monitor judges it."""
-
-    def judge(self, step: Step, table: Table) -> None:
-        """Together, before the optimizer acts. Not called once an earlier monitor has dropped the step."""
+        """A table has arrived, and no check has judged it yet. This is collective."""
 
     def epoch_end(self) -> None:
-        pass
+        """This rank's epoch is over."""
 
     def evaluation_start(self) -> None:
-        pass
+        """A validation or test begins."""
 
     def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        pass
+        """The user's evaluation step is about to run."""
 
     def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        pass
+        """The user's evaluation step has returned."""
 
     def evaluation_batches_end(self) -> None:
-        """Before the module's own end-of-epoch hook."""
+        """The last batch is done, and the user's own end-of-epoch hook has not run yet."""
 
     def evaluation_end(self) -> None:
-        pass
+        """The validation or test is over."""
 
     def train_end(self) -> None:
-        """Lightning calls ``on_train_end``."""
+        """Training is over, and the user's own hooks for that are running."""
 
     def loop_end(self, deadline: float) -> None:
         """This rank's loop has returned. It may wait for the others until ``time.monotonic()`` reaches the deadline."""
 
-    def last_meeting(self) -> None:
-        """Together, after the loop. It is not called if some rank does not finish within a few seconds."""
+    def all_finished(self) -> None:
+        """Every rank's loop has returned within a few seconds of the others'. This is collective."""
+
+    def release_findings(self) -> None:
+        """Submit any findings that were held back, because a non-finite value or the end of the run comes next."""
+
+    def recorded(self, incident: Incident) -> None:
+        """An incident has been written. This is called only on rank 0, and on any thread."""
 
     def failed(self, error: BaseException) -> None:
-        """This rank is leaving on an error that is not ours."""
+        """This rank is leaving on an exception that is not ``NanWatchError``."""
 
     def close(self, error: BaseException | None) -> None:
-        pass
+        """The run is over on this rank."""
 
 
-HOOKS = [name for name, value in vars(Monitor).items() if callable(value) and not name.startswith("_")]
+class Guard(Check):
+    """The one check that must see every update, including those that no exchange comes just before."""
+
+    judges_every_table = True
+
+    def judge_own_update(self, step: Step, table: Table) -> Iterable[Finding]:
+        """Judge an update from a table of only this rank's row."""
+        return ()
+
+    def judge_side_update(self, optimizer: Optimizer) -> Iterable[Finding]:
+        """Judge an update that is no part of the step, such as that of a probe which one rank trains for itself."""
+        return ()
+
+    def last_resort(self, step: Step, table: Table | None) -> Incident | None:
+        """Judging has raised an exception. Return an incident if the update is not known to be sound."""
+
+    def no_update_yet(self) -> None:
+        """A batch has ended, and no optimizer has stepped in this run."""
+
+    def before_stop(self, incident: Incident) -> Incident:
+        """This incident is about to stop all ranks, and may be added to. This is collective."""
+        return incident
+
+
+class Checks:
+    """The checks of a run, in the order in which they judge."""
+
+    def __init__(self, checks: Sequence[Check], errors: InternalErrors) -> None:
+        self.all, self._errors = checks, errors
+        self.guard = next((check for check in checks if isinstance(check, Guard)), None)
+        # Calling only the hooks that a check overrides keeps a healthy step cheap.
+        self.overriding = {
+            hook: [check for check in checks if getattr(type(check), hook) is not method]
+            for hook, method in vars(Check).items()
+            if callable(method)
+        }
+
+    def emit(self, hook: str, *args: Any) -> None:
+        """Call a hook of every check."""
+        for check in self.overriding[hook]:
+            try:
+                getattr(check, hook)(*args)
+            except Exception:
+                with self._errors.tolerated(f"finish {type(check).__name__}.{hook}"):
+                    raise

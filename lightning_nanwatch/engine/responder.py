@@ -1,88 +1,67 @@
-"""From a finding to its consequence: silenced, written and passed over, or written and raised."""
+"""Completing an incident and getting it to rank 0's reporter, from all ranks together or from one rank alone."""
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.records.incident import SEVERITIES, Incident, NanWatchError
+from lightning_nanwatch.comm import shutdown
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter
 
-_MOST_DEVICES = 64  # listed in one incident
-
-Post = Callable[..., None]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The kinds of incident that the user has silenced or made fatal."""
-
-    silence: frozenset[str] = frozenset()
-    fatal: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, silence: Iterable[str] | str, fatal: Iterable[str] | str) -> "Rules":
-        quiet, deadly = (frozenset([each] if isinstance(each, str) else each) for each in (silence, fatal))
-        for option, kinds in (("silence", quiet), ("fatal", deadly)):
-            if unknown := kinds - SEVERITIES.keys():
-                raise ValueError(f"`{option}` got {sorted(unknown)}. The kinds are: {', '.join(SEVERITIES)}.")
-        if both := quiet & deadly:
-            raise ValueError(f"{sorted(both)} cannot be in both `silence` and `fatal`.")
-        return cls(quiet, deadly)
-
-
-def incident_folder(run: Run, dirpath: str | None) -> Path:
-    """Incidents need a file system that can append and rename, so a remote log folder does not get them."""
-    if dirpath is not None:
-        return Path(dirpath).expanduser().absolute()
-    return Path("nanwatch").absolute() if "://" in run.log_dir else Path(run.log_dir, "nanwatch").absolute()
+_MOST_DEVICES = 64  # No more devices than this are listed in one incident.
 
 
 class Responder:
-    def __init__(self, run: Run, rules: Rules, folder: Path) -> None:
-        self._run, self.rules, self.folder = run, rules, folder
-        self.reporter = Reporter(folder) if run.rank == 0 else None
-        # What is known decides whether the ranks meet to diagnose, so only what they all know goes into the first.
+    """The engine reports through this. Checks use only ``wants``, ``has_seen``, ``forget``, ``topic`` and ``tell``."""
+
+    def __init__(self, group: RankGroup, settings: Settings, log_folder: str) -> None:
+        self._group, self._settings = group, settings
+        # The incident log needs a file system that can append and rename, so a remote log folder does not get it.
+        default = Path("nanwatch") if "://" in log_folder else Path(log_folder, "nanwatch")
+        self.folder = (default if settings.dirpath is None else Path(settings.dirpath).expanduser()).absolute()
+        self.reporter = Reporter(self.folder) if group.rank == 0 else None
+        # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
         self._known_to_all: set[Hashable] = set()
         self._known_alone: set[Hashable] = set()
-        #: A finding of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
+        #: An incident of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
         self.pending_stop: Incident | None = None
-        #: Called on every rank with an incident that is about to stop the run. It may add to it.
-        self.before_stop: Callable[[Incident], Incident] = lambda incident: incident
-        #: Called before a non-finite value is written up, for warnings that were held back and belong ahead of it.
-        self.before_nonfinite: list[Callable[[], None]] = [run.mailbox.collect]
-        run.heartbeat.record = self._record_posted
+        #: With a single rank nothing has to wait for an exchange, so this is called after every post.
+        self.stop_on_pending: Callable[[], None] = lambda: None
+        group.heartbeat.record = self._record_posted
 
     @property
     def _known(self) -> set[Hashable]:
-        return self._known_alone if self._run.is_alone else self._known_to_all
+        return self._known_alone if self._group.is_alone else self._known_to_all
 
     def complete(self, incident: Incident, progress: Progress | None = None) -> Incident:
         """Fill in when and where it happened, unless the check has said so, and write the message."""
-        run, progress = self._run, progress or self._run.progress
-        members = [run.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
+        group, progress = self._group, progress or self._group.progress
+        members = [group.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
         incident = replace(
             incident,
-            severity=incident.severity or SEVERITIES[incident.kind],
+            severity=incident.severity or self._settings.severities[incident.kind],
             stage=incident.stage or progress.stage,
             step=progress.step if incident.step is None else incident.step,
             epoch=progress.epoch if incident.epoch is None else incident.epoch,
             batch_idx=progress.batch_idx if incident.batch_idx is None else incident.batch_idx,
-            world_size=run.world_size,
+            world_size=group.world_size,
             devices=[{"rank": each.rank, "host": each.host, "device": each.device} for each in members],
-            action="raise" if incident.kind in self.rules.fatal else incident.action,
+            action="raise" if incident.kind in self._settings.rules.fatal else incident.action,
         )
         return replace(incident, message=render(incident))
 
     def wants(self, kind: str) -> bool:
-        return kind not in self.rules.silence
+        """False if the user has silenced this kind of incident."""
+        return kind not in self._settings.rules.silence
 
     def has_seen(self, key: Hashable) -> bool:
-        """Whether this was reported before. If so, it is counted again."""
+        """Return whether a finding with this key has been reported, and if so count it once more."""
         if key in self._known and self.reporter is not None:
             self.reporter.repeat(key)
         return key in self._known
@@ -91,55 +70,38 @@ class Responder:
         self._known.discard(key)
 
     def first_finding(self, incident: Incident) -> None:
-        if self._run.is_alone:
-            return
-        if incident.kind == "nonfinite":
-            for release in self.before_nonfinite:
-                release()
-        if self.reporter is not None and self.wants(incident.kind):
+        """Put what is known so far on disk. The next report of its kind replaces it."""
+        if self.reporter is not None and not self._group.is_alone:
             self.reporter.first_finding(self.complete(incident))
 
     def report(self, incident: Incident, key: Hashable = None) -> None:
-        """Every rank that is present calls this with the same incident. It raises if the action is to raise."""
-        if not self.wants(incident.kind) or (key is not None and self.has_seen(key)):
-            return
+        """Record an incident, and raise if its action is to. Every rank that is present calls this."""
         if key is not None:
+            if self.has_seen(key):
+                return
             self._known.add(key)
         incident = self.complete(incident)
-        if self._run.is_alone:
+        if self._group.is_alone:
             return self.abort(incident) if incident.action == "raise" else self.tell(incident)
-        if incident.action == "raise":
-            self.first_finding(incident)
-            with self._run.errors.tolerated("leave a checkpoint"):
-                incident = self.complete(self.before_stop(incident))
         if self.reporter is not None:
             self.reporter.record(incident, key)
         if incident.action == "raise":
             raise NanWatchError(incident)
-
-    def warn(self, incident: Incident | None) -> None:
-        """Report a kind of warning once, and count it after that."""
-        if incident is not None:
-            self.report(incident, key=incident.kind)
-
-    def stop(self, incident: Incident | None) -> None:
-        if incident is not None:
-            self.report(replace(incident, action="raise"))
 
     def topic(
         self,
         label: str,
         judge: Callable[[dict[int, Any]], Incident | None],
         key: Callable[[Incident], Hashable] = attrgetter("kind"),
-    ) -> Post:
+    ) -> Callable[..., None]:
         """Set up a comparison between the ranks for which none of them waits.
 
         Args:
-            judge: Makes an incident, or None, of what each rank saw. It may run on another thread.
+            judge: Makes an incident, or None, from what each rank saw. It may run on another thread.
             key: Incidents with the same key are reported once, and counted after that.
 
         Returns:
-            The function with which a rank posts what it sees, as in ``Mailbox.post``.
+            The function with which a rank posts what it sees. Its arguments are those of ``Mailbox.post``.
         """
 
         def judge_round(seen: dict[int, Any], places: dict[int, Progress]) -> None:
@@ -152,12 +114,11 @@ class Responder:
                 (self.reporter or Reporter(self.folder)).record(incident, key(incident))
 
         def post(look: Callable[[], Any], round: Hashable = None) -> None:
-            self._run.mailbox.post(label, look, round)
-            if self._run.world_size == 1:
-                incident, self.pending_stop = self.pending_stop, None
-                self.stop(incident)
+            self._group.mailbox.post(label, look, round)
+            if self._group.world_size == 1:
+                self.stop_on_pending()
 
-        self._run.mailbox.subscribe(label, judge_round)
+        self._group.mailbox.subscribe(label, judge_round)
         return post
 
     def tell(self, incident: Incident, rank_0_listens: bool = True) -> None:
@@ -165,19 +126,18 @@ class Responder:
         if not self.wants(incident.kind):
             return
         incident = self.complete(incident)
-        here = self.reporter is not None or not (rank_0_listens and self._run.rank_0_listens)
-        if here:
+        if here := self.reporter is not None or not (rank_0_listens and self._group.heartbeat.rank_0_listens):
             self._record_posted(incident)
-        self._run.tell(incident, written=here)
+        shutdown.announce(self._group, incident, written=here)
 
     def abort(self, incident: Incident) -> None:
         """Stop the run from one rank alone."""
         if not self.wants(incident.kind):
             return
         incident = self.complete(replace(incident, action="raise"))
-        if here := not self._run.rank_0_listens and self._run.claim("stop"):
+        if here := not self._group.heartbeat.rank_0_listens and self._group.claim("stop"):
             self._record_posted(incident)
-        self._run.abort(incident, written=here)
+        shutdown.abort(self._group, incident, written=here)
 
     def _record_posted(self, incident: Incident) -> None:
         reporter = self.reporter or Reporter(self.folder)
@@ -185,7 +145,7 @@ class Responder:
         reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step, place))
 
     def close(self) -> None:
-        if self.pending_stop is not None:  # the run has ended for another reason first
+        if self.pending_stop is not None:  # The run has ended for another reason first.
             self._record_posted(self.pending_stop)
         if self.reporter is not None:
             self.reporter.close()

@@ -1,318 +1,223 @@
-"""One run of a trainer on one rank, shared by all of the pack's callbacks.
+"""One run on one rank, from its first check to its last.
 
-Lifecycle: the first of them makes it in ``setup``. It opens when the trainer starts its loop, and closes when that
-loop ends or raises. In between it passes each event to every callback's monitor, and makes the one exchange a step.
+The loop's adapter wraps its whole run in ``run_loop``, and each epoch, batch and evaluation in the method of that name.
+The session keeps the rank's progress, tells the checks what happens, and hands each update to the engine.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.drawn_indices import Loaders
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_row import COLUMNS, SWITCHES, row_of
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.update_gate import UpdateGate
-from lightning_nanwatch.checks.nonfinite.judge import unskippable_update
-from lightning_nanwatch.checks.nonfinite.updates import UpdateGuard
-from lightning_nanwatch.comm.exchange import Exchange
+from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.engine.check import HOOKS, Monitor
-from lightning_nanwatch.engine.responder import Responder, Rules, incident_folder
-from lightning_nanwatch.engine.rollback import Rollback, RollbackSettings
-from lightning_nanwatch.engine.snapshot_monitor import SnapshotMonitor
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine.check import Check, Checks, Context
+from lightning_nanwatch.engine.decision import Action
+from lightning_nanwatch.engine.engine import Engine
+from lightning_nanwatch.engine.loop import Loop
+from lightning_nanwatch.engine.policy import Policy
+from lightning_nanwatch.engine.responder import Responder
+from lightning_nanwatch.engine.rollback import Rollback
+from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.damaged_table import damaged_table
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.internal_errors import RankLostError
-from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.trainer import loops
 from lightning_nanwatch.utils.patches import Patches
 
-if TYPE_CHECKING:
-    from lightning_nanwatch.callbacks.base import PackCallback, Part
+T = TypeVar("T")
+_LAST_WAIT = 5.0  # A rank that has finished waits this many seconds for the others' results.
 
-_LAST_WAIT = 5.0  # seconds for which a rank that has finished waits for the others' results
+
+@dataclass(frozen=True)
+class CheckSpec:
+    """How to make the checks of one folder, and what to tell the user if that fails."""
+
+    name: str
+    build: Callable[[Context], Sequence[Check]]
+    if_left_out: str
 
 
 class Session:
-    """Args:
-    callbacks: The pack's callbacks in the trainer's list.
-    parts: The parts that they amount to, in the order in which they judge.
-    """
+    """Every rank must create its session at the same time. Closing ``patches`` undoes all that it has changed."""
 
-    def __init__(self, trainer: Any, callbacks: Sequence["PackCallback"], parts: Sequence["Part"]) -> None:
-        self._trainer, self._leader, self._parts = trainer, callbacks[0], parts
-        self._rules = Rules.of(*([k for c in callbacks for k in getattr(c.rules, n)] for n in ("silence", "fatal")))
-        folders = {callback.dirpath for callback in callbacks} - {None}
-        if len(folders) > 1:
-            raise ValueError(f"The callbacks share one incident log, but were given several `dirpath`s: {folders}.")
-        self._dirpath = next(iter(folders), None)
-        self.fitting = trainer.state.fn == "fit"
-        self.monitors: list[Monitor] = []
-        self._judges: list[Monitor] = []
-        self._by_hook: dict[str, list[Callable[..., None]]] = {}
-        self.rollback_settings, self.tally = RollbackSettings(), Tally()  # the guard puts its own here
-        self._rollback: Rollback | None = None
-        #: The guard puts itself here. It is asked about every update that does not directly follow an exchange.
-        self.guard: UpdateGuard | None = None
+    def __init__(self, loop: Loop, settings: Settings, patches: Patches) -> None:
+        self._loop = loop
+        self.group = RankGroup(loop.placement(), loop.progress(), patches)
+        self._responder = Responder(self.group, settings, loop.logging.folder)
+        self.context = Context(loop, self.group, settings, self._responder, patches)
+        self._checks = Checks([], self.group.errors)
         self._is_off = False
-        #: Undone at teardown, or after every callback's ``on_exception``.
-        self.lasting = Patches()
-        self.loaders = Loaders(trainer, self.lasting)
-        loops.around_run(trainer, self.lasting, self._run)
-        self.lasting.wrap(trainer.strategy, "on_exception", self._on_exception)
-        for part in parts:
-            part._prepare(trainer, self.lasting)
 
-    def _on_exception(self, original: Callable[..., None], *args: Any) -> None:
-        self.lasting.close()
-        original(*args)
-
-    def rollback(self) -> Rollback:
-        """The run's one keeper of snapshots. It exists only if a monitor asks for it as that monitor is made."""
-        if self._rollback is None:
-            self._rollback = Rollback(self.run, self.watcher, self.responder, self.rollback_settings, self.tally)
-        return self._rollback
-
-    @property
-    def awaits_rollback(self) -> bool:
-        """Whether this rank has gone back alone, so that its weights differ until the others follow."""
-        return self._rollback is not None and self._rollback.went_alone
-
-    def is_watching(self) -> bool:
-        """False while the ``Tuner`` has swapped the callbacks out for its trial steps, and if set-up has failed."""
-        return self._leader in self._trainer.callbacks and not self._is_off
-
-    def each(self, hook: str, *args: Any) -> None:
-        for method in self._by_hook.get(hook, ()):
-            self._call(method, *args)
-
-    def _call(self, method: Callable[..., None], *args: Any) -> None:
+    def run_loop(self, run: Callable[[], T], specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> T:
+        """Call ``run`` with these checks on. In a fit, ``connect`` routes the loop's steps through this session."""
         try:
-            method(*args)
-        except Exception:
-            with self.run.errors.tolerated(f"finish {method.__qualname__}"):
-                raise
+            self._open(specs, connect)
+            result = run()
+            together = self._finish()
+        except BaseException as error:
+            stop = self._explain(error)
+            self._close(stop or error, BRIEF_WAIT)
+            if stop is not None:
+                raise stop from None
+            raise
+        self._close(None, BRIEF_WAIT if together else 0)
+        return result
 
-    def _enlist(self, monitors: list[Monitor]) -> None:
-        self.monitors += monitors
-        self._judges += [monitor for monitor in monitors if type(monitor).judge is not Monitor.judge]
-        for monitor in monitors:
-            for hook in HOOKS:
-                if getattr(type(monitor), hook) is not getattr(Monitor, hook):
-                    self._by_hook.setdefault(hook, []).append(getattr(monitor, hook))
+    def _open(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> None:
+        context, group = self.context, self.group
+        if self._loop.stage == "fit":
+            self._is_off = not self._follow_steps(connect)
+            if self._is_off:
+                return
+            if self._loop.support.reduced and group.rank == 0:
+                logger.warning(f"NanWatch is reduced: {self._loop.support.reduced}.")
+        checks, rollback = self._build(specs), None
+        if any(check.response is not None and check.response.action is Action.ROLL_BACK for check in checks):
+            checks.append(rollback := Rollback(context))
+        self._checks = Checks(checks, group.errors)
+        self._engine = Engine(context, self._checks, Policy(context, rollback))
+        if self._responder.reporter is not None:
+            self._responder.reporter.sinks += [check.recorded for check in self._checks.overriding["recorded"]]
+        self.emit("start")
+        group.end_round()
 
-    def _run(self, loop: Callable[[], Any]) -> Any:
-        with Patches() as patches:
-            self.run = Run(self._trainer, patches)
-            self.responder = Responder(self.run, self._rules, incident_folder(self.run, self._dirpath))
-            try:
-                self._open(patches)
-                result = loop()
-                together = self._finish()
-            except BaseException as error:
-                verdict = self._explain(error)
-                self._close(verdict or error)
-                if verdict is not None:
-                    raise verdict from None
-                raise
-            self._close(None, BRIEF_WAIT if together else 0)
-            return result
-
-    def _open(self, patches: Patches) -> None:
-        run = self.run
-        if self.fitting and not self._watch_steps(patches):
-            self._is_off = True
-            return
-        loops.around_evaluation(self._trainer, patches, self._evaluation)
-        self._make_monitors()
-        if run.support.reduced and self.fitting and run.trainer.is_global_zero:
-            logger.warning(f"NanWatch is reduced: {run.support.reduced}.")
-        if self.fitting:
-            columns = [*COLUMNS, *(column for monitor in self.monitors for column in monitor.columns)]
-            switches = [*SWITCHES, "stop", *(switch for monitor in self.monitors for switch in monitor.switches)]
-            self._exchange = Exchange(columns, switches, run.rank, run.world_size, run.device, self.watcher.measuring)
-        self.each("start")
-        run.part()
-
-    def _watch_steps(self, patches: Patches) -> bool:
-        """Collective. Returns whether every rank can follow the training steps."""
-        run, is_ready = self.run, False
-        with run.errors.tolerated("follow this model's steps", "This run is not guarded, and nothing is checked."):
-            self.watcher = StepWatcher(run, self.loaders, self)
-            self._gate = UpdateGate(run, self.watcher, self)
-            loops.around_epoch(self._trainer, patches, self._epoch)
-            loops.around_batch(self._trainer, patches, self._batch)
+    def _follow_steps(self, connect: Callable[["Session"], None]) -> bool:
+        """Return whether every rank can follow the training steps. This is collective."""
+        context, group, is_ready = self.context, self.group, False
+        with group.errors.tolerated("follow this model's steps", "This run is not guarded, and nothing is checked."):
+            context.watcher = StepWatcher(self._loop, group, self, context.patches)
+            self.gate = UpdateGate(context.watcher, group.progress, self, context.patches)
+            connect(self)
             is_ready = True
-        return all(run.gather("the set-up", lambda: is_ready).values())
+        return all(group.gather("the set-up", lambda: is_ready).values())
 
-    def _make_monitors(self) -> None:
-        """Collective. A check that cannot be set up on some rank is left out on all of them."""
-        made: dict[int, list[Monitor]] = {}
-        for index, part in enumerate(self._parts):
-            try:
-                made[index] = part._monitors(self)
-            except Exception:
-                if part._changes_training:
-                    raise
-                with self.run.errors.tolerated(f"set up {type(part).__name__}", part._if_left_out):
-                    raise
-        if self._rollback is not None:
-            made[len(self._parts)] = [SnapshotMonitor(self, self._rollback)]
-        everywhere = set.intersection(*self.run.gather("the checks", lambda: set(made)).values())
-        for index, monitors in made.items():
-            if index in everywhere:
-                self._enlist(monitors)
-            else:
-                for monitor in monitors:
-                    self._call(monitor.close, None)
+    def _build(self, specs: Sequence[CheckSpec]) -> list[Check]:
+        """Make the checks. One that cannot be made on some rank is left out on all of them. This is collective."""
+        made: dict[str, Sequence[Check]] = {}
+        for spec in specs:
+            with self.group.errors.tolerated(f"set up {spec.name}", spec.if_left_out):
+                made[spec.name] = spec.build(self.context)
+        everywhere = set.intersection(*self.group.gather("the checks", lambda: set(made)).values())
+        for name in made.keys() - everywhere:
+            Checks(made.pop(name), self.group.errors).emit("close", None)
+        return [check for checks in made.values() for check in checks]
 
     def _finish(self) -> bool:
-        """Collect the last results. Returns whether all ranks finished together."""
-        run, deadline = self.run, time.monotonic() + _LAST_WAIT
-        run.progress.enter("end of run")
-        self.each("loop_end", deadline)
-        together = run.meet("end", max(deadline - time.monotonic(), 0.5))
-        run.mailbox.close(not run.heartbeat.over)
-        with run.alone(not together), suppress(RankLostError):
+        """Collect the last results, and return whether all ranks finished together."""
+        group, deadline = self.group, time.monotonic() + _LAST_WAIT
+        group.progress.enter("end of run")
+        self.emit("loop_end", deadline)
+        together = group.try_barrier("end", max(deadline - time.monotonic(), 0.5))
+        group.mailbox.close(not group.heartbeat.over)
+        with group.alone(not together), suppress(RankLostError):
             if together:
-                self.each("last_meeting")
-            if (incident := self._pending_stop()) is not None:
-                self.responder.report(incident)
+                self.emit("all_finished")
+            if not self._is_off:
+                self._engine.stop_on_pending()
         return together
 
-    def _pending_stop(self) -> Incident | None:
-        """Collective. The incident of a fatal kind that a comparison through the mailbox has found, if any."""
-        found = self.run.gather("a fatal finding", lambda: self.responder.pending_stop)
-        self.responder.pending_stop = None
-        return next(filter(None, found.values()), None)
-
     def _explain(self, error: BaseException) -> NanWatchError | None:
-        """The verdict of another rank, if that is why a collective failed here. The user's own errors stay."""
+        """Return the stop that another rank has ordered, if that is why a collective failed here."""
         if isinstance(error, NanWatchError):
             return None
-        run = self.run
+        heartbeat = self.group.heartbeat
         with suppress(RuntimeError):
-            run.heartbeat.listen()
-        if run.heartbeat.stop_incident is not None and run.is_communication_error(error):
-            return NanWatchError(run.heartbeat.stop_incident)
-        self.each("failed", error)
-        run.tell(f"rank {run.rank} has stopped with {type(error).__name__}")
+            heartbeat.listen()
+        if heartbeat.stop_incident is not None and shutdown.is_communication_error(error):
+            return NanWatchError(heartbeat.stop_incident)
+        self.emit("failed", error)
+        shutdown.announce(self.group, f"rank {self.group.rank} has stopped with {type(error).__name__}")
         return None
 
-    def _close(self, error: BaseException | None, patience: float = BRIEF_WAIT) -> None:
+    def _close(self, error: BaseException | None, seconds: float) -> None:
         try:
-            self.run.mailbox.close(not self.run.heartbeat.over)
-            self.each("close", error)
-            self.responder.close()
+            self.group.mailbox.close(not self.group.heartbeat.over)
+            self.emit("release_findings")
+            self.emit("close", error)
+            self._responder.close()
         finally:
-            self.monitors, self._judges, self._by_hook, self._rollback, self.guard = [], [], {}, None, None
-            self.run.leave(isinstance(error, NanWatchError), patience)
+            shutdown.leave(self.group, isinstance(error, NanWatchError), seconds)
 
-    def _epoch(self, loop: Callable[..., None], *args: Any) -> None:
-        if not self.is_watching():
-            return loop(*args)
-        self.run.progress.begin_pass(self._trainer.global_step, self._trainer.current_epoch)
-        self.each("epoch_start")
-        loop(*args)
-        self.run.progress.enter("end of epoch")
-        self.each("epoch_end")
-        if self.responder.reporter is not None:
-            self.responder.reporter.flush()
+    def is_watching(self) -> bool:
+        return not self._is_off and self._loop.is_active()
 
-    def _batch(self, advance: Callable[..., None], *args: Any) -> None:
+    def emit(self, hook: str, *args: Any) -> None:
+        self._checks.emit(hook, *args)
+
+    def epoch(self, run: Callable[[], None], number: int) -> None:
         if not self.is_watching():
-            return advance(*args)
-        run, watcher, progress = self.run, self.watcher, self.run.progress
-        progress.advance(False, run.collectives_made())
+            return run()
+        self.group.progress.begin_pass(self._loop.global_step, number)
+        self.emit("epoch_start")
+        run()
+        self.group.progress.enter("end of epoch")
+        self.emit("epoch_end")
+        if self._responder.reporter is not None:
+            self._responder.reporter.flush()
+
+    def batch(self, run: Callable[..., None], *args: Any) -> None:
+        """Wrap all that the loop does for one batch, beginning with fetching it."""
+        if not self.is_watching():
+            return run(*args)
+        watcher, progress = self.context.watcher, self.group.progress
+        progress.advance(False, self.group.collectives_made())
         progress.needs_peers |= watcher.automatic and progress.exchanges == 0
-        self.each("fetch")
+        self.emit("fetch")
         exchanges, watcher.in_batch = progress.exchanges, True
         try:
-            advance(*args)
+            run(*args)
         finally:
             watcher.in_batch = False
         if not watcher.automatic or watcher.steps_locally:
             progress.needs_peers = progress.exchanges > exchanges
-        if not self._gate.updates and self.guard is not None:
-            self._call(self.guard.look_for_updates_by_hand)
+        if not self.gate.updates and self._checks.guard is not None:
+            with self.group.errors.tolerated("look for updates that are made by hand"):
+                self._checks.guard.no_update_yet()
         watcher.release_batches()
 
-    def _evaluation(self, loop: Callable[[], Any]) -> Any:
+    def evaluation(self, run: Callable[[], T], is_sanity_check: bool) -> T:
         if not self.is_watching():
-            return loop()
-        progress = self.run.progress
-        self.each("evaluation_start")
+            return run()
+        progress = self.group.progress
+        progress.is_sanity_check = is_sanity_check
+        self.emit("evaluation_start")
         stage, batch_idx = progress.stage, progress.batch_idx
-        progress.stage, progress.step = "test" if self._trainer.testing else "validate", self._trainer.global_step
+        progress.stage, progress.step = "test" if self._loop.stage == "test" else "validate", self._loop.global_step
         progress.enter("evaluation")
-        result = loop()
+        result = run()
         progress.batch_idx = None
         progress.enter("end of evaluation")
-        self.each("evaluation_end")
+        self.emit("evaluation_end")
         progress.stage, progress.batch_idx = stage, batch_idx
         return result
 
-    def on_batch_start(self, step: Step) -> None:
-        self.each("batch_start", step)
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        self.group.raise_if_stopped()
+        self.group.progress.batch_idx = batch_idx
+        self.group.progress.enter("evaluation")
+        self.emit("evaluation_batch_start", batch, batch_idx, dataloader_idx)
 
-    def on_batch_end(self, step: Step, loss: Tensor | None) -> None:
-        self.each("batch_end", step, loss)
+    def judge_backward(self, step: Step) -> None:
+        self._engine.run_step(step, at_backward=True)
 
-    def on_backward_start(self, step: Step) -> None:
-        self.each("backward_start", step)
+    def judge_update(self, step: Step, exchange: bool) -> None:
+        (self._engine.run_step if exchange else self._engine.run_own_update)(step)
 
-    def on_synchronised_backward(self, step: Step) -> None:
-        self._exchange_rows(step, at_backward=True)
+    def allows_side_update(self, optimizer: Optimizer) -> bool:
+        return self._engine.run_side_update(optimizer).action is Action.APPLY
 
-    def on_update(self, step: Step, exchange: bool) -> None:
-        if exchange:
-            self._exchange_rows(step, at_backward=False)
-        elif self.guard is not None:
-            self.guard.judge_update(step)
-
-    def on_side_update(self, optimizer: Any) -> bool:
-        return self.guard is None or self.guard.allows_side_update(optimizer)
-
-    def on_unskippable(self, optimizer: Any) -> None:
-        self.responder.abort(unskippable_update(type(optimizer).__name__, self.run.rank))
-
-    def _exchange_rows(self, step: Step, at_backward: bool) -> None:
-        run = self.run
-        row = row_of(run, self.watcher, step, at_backward)
-        row["stop"] = self.responder.pending_stop is not None
-        self.each("measure", step, row)
-        table, invalid = self._exchange(row)
-        run.progress.exchanges += 1
-        step.exchanges += 1
-        run.check()
-        if invalid:
-            seen = run.gather_available("invalid rows", invalid)
-            self.responder.abort(damaged_table(seen, run.world_size))
-            return None if self.guard is None or at_backward else self.guard.judge_update(step)
-        try:
-            run.mailbox.collect_replies()
-            self._judge(step, table)
-        finally:
-            run.part()
-
-    def _judge(self, step: Step, table: Table) -> None:
-        if table.high("stop") and (incident := self._pending_stop()) is not None:
-            self.watcher.drop(step)
-            self.responder.report(incident)
-        step.series, was_dropped = int(table["optimizer"][0]), step.dropped
-        self.each("exchanged", step, table)
-        if table.low("dropped") or step.dropped != was_dropped:
-            return
-        is_whole = not (table.high("unmeasured") or table.high("dropped"))
-        for monitor in self._judges:
-            if is_whole or monitor.judges_every_table:
-                self._call(monitor.judge, step, table)
-                if step.suspect or step.dropped != was_dropped:
-                    break
+    def stop_unskippable(self, optimizer: Optimizer) -> None:
+        name = type(optimizer).__name__
+        details = {
+            "Limit": f"not skipped: this is the first step of a new {name}, which cannot be left out whole",
+            "State": "the update was not made",
+        }
+        summary = "A dropped step cannot be skipped"
+        self._responder.abort(Incident("nonfinite", summary, [self.group.rank], details=details))

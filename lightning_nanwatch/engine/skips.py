@@ -10,10 +10,6 @@ class SkipBudget:
         self._in_a_row, self._share, self._tally = in_a_row, share, tally or Tally()
         self._streak = 0
 
-    def fresh(self) -> "SkipBudget":
-        """Another budget with the same limits."""
-        return SkipBudget(self._in_a_row, self._share)
-
     def note(self, skipped: bool) -> None:
         self._tally.recent_skips.append(skipped)
         del self._tally.recent_skips[: 1 - WINDOW]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from lightning_nanwatch.capture.optimizers import optimizers_of
 from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.capture.weights import state_holder
-from lightning_nanwatch.comm.rank_group import Run
 from lightning_nanwatch.utils.tensors import has_values, is_sharded, nonfinite_kind, write_back
 
 
@@ -33,7 +32,7 @@ class _Stored:
         return cls(_local(value).to("cpu", copy=True), value.device, sharding)
 
     @classmethod
-    def thaw(cls, stored: Any) -> Any:
+    def load(cls, stored: Any) -> Any:
         if not isinstance(stored, cls):
             return copy.deepcopy(stored)
         values = stored.values.to(stored.device, copy=True)
@@ -42,22 +41,22 @@ class _Stored:
         )
 
 
-def _states(run: Run) -> list[dict[Any, Any]]:
-    return list({id(each): each for each in (state_holder(o).state for o in optimizers_of(run.trainer))}.values())
+def _states(training: Training) -> list[dict[Any, Any]]:
+    return list({id(each): each for each in (state_holder(o).state for o in training.all_optimizers())}.values())
 
 
 class Snapshot:
     """Taking one waits for the device."""
 
-    def __init__(self, run: Run, watcher: StepWatcher) -> None:
-        self._run, self._watcher = run, watcher
-        self.step: int = run.trainer.global_step
-        module = run.module
+    def __init__(self, watcher: StepWatcher) -> None:
+        self._watcher, training = watcher, watcher.training
+        self.step = training.global_step
+        module = training.model
         self._parameters = {name: _Stored.of(each) for name, each in module.named_parameters() if has_values(each)}
         self._buffers = {name: _Stored.of(each) for name, each in module.named_buffers() if has_values(each)}
-        self._states = _states(run)
+        self._states = _states(training)
         self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
-        self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else None
+        self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else {}
         moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
         self.finite = not (
             watcher.weights.damage()
@@ -67,20 +66,20 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
-        module, watcher = self._run.module, self._watcher
-        for layer in module.modules() if self._run.sharded else ():
+        module, watcher = self._watcher.training.model, self._watcher
+        for layer in module.modules() if watcher.training.support.sharded else ():
             if hasattr(layer, "reshard"):
-                layer.reshard()  # or the values would go into gathered copies
+                layer.reshard()  # type: ignore[operator]  # or the values would go into gathered copies
         for name, parameter in module.named_parameters():
             if name in self._parameters:
                 _local(parameter).data.copy_(self._parameters[name].values)
         for name, buffer in module.named_buffers():
             if name in self._buffers:
                 write_back(_local(buffer) if is_sharded(buffer) else buffer, self._buffers[name].values)
-        for state in _states(self._run):  # an optimizer that was made since then starts afresh
+        for state in _states(watcher.training):  # an optimizer that was made since then starts afresh
             state.clear()
         for state, saved in zip(self._states, self._optimizers, strict=True):
-            state.update({key: tree_map(_Stored.thaw, each) for key, each in saved.items()})
+            state.update({key: tree_map(_Stored.load, each) for key, each in saved.items()})
         if watcher.scaler is not None:
             watcher.scaler.load_state_dict(self._scaler)
         watcher.weights.forget_update()

@@ -16,14 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch.batchnorm import layers as batchnorm
+from lightning_nanwatch.batchnorm.layers import synchronize, unsynced_layers
 from lightning_nanwatch.parity.shared_noise import SharedNoise
 from lightning_nanwatch.trainer.bare_trainer import lightning_of
+from lightning_nanwatch.trainer.step_function import optimizer_proxies
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense, has_values
 
@@ -115,18 +117,18 @@ class _Recorder:
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self._module.named_parameters(), *self._module.named_buffers()]
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
         for name, tensor in self._tensors():  # `setup` may have built the layers anew
             if name in self._state and has_values(tensor) and self._state[name].shape == tensor.shape:
                 tensor.detach().copy_(self._state[name])
         for name, layer in module.named_modules():
             if isinstance(layer, nn.SyncBatchNorm) or (self._sync and isinstance(layer, _BatchNorm)):
-                batchnorm.synchronize(layer, self.patches)
+                synchronize(layer, self.patches)
             if name and not isinstance(layer, torch.jit.ScriptModule):
                 layer.register_forward_hook(partial(self._keep_output, name))
-        self.measured.unsynced = batchnorm.unsynced_layers(module)
+        self.measured.unsynced = unsynced_layers(module)
         if not module.automatic_optimization:
-            for optimizer, wrapper in zip(trainer.optimizers, trainer.strategy._lightning_optimizers, strict=True):
+            for optimizer, wrapper in zip(trainer.optimizers, optimizer_proxies(trainer), strict=True):
                 for owner in (optimizer, wrapper):
                     self.patches.set(owner, "step", partial(self._step, optimizer))
 
@@ -134,10 +136,10 @@ class _Recorder:
         _seed()
         self.patches.enter_context(self._noise)
 
-    def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
         self._losses.append(float(loss.detach().sum()))
 
-    def on_after_backward(self, trainer: Any, module: Any) -> None:
+    def on_after_backward(self, trainer: Trainer, module: Any) -> None:
         parameters = list(module.parameters())
         used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32, device=module.device)
         dist.all_reduce(used)

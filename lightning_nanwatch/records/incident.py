@@ -1,29 +1,12 @@
 """One finding, and the exception that carries it."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 SCHEMA = 1
-
-#: Every kind of incident, with its usual severity. ``nonfinite`` is a warning where no state would be damaged.
-SEVERITIES = {
-    "nonfinite": "error",
-    "uneven_batches": "error",
-    "hang": "error",
-    "device_fault": "error",
-    "link_fault": "error",
-    "duplicate_data": "warning",
-    "batch_mismatch": "warning",
-    "small_batch": "warning",
-    "split_mismatch": "warning",
-    "repeated_order": "warning",
-    "rank_outlier": "warning",
-    "loss_spike": "warning",
-    "replica_drift": "warning",
-    "padded_eval": "note",
-    "shared_rng": "note",
-}
 
 
 @dataclass(frozen=True)
@@ -53,6 +36,10 @@ class Incident:
     checkpoint: str | None = None
     details: dict[str, str] = field(default_factory=dict)
     message: str = ""
+
+    def with_details(self, **lines: str | None) -> "Incident":
+        """A copy with these lines of the message added or replaced. A line that is None is left out."""
+        return replace(self, details=self.details | {label: text for label, text in lines.items() if text})
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -112,3 +99,15 @@ def by_rank(values: dict[int, Any]) -> str:
         groups.setdefault(str(value), []).append(rank)
     parts = [f"{value} on {name_ranks(ranks)}" for value, ranks in groups.items()]
     return "; ".join(parts[:6]) + ("; ..." if len(parts) > 6 else "")
+
+
+def odd_ones_out(values: Mapping[int, object]) -> list[int]:
+    """The ranks that differ from the most common value; all of them if there is no one such value.
+
+    >>> odd_ones_out({0: "a", 1: "b", 2: "a"}), odd_ones_out({0: "a", 1: "b"}), odd_ones_out({0: "a", 1: "a"})
+    ([1], [0, 1], [])
+    """
+    counts = Counter(values.values()).most_common(2)
+    if len(counts) == 2 and counts[0][1] == counts[1][1]:
+        return sorted(values)
+    return sorted(rank for rank, value in values.items() if value != counts[0][0])

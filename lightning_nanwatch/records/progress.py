@@ -1,6 +1,6 @@
-"""What a rank says about itself when the ranks compare notes."""
+"""Where a rank is in its run, as its heartbeat tells the other ranks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass
@@ -10,6 +10,7 @@ class Progress:
     moves: int = 0
     phase: str = "setup"
     stage: str = "setup"
+    is_sanity_check: bool = False
     step: int = 0
     epoch: int = 0
     batch_idx: int | None = None
@@ -35,6 +36,11 @@ class Progress:
     def finished(self) -> bool:
         return self.phase == "finished"
 
+    @property
+    def point(self) -> str:
+        """A name for this point of the run, which is the same on all ranks that are at it."""
+        return f"{self.position}/{self.exchanges}"
+
     def advance(self, has_batch: bool, collectives: int) -> None:
         """Note that the loop goes for another batch, or has begun the one that it went for."""
         self.position = self.position | 1 if has_batch else (self.position | 1) + 1
@@ -49,44 +55,3 @@ class Progress:
         self.passes += 1
         self.step, self.epoch = step, epoch
         self.enter("start of epoch")
-
-
-@dataclass(frozen=True)
-class RankStatus:
-    """A rank in a run that has stopped moving. ``stack`` is ``(file, line, function)``, innermost first."""
-
-    progress: Progress
-    state: str = "alive"  # or "silent", with no heartbeat, or "dead", or "finished"
-    stack: tuple[tuple[str, int, str], ...] = ()
-    collectives: int = 0
-
-
-@dataclass(frozen=True)
-class Replica:
-    hashes: dict[str, int]  # of each parameter that should be the same on every rank
-    learning_rates: list[float]
-    unreduced: list[str] = field(default_factory=list)  # parameters that learn, unknown to DDP
-    update_times: int = 0  # a hash of the batches at which it has stepped an optimizer
-    local_updates: bool = False  # some of them were on gradients that were meant to stay this rank's own
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A dataset's identity, as far as it shows without loading a sample."""
-
-    length: int
-    rows: tuple[int, ...] = ()  # hashes of a few stored rows
-    settings: int = 0  # hash of its plain attributes
-
-
-@dataclass(frozen=True)
-class Split:
-    """How one loader on one rank chooses its samples."""
-
-    dataset: Contents
-    base: Contents  # under any Subset
-    selection: int | None  # hash of the indices that a Subset or an inner sampler picks
-    replicas: int  # of its DistributedSampler; 0 without one
-    seed: int | None  # of that sampler, if it shuffles
-    with_replacement: bool
-    reads_all: bool  # of the base dataset, in every epoch

@@ -16,8 +16,7 @@ from torch import Tensor
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.replay.sandbox import trainable
-from lightning_nanwatch.trainer.bare_trainer import lengths_of
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.batches import children, label, tensors_of
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import has_values
@@ -106,14 +105,14 @@ def _size(tensors: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def pack(module: Any, case: Case, incident: Incident, rank: int, limit: int) -> Bundle | None:
+def pack(function: StepFunction, case: Case, incident: Incident, rank: int, limit: int) -> Bundle | None:
     """None if the batch and buffers alone exceed ``limit`` bytes. If the weights do, they are left out."""
-    batch = dict(tensors_of(case.batch))
+    module, batch = function.model, dict(tensors_of(case.batch))
     weights = {name: each for name, each in module.named_parameters() if has_values(each)}
     room = limit - _size(batch.values()) - _size(case.state.values())
     if room < 0:
         return None
-    random = case.random
+    random, (precision, hyperparameters, lengths) = case.random, function.describe()
     return Bundle(
         incident=incident.to_dict(),
         rank=rank,
@@ -123,16 +122,16 @@ def pack(module: Any, case: Case, incident: Incident, rank: int, limit: int) -> 
         arguments=[each if _is_plain(each) else None for each in case.arguments],
         parameters={n: p.detach().cpu() for n, p in weights.items()} if _size(weights.values()) <= room else {},
         buffers=dict(case.state),
-        frozen=[name for name, learns in trainable(module).items() if not learns],
+        frozen=[name for name, learns in function.trainable().items() if not learns],
         in_eval_mode=[name for name, layer in module.named_modules() if not layer.training],
         random={"cpu": random.cpu, "accelerator": random.accelerator, "host": layout_of([random.python, random.numpy])},
         model_class=f"{type(module).__module__}.{type(module).__qualname__}",
-        hyperparameters={k: v for k, v in dict(module.hparams).items() if _is_plain(v) and not k.startswith("_")},
+        hyperparameters={k: v for k, v in hyperparameters.items() if _is_plain(v) and not k.startswith("_")},
         device_type=random.device_type,
-        precision=str(module.trainer.precision),
+        precision=precision,
         versions=_versions(),
         numbers=case.numbers,
-        trainer=lengths_of(module.trainer),
+        trainer=lengths,
     )
 
 

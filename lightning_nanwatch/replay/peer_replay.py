@@ -6,22 +6,19 @@ talk through the store, so one that throws strands no other.
 """
 
 import math
-import time
 from dataclasses import dataclass, replace
 
 import torch
 
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.checks.nonfinite.judge import Finding
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay import layer_range as layer_range
 from lightning_nanwatch.replay import sample_search as samples
 from lightning_nanwatch.replay import verdict
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_finder import SampleFinder, from_outline
-from lightning_nanwatch.replay.sandbox import is_compiled
+from lightning_nanwatch.replay.sample_finder import MOST_OF_A_RANK, SampleFinder, samples_at
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 from lightning_nanwatch.replay.verdict import Experiments, Sample
 from lightning_nanwatch.utils.fingerprint import weights_hash
@@ -37,13 +34,13 @@ class _RankRerun:
     result: Result
     size: int
     doubt: str | None
-    bracket: layer_range.LayerRange | None
+    layers: layer_range.LayerRange | None
     released: list[Sample] | None = None  # if only the batch's outline was kept, the samples that are not finite
 
 
-def obstacle(run: Run, micro: MicroBatch) -> str | None:
+def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
     """Why this micro-batch cannot be rerun, if it cannot."""
-    if run.sharded:
+    if watcher.training.support.sharded:
         return SHARDED
     if micro.batch is None:
         return "the batch was not kept"
@@ -56,108 +53,121 @@ def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
     return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved)
 
 
-def rerun_on_peers(run: Run, replayer: Replayer, lead: int, case: Case | None, peers: list[int]) -> dict[int, Result]:
+def rerun_on_peers(
+    group: RankGroup, replayer: Replayer, lead: int, case: Case | None, peers: list[int]
+) -> dict[int, Result]:
     """Collective. The results of the lead's case on these other ranks, provided that they hold the same weights."""
 
-    def parcel() -> tuple[Case, int]:
+    def case_and_weights() -> tuple[Case, int]:
         assert case is not None
-        return case.on_host(), weights_hash(run.module)
+        return case.on_host(), weights_hash(replayer.function.model, group.device)
 
-    received = run.share("the batch", lead, parcel, peers)
+    received = group.share("the batch", lead, case_and_weights, peers)
 
-    def testify() -> Result | None:
-        if run.rank not in peers:
+    def rerun() -> Result | None:
+        if group.rank not in peers:
             return None
         if received is None:
             return Result("threw", error="the batch could not be sent")
-        if received[1] != weights_hash(run.module):
+        if received[1] != weights_hash(replayer.function.model, group.device):
             return Result("threw", error="their weights differ")
         return replayer.run(received[0])
 
-    results = run.gather("the batch on other ranks", testify)
+    results = group.gather("the batch on other ranks", rerun)
     return {rank: results.get(rank) or Result("threw", error="no answer") for rank in peers}
 
 
 class PeerReplay:
-    """Args:
-    thorough: Also try float32 and search for samples. Without it, a rank reruns once or twice.
+    """The reruns of one failed step.
+
+    Args:
+        failed_at: For each rank that failed, the index of the micro-batch at which it did.
+        thorough: Also try float32 and search for the samples. Without it, a rank reruns once or twice.
     """
 
     def __init__(
-        self, run: Run, watcher: StepWatcher, step: Step, finding: Finding, seconds: float, thorough: bool
+        self,
+        group: RankGroup,
+        watcher: StepWatcher,
+        replayer: Replayer,
+        step: Step,
+        incident: Incident,
+        failed_at: dict[int, int],
+        thorough: bool,
     ) -> None:
-        self._run, self._watcher, self._step, self._finding, self._thorough = run, watcher, step, finding, thorough
-        loss_suffices = finding.incident.severity == "warning"
-        self._replayer = Replayer(run.module, run.device, time.monotonic() + seconds, loss_suffices)
-        self._index = finding.micro_batches.get(run.rank, len(step.micro_batches) - 1)
+        self._group, self._watcher, self._replayer, self._step = group, watcher, replayer, step
+        self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
+        self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
         #: This rank's step as it began. ``_case`` may be cleaned of harmless NaN.
         self.case = self._case = case_of(watcher, step, self._index)
         self._own, self._caught_up = Result("threw"), True
-        self.lead = finding.incident.ranks[0]  # the rank whose batch the verdict is about
+        self.lead = incident.ranks[0]  # the rank whose batch the verdict is about
 
-    def conduct(self) -> Incident:
-        run, incident = self._run, self._finding.incident
-        failed = sorted(self._finding.micro_batches)
+    def diagnose(self) -> Incident:
+        group, incident = self._group, self._incident
+        failed = self._failed
         if self._step.buffers_broadcast:
-            state = run.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
+            state = group.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
             self.case = self._case = replace(self.case, state=state or self.case.state)
-        heard = run.gather("a rerun", lambda: self._testify() if run.rank in failed else None)
-        testimony = {rank: each for rank, each in heard.items() if each is not None}
-        ranks = self._guilty(incident.ranks, testimony)
+        heard = group.gather("a rerun", lambda: self._rerun_own() if group.rank in failed else None)
+        reruns = {rank: each for rank, each in heard.items() if each is not None}
+        ranks = self._guilty(incident.ranks, reruns)
         lead = next(
-            (rank for rank in ranks if rank in testimony and testimony[rank].result.status == "failed"),
-            run.rank if run.is_alone else ranks[0],
+            (rank for rank in ranks if rank in reruns and reruns[rank].result.status == "failed"),
+            group.rank if group.is_alone else ranks[0],
         )
-        if lead not in testimony:
+        if lead not in reruns:
             return verdict.undiagnosed(incident, "the step could not be rerun")
-        self.lead, first = lead, testimony[lead]
+        self.lead, first = lead, reruns[lead]
         if first.released is not None:
             return verdict.released_batch(incident, lead, first.released)
         doubt = first.doubt
-        if first.result.collectives and len(ranks) == run.world_size > 1:
+        if first.result.collectives and len(ranks) == group.world_size > 1:
             doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
         if first.result.writes and len(ranks) > 1:  # too much of a coincidence for hardware
             doubt = doubt or f"the step had already changed {listed(first.result.writes, 3)}"
         tried = Experiments(lead, first.result, first.size, doubt)
 
         if first.result.status == "failed" and not tried.from_input:
-            others = sorted(set(run.present) - {lead}, key=lambda rank: (rank in ranks, rank))
+            others = sorted(set(group.present) - {lead}, key=lambda rank: (rank in ranks, rank))
             peers = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:MOST_PEERS]
-            tried = replace(tried, peers=rerun_on_peers(run, self._replayer, lead, self._case, peers))
+            tried = replace(tried, peers=rerun_on_peers(group, self._replayer, lead, self._case, peers))
         if first.result.status == "failed" and tried.fails_on_peers and not tried.from_buffer:
-            found = run.gather("the samples", lambda: self._look_closer(lead) if run.rank in ranks else None)
+            found = group.gather("the samples", lambda: self._look_closer(lead) if group.rank in ranks else None)
             if (own := found.get(lead)) is not None:
                 named = [sample for each in found.values() if each is not None for sample in each.samples]
                 tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone_index=own.lone_index)
                 tried = replace(tried, samples=named[:_MOST_SAMPLES])
 
         incident = verdict.conclude(replace(incident, ranks=ranks), tried)
-        if first.bracket is not None:
-            details = incident.details | {"Origin": first.bracket.words}
-            incident = replace(incident, origin="forward", module=first.bracket.module, path=None, details=details)
+        if first.layers is not None:
+            details = incident.details | {"Origin": first.layers.words}
+            incident = replace(incident, origin="forward", module=first.layers.module, path=None, details=details)
         return incident
 
     @staticmethod
-    def _guilty(suspects: list[int], testimony: dict[int, _RankRerun]) -> list[int]:
+    def _guilty(suspects: list[int], reruns: dict[int, _RankRerun]) -> list[int]:
         """A rank that passes once its collectives are answered locally only caught the failure from another."""
-        again = [rank for rank, each in testimony.items() if each.result.status == "failed"]
-        if not again or not any(each.result.collectives for each in testimony.values()):
+        again = [rank for rank, each in reruns.items() if each.result.status == "failed"]
+        if not again or not any(each.result.collectives for each in reruns.values()):
             return suspects
         return [rank for rank in again if rank in suspects] or again
 
-    def _testify(self) -> _RankRerun:
+    def _rerun_own(self) -> _RankRerun:
         step, buffers = self._step, self._watcher.buffers
-        micro, path = step.micro_batches[self._index], self._finding.incident.path
+        micro, path = step.micro_batches[self._index], self._incident.path
         if micro.outline is not None:
-            paths = [path.removeprefix("batch")] if path and self._finding.incident.origin == "input" else []
-            named = from_outline(self._run, self._watcher.loaders.training, micro, self._case, paths)
+            paths = [path.removeprefix("batch")] if path and self._incident.origin == "input" else []
+            positions = samples.holders(replace(self._case, batch=micro.remains), paths) if paths else []
+            group, data = self._group, self._watcher.training.data
+            named = samples_at(group.rank, data, group.device, micro, positions[:MOST_OF_A_RANK], paths)
             return _RankRerun(Result("threw"), 0, None, None, named)
-        if reason := obstacle(self._run, micro):
+        if reason := obstacle(self._watcher, micro):
             return _RankRerun(Result("threw", error=reason), 0, None, None)
         self._catch_up()
         self._own = result = self._separate_inputs(self._follow_outside(self._replayer.run(self._case)))
-        bracket = layer_range.locate(step, buffers, result.modules) if result.status == "passed" else None
-        return _RankRerun(replace(result, modules=[]), self._case.size, self._doubt(result), bracket)
+        layers = layer_range.locate(step, buffers, result.modules) if result.status == "passed" else None
+        return _RankRerun(replace(result, modules=[]), self._case.size, self._doubt(result), layers)
 
     def _catch_up(self) -> None:
         """Buffers were saved when the window began, so a queue or the like needs the earlier micro-batches again."""
@@ -166,7 +176,9 @@ class PeerReplay:
         current = dict(buffers.named())
         if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
             state = self._case.state
-            kept = [index for index in range(self._index) if not obstacle(self._run, self._step.micro_batches[index])]
+            kept = [
+                index for index in range(self._index) if not obstacle(self._watcher, self._step.micro_batches[index])
+            ]
             self._caught_up = len(kept) == self._index
             for index in kept:
                 earlier = replace(case_of(self._watcher, self._step, index), state=state)
@@ -213,24 +225,24 @@ class PeerReplay:
             return "an optimizer had already moved the weights within this batch"
         if result.own_generator:
             return "the model has a random generator of its own, whose state was not saved"
-        if is_compiled(self._run.module):
+        if self._replayer.function.is_compiled():
             return "the rerun is not compiled, and the step was"
         loss = step.micro_batches[self._index].loss
-        if loss is not None and self._run.module.automatic_optimization and not result.collectives:
+        if loss is not None and self._watcher.automatic and not result.collectives:
             was = float(loss)
             if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
                 return f"its loss was {was:.4g} and is now {result.loss:.4g}"
         return None
 
     def _look_closer(self, lead: int) -> Experiments:
-        own, run = self._own, self._run
-        tried = Experiments(run.rank, own)
+        own, group = self._own, self._group
+        tried = Experiments(group.rank, own)
         if own.birth is None:
             return tried
-        if self._thorough and own.narrow and not tried.from_input and run.rank == lead:
+        if self._thorough and own.narrow and not tried.from_input and group.rank == lead:
             tried = replace(tried, float32=self._replayer.run(self._case, float32=True))
-        micro, loaders = self._step.micro_batches[self._index], self._watcher.loaders.training
-        suspects = SampleFinder(run, self._replayer, loaders, micro, self._case, own)
+        micro, data = self._step.micro_batches[self._index], self._watcher.training.data
+        suspects = SampleFinder(group.rank, self._replayer, data, micro, self._case, own)
         named, confirmed = suspects.find(self._thorough)
         lone = suspects.at([0])[0].index if self._case.size == 1 else None
         return replace(tried, samples=named, confirmed=confirmed, lone_index=lone)

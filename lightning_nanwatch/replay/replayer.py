@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_nanwatch.replay.replay_mode import OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, own_copy, sandbox
 from lightning_nanwatch.replay.sites import Sites
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.utils.batches import change_part, map_tensors, select, tensors_of
@@ -76,24 +77,24 @@ class _Failed(BaseException):
 
 
 class Replayer:
-    """Args:
-    loss_suffices: Count a non-finite loss as a failure even if gradients and buffers are finite.
+    """Reruns cases on one model until the deadline, which is a reading of ``time.monotonic()``.
+
+    Args:
+        loss_suffices: Count a non-finite loss as a failure even if the gradients and buffers are finite.
     """
 
     def __init__(
-        self, module: Any, device: torch.device, deadline: float = math.inf, loss_suffices: bool = False
+        self, function: StepFunction, device: torch.device, deadline: float = math.inf, loss_suffices: bool = False
     ) -> None:
-        self._module, self._device, self._deadline, self._loss_suffices = module, device, deadline, loss_suffices
-        self.runs = 0
+        self.function, self.device, self._deadline, self._loss_suffices = function, device, deadline, loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
         self.exception: Exception | None = None
 
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
-        self.runs += 1
         try:
-            with sandbox(self._module, self._device, case.state, case.numbers, float32) as box:
+            with sandbox(self.function, self.device, case.state, case.numbers, float32) as box:
                 result = self._traced(case, box, float32)
-                self.buffers_after = dict(self._module.named_buffers()) if keep_buffers else {}
+                self.buffers_after = dict(self.function.model.named_buffers()) if keep_buffers else {}
                 return result
         except OutOfTime:
             return Result("threw", error="the time limit ran out")
@@ -102,7 +103,7 @@ class Replayer:
             return Result("threw", error=f"{type(error).__name__}: {error}"[:300])
 
     def _traced(self, case: Case, box: Sandbox, float32: bool) -> Result:
-        module, device = self._module, self._device
+        module, device = self.function.model, self.device
         tracer = Tracer(Sites(module, self._step.__code__), case.size)
         batch = map_tensors(case.batch, lambda _, t: own_copy(t, device, float32).requires_grad_(t.requires_grad))
         numbers = numbers_of(module)
@@ -152,10 +153,4 @@ class Replayer:
             )
 
     def _step(self, batch: Any, arguments: tuple[Any, ...], box: Sandbox, float32: bool) -> None:
-        module = self._module
-        with nullcontext() if float32 else module.trainer.precision_plugin.train_step_context():
-            output = module.training_step(batch, *arguments)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if module.automatic_optimization and loss is not None:
-            box.on_backward(loss)
-            module.backward(loss)
+        self.function.run(batch, arguments, box.on_backward, float32)

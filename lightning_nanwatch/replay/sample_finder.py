@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+
+import torch
 
 from lightning_nanwatch.capture.dataset_index import dataset_indices, reloaded, under_subset
 from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.replay import sample_search as samples
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
 from lightning_nanwatch.replay.verdict import Sample
 from lightning_nanwatch.utils.batches import tensors_of
 
-_MOST_SAMPLES = 64  # named for one rank
+MOST_OF_A_RANK = 64  # named for one rank
 
 
 class SampleFinder:
@@ -22,9 +23,9 @@ class SampleFinder:
     """
 
     def __init__(
-        self, run: Run, replayer: Replayer, loaders: dict[str, Any], micro: MicroBatch, case: Case, failure: Result
+        self, rank: int, replayer: Replayer, data: Data, micro: MicroBatch, case: Case, failure: Result
     ) -> None:
-        self._run, self._replayer, self._loaders, self._failure = run, replayer, loaders, failure
+        self._rank, self._replayer, self._data, self._failure = rank, replayer, data, failure
         self._paths = [birth.name for birth in failure.births if birth.kind == "input"]
         paired = len(set(map(len, micro.drawn.values()))) == 1  # the step may match their samples one to one
         for prefix, drawn in micro.drawn.items():
@@ -44,12 +45,10 @@ class SampleFinder:
             found = self._search(case.only, hint) if thorough and case.size > 1 else []
         if not (found or (self._paths and hint)) and thorough and self._threw and (named := self._by_collating()):
             return named, True
-        return self.at((found or (hint if self._paths else []))[:_MOST_SAMPLES]), bool(found)
+        return self.at((found or (hint if self._paths else []))[:MOST_OF_A_RANK]), bool(found)
 
     def at(self, positions: list[int]) -> list[Sample]:
-        run, path = self._run, next(iter(self._paths), None)
-        indices = dataset_indices(run.trainer, self._loaders, self._micro, positions, path) if positions else []
-        return [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]
+        return samples_at(self._rank, self._data, self._replayer.device, self._micro, positions, self._paths)
 
     def _with_sample_axis(self) -> Case | None:
         """A second axis may be as long as the batch by chance. Then the step must accept a cut along the axis."""
@@ -80,7 +79,7 @@ class SampleFinder:
 
     def _by_collating(self) -> list[Sample]:
         """For a batch that cannot be cut, such as joined graphs: make smaller ones from the dataset."""
-        with suppress(Exception), reloaded(self._run.trainer, self._loaders, self._micro) as (loader, drawn, items):
+        with suppress(Exception), reloaded(self._data, self._replayer.device, self._micro) as (loader, drawn, items):
             self._case = replace(self._case, size=len(items))
 
             def only(kept: list[int]) -> Case:
@@ -89,14 +88,15 @@ class SampleFinder:
             if self._fails_alike(only(list(range(len(items))))):
                 hint = [position for position, item in enumerate(items) if samples.nonfinite_parts(item)]
                 return [
-                    Sample(self._run.rank, position, drawn[position], under_subset(loader.dataset, drawn[position]))
-                    for position in self._search(only, hint)[:_MOST_SAMPLES]
+                    Sample(self._rank, position, drawn[position], under_subset(loader.dataset, drawn[position]))
+                    for position in self._search(only, hint)[:MOST_OF_A_RANK]
                 ]
         return []
 
 
-def from_outline(run: Run, loaders: dict[str, Any], micro: MicroBatch, case: Case, paths: list[str]) -> list[Sample]:
-    """The samples that hold a NaN or an Inf in these parts, for a batch of which only the outline was kept."""
-    positions = samples.holders(replace(case, batch=micro.remains), paths)[:_MOST_SAMPLES] if paths else []
-    indices = dataset_indices(run.trainer, loaders, micro, positions, paths[0]) if positions else []
-    return [Sample(run.rank, position, *index) for position, index in zip(positions, indices, strict=True)]
+def samples_at(
+    rank: int, data: Data, device: torch.device, micro: MicroBatch, positions: list[int], paths: list[str]
+) -> list[Sample]:
+    """The samples at these positions, with their dataset indices. ``paths`` are the parts of the batch concerned."""
+    indices = dataset_indices(data, device, micro, positions, next(iter(paths), None)) if positions else []
+    return [Sample(rank, position, *index) for position, index in zip(positions, indices, strict=True)]

@@ -10,22 +10,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 
-from lightning_nanwatch.batchnorm import layers as batchnorm
+from lightning_nanwatch.batchnorm.layers import synchronize_torch_layers
 from lightning_nanwatch.records.bundle import Bundle
+from lightning_nanwatch.trainer.step_function import LENGTHS
 from lightning_nanwatch.utils.patches import Patches
 
-_LENGTHS = ("max_epochs", "max_steps", "num_training_batches", "estimated_stepping_batches", "accumulate_grad_batches")
 
-
-def lightning_of(module: Any) -> Any:
+def lightning_of(module: LightningModule) -> Any:
     """The import path of Lightning that this module was built on."""
     standalone = any(each.__module__.startswith("pytorch_lightning") for each in type(module).__mro__)
     return import_module("pytorch_lightning" if standalone else "lightning.pytorch")
-
-
-def lengths_of(trainer: Any) -> dict[str, float]:
-    return {name: value for name in _LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
 
 
 def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> None:
@@ -45,7 +41,7 @@ def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> N
 
 
 @contextmanager
-def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
+def attached(module: LightningModule, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
     """The module is as before afterwards, apart from layers that its ``setup`` or ``configure_model`` builds."""
     pl, step, epoch = lightning_of(module), bundle.incident["step"], bundle.incident["epoch"]
     with Patches() as undo:
@@ -58,7 +54,7 @@ def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) 
         )
         strategy = pl.strategies.SingleDeviceStrategy(device)
         trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **numbers)
-        lengths = {name: bundle.trainer[name] for name in _LENGTHS if name in bundle.trainer}
+        lengths = {name: bundle.trainer[name] for name in LENGTHS if name in bundle.trainer}
         trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # most of them are properties
         vars(trainer).update(lengths)
         strategy.connect(module)
@@ -80,7 +76,5 @@ def attached(module: Any, device: torch.device, precision: str, bundle: Bundle) 
             warnings.simplefilter("ignore")
             strategy.setup_optimizers(trainer)
         _pose_as_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
-        for layer in module.modules():
-            if isinstance(layer, torch.nn.SyncBatchNorm):
-                batchnorm.synchronize(layer, undo)
+        synchronize_torch_layers(module, undo)
         yield

@@ -7,40 +7,27 @@ from typing import Any
 
 import fsspec
 
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.utils.patches import Patches
+from lightning_nanwatch.comm.rank_group import RankGroup
 
 
 class CheckpointGuard:
-    """While ``damaged`` is set, no good file is overwritten or removed.
+    """Implements ``Checkpoints``. The strategy's ``save_checkpoint`` and ``remove_checkpoint`` are routed through it.
 
-    That covers runs that only warn, and a ``ModelCheckpoint(save_on_exception=True)`` that fires after the run has
-    stopped; ``lasting`` outlives the run for that reason.
+    It outlives the run, because ``ModelCheckpoint(save_on_exception=True)`` saves after the run has stopped.
 
     ``in_doubt`` is set when a buffer has turned non-finite outside the training step, and no step has yet shown whether
     training depends on it. Checkpoints are then written as usual, but each file that they replace is first copied into
     ``folder``, and is put back if the next step fails.
     """
 
-    def __init__(self, run: Run, lasting: Patches, folder: Path) -> None:
-        self._run, self._folder = run, folder / "replaced_checkpoints"
+    def __init__(self, group: RankGroup, folder: Path, sharded: bool) -> None:
+        self._group, self._folder, self._sharded = group, folder / "replaced_checkpoints", sharded
         self.damaged = self.in_doubt = False
         self._running = True
         self._bad_files: set[str] = set()
         self._copies: dict[str, Path | None] = {}  # None for a file that did not exist
-        lasting.wrap(run.trainer.strategy, "save_checkpoint", self._save)
-        lasting.wrap(run.trainer.strategy, "remove_checkpoint", self._remove)
 
-    def check_first(self, check: Callable[[], None]) -> None:
-        """Have ``check`` precede every checkpoint. It raises or repairs, unless the user only wants warnings."""
-
-        def save_checkpoint(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            check()
-            original(*args, **kwargs)
-
-        self._run.patches.wrap(self._run.trainer, "save_checkpoint", save_checkpoint)
-
-    def _save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if self.damaged:
             if not self._running or self._holds_good_file(str(filepath)):
                 return self._explain(f"{filepath} was not written")
@@ -55,18 +42,18 @@ class CheckpointGuard:
             system, name = fsspec.url_to_fs(path)
             return path not in self._bad_files and system.exists(name)
 
-        with self._run.alone(not self._run.sharded):  # sharded ranks must all save, or none
-            return bool(self._run.gather("a checkpoint's path", exists).get(self._run.present[0]))
+        with self._group.alone(not self._sharded):  # sharded ranks must all save, or none
+            return bool(self._group.gather("a checkpoint's path", exists).get(self._group.present[0]))
 
-    def _remove(self, original: Callable[..., None], filepath: Any) -> None:
+    def remove(self, original: Callable[..., None], filepath: Any) -> None:
         if self.damaged and str(filepath) not in self._bad_files:
             return self._explain(f"{filepath} was kept")
         self._keep_copy(str(filepath))
         original(filepath)
 
     def _keep_copy(self, path: str) -> None:
-        if self.in_doubt and self._run.rank == 0 and path not in self._copies:
-            with self._run.errors.tolerated("keep a copy of a checkpoint"):
+        if self.in_doubt and self._group.rank == 0 and path not in self._copies:
+            with self._group.errors.tolerated("keep a copy of a checkpoint"):
                 (system, name), self._copies[path] = fsspec.url_to_fs(path), None
                 if system.exists(name):
                     self._folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +64,7 @@ class CheckpointGuard:
         if not self.in_doubt:
             return
         copies, self._copies, self.in_doubt = self._copies, {}, False
-        with self._run.errors.tolerated("put back a checkpoint", f"Its copy is in {self._folder}."):
+        with self._group.errors.tolerated("put back a checkpoint", f"Its copy is in {self._folder}."):
             for path, copy in () if passed else copies.items():
                 if copy is not None:
                     system, name = fsspec.url_to_fs(path)
@@ -91,5 +78,5 @@ class CheckpointGuard:
         self.step_decided(passed=True)
 
     def _explain(self, what: str) -> None:
-        if self._run.rank == 0:
-            self._run.errors.warn_once(what[-4:], f"{what}, because the model's state is not finite now.")
+        if self._group.rank == 0:
+            self._group.errors.warn_once(what[-4:], f"{what}, because the model's state is not finite now.")

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
@@ -12,6 +12,7 @@ from lightning_nanwatch.replay.packing import unpack
 from lightning_nanwatch.replay.replayer import Replayer, Result
 from lightning_nanwatch.replay.verdict import origin_of
 from lightning_nanwatch.trainer.bare_trainer import attached
+from lightning_nanwatch.trainer.step_function import TrainingStep
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -29,7 +30,10 @@ class ReplayReport:
 
 
 def replay_bundle(
-    path: str | os.PathLike[str], model: Any, device: str | torch.device | None = None, precision: str | None = None
+    path: str | os.PathLike[str],
+    model: LightningModule,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
 ) -> ReplayReport:
     """Run a recorded step on ``model``'s code, with the recorded batch, weights, buffers and random state.
 
@@ -57,7 +61,7 @@ def replay_bundle(
         for name, parameter in model.named_parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(name not in bundle.frozen and parameter.is_floating_point())
-        replayer = Replayer(model, device)
+        replayer = Replayer(TrainingStep(model), device)
         case = unpack(bundle)
         if not bundle.parameters:
             case = replace(
@@ -69,7 +73,7 @@ def replay_bundle(
     return _report(bundle, result, device, precision, notes)
 
 
-def _check_fit(bundle: Bundle, model: Any) -> list[str]:
+def _check_fit(bundle: Bundle, model: LightningModule) -> list[str]:
     own = dict(model.named_parameters())
     if not bundle.parameters:
         return ["the bundle has no weights, so the model's own were used"]

@@ -1,21 +1,8 @@
 """What cannot work under some strategies. The rest of the pack runs as usual."""
 
-from dataclasses import dataclass
-from typing import Any
+from lightning.pytorch import Trainer
 
-
-@dataclass(frozen=True)
-class Support:
-    """``reduced`` says in a line what is missing."""
-
-    reduced: str | None = None
-    sharded: bool = False
-    sees_gradients: bool = True
-    can_undo: bool = True  # a step can be dropped, and state put back
-
-    def action(self, wanted: str) -> str:
-        return wanted if self.can_undo or wanted == "warn" else "raise"
-
+from lightning_nanwatch.capture.training import Support
 
 _NO_REPLAY = "no replay, so no line, sample or cause; no replica or reduction check"
 _BY_STRATEGY = {
@@ -40,7 +27,7 @@ _ALONE = Support(
 _SHARDED = Support(f"the model is sharded, so there is {_NO_REPLAY}", sharded=True)
 
 
-def support_for(trainer: Any, connected: bool, has_shards: bool) -> Support:
+def support_for(trainer: Trainer, connected: bool, has_shards: bool) -> Support:
     """Strategies are known by name, which is the same under both of Lightning's import paths."""
     names = [each.__name__ for each in type(trainer.strategy).__mro__]
     if any("XLA" in name for name in names) or (trainer.world_size > 1 and not connected):

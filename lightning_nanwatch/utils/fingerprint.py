@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanwatch.records.table import EXACT
 from lightning_nanwatch.utils.batches import leaves
@@ -56,5 +56,5 @@ def tensor_hashes(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
     return torch.stack(hashes).tolist() if hashes else []
 
 
-def weights_hash(module: Any) -> int:
-    return text_hash(str(tensor_hashes(filter(has_values, module.parameters()), module.device)))
+def weights_hash(module: nn.Module, device: torch.device) -> int:
+    return text_hash(str(tensor_hashes(filter(has_values, module.parameters()), device)))

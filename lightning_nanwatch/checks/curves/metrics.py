@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, MetricCollection
-from torchmetrics.utilities.data import dim_zero_sum
 
 _MOST_VALUES = 32  # curves drawn for one metric with a value for each class
 
@@ -25,18 +24,6 @@ def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tens
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return _scalars(name, twin.compute())
-
-
-def tensor_states(value: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """A metric's running float sums, and its other float states, which may start infinite. Else nothing."""
-    metrics = [each for each in value.modules() if isinstance(each, Metric)] if isinstance(value, Metric) else []
-    sums: list[Tensor] = []
-    others: list[Tensor] = []
-    for metric in metrics:
-        for name, state in metric.metric_state.items():
-            if isinstance(state, Tensor) and state.is_floating_point():
-                (sums if metric._reductions[name] is dim_zero_sum else others).append(state.detach())
-    return sums, others
 
 
 def _scalars(name: str, result: Any) -> dict[str, Tensor]:

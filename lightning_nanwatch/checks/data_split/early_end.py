@@ -7,13 +7,13 @@ It must ask before the collective, because gloo hangs or aborts the process when
 import time
 from contextlib import suppress
 
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.progress import Progress
 
 
 class EarlyEnd:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, group: RankGroup) -> None:
+        self._group = group
         self._stranded: list[int] = []
         self._next_look = 0.0
 
@@ -24,36 +24,36 @@ class EarlyEnd:
             The ranks that asked, if it is certain that another has gone on and needs them. An empty list if all ranks
             asked. None if the time ran out and nothing is certain.
         """
-        run, store = self._run, self._run.channel.store
-        run.progress.waits_at, self._stranded = key, []
-        self._next_look = time.monotonic() + run.heartbeat.interval
+        group, store = self._group, self._group.channel.store
+        group.progress.waits_at, self._stranded = key, []
+        self._next_look = time.monotonic() + group.heartbeat.interval
         everyone = False
 
         def settled() -> bool:
             nonlocal everyone
-            if run.heartbeat.over:
+            if group.heartbeat.over:
                 return True
             accounted_for = self._look(key)
-            everyone = store.add(key, 0) >= run.world_size  # read last, as a rank may ask and then go on at once
+            everyone = store.add(key, 0) >= group.world_size  # read last, as a rank may ask and then go on at once
             return everyone or accounted_for
 
         with suppress(RuntimeError):  # the store may have gone with rank 0
-            if not run.heartbeat.over:
+            if not group.heartbeat.over:
                 store.add(key, 1)
-                run.channel.wait(settled, seconds, interruptible=False)
-        run.check()
+                group.channel.wait(settled, seconds, interruptible=False)
+        group.raise_if_stopped()
         return [] if everyone else self._stranded or None
 
     def _look(self, key: str) -> bool:
         """Read the heartbeats now and then. Returns whether some ranks have gone on and all the others wait here."""
-        run, own = self._run, self._run.progress
+        group, own = self._group, self._group.progress
         if time.monotonic() < self._next_look:
             return False
-        self._next_look = time.monotonic() + run.heartbeat.interval
-        peers = [each or Progress() for each in run.channel.peek_ranks("progress")]
-        waiting = [rank for rank, each in enumerate(peers) if rank == run.rank or each.waits_at == key]
+        self._next_look = time.monotonic() + group.heartbeat.interval
+        peers = [each or Progress() for each in group.channel.peek_ranks("progress")]
+        waiting = [rank for rank, each in enumerate(peers) if rank == group.rank or each.waits_at == key]
         ahead = [each for each in peers if each.position > own.position and each.waits_at != key]
-        made = run.collectives_made()
+        made = group.collectives_made()
         if any(each.needs_peers and each.went_on_after(own.position, made) for each in ahead):
             self._stranded = waiting
-        return bool(self._stranded) and len(waiting) + len(ahead) == run.world_size
+        return bool(self._stranded) and len(waiting) + len(ahead) == group.world_size

@@ -9,18 +9,19 @@ from typing_extensions import override
 
 from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.data_split import judge_lengths as early_ends
+from lightning_nanwatch.checks.data_split import judge_lengths
 from lightning_nanwatch.checks.data_split.early_end import EarlyEnd
+from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.trainer import loops
 
 _PATIENCE = 10.0  # seconds after which a rank makes its collective without knowing where the others are
 
 
-class EpochLengths(Monitor):
+class EpochLengths(Check):
     """Reports ``uneven_batches``.
 
     Ranks may be in different epochs, as long as they make the same collectives. So unequal lengths are only a note.
@@ -30,41 +31,41 @@ class EpochLengths(Monitor):
 
     columns = ("batches",)
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._early_end, self._thread = EarlyEnd(self.run), threading.get_ident()
-        self._ddp = session.watcher.tap.ddp
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._early_end, self._thread = EarlyEnd(self.group), threading.get_ident()
+        self._ddp = context.watcher.tap.ddp
         self._table_seen = False  # since this rank went for its latest batch
         self._ended: dict[int, int] = {}  # the batch counts of the ranks whose epoch the table has shown to end first
         self._may_be_alone = False  # this rank's epoch or run is over, and the table has not shown the others'
         self._collectives = 0
-        self._post_lengths = self.responder.topic("the loaders' lengths", early_ends.unequal_lengths)
-        self.run.patches.enter_context(collective_tap.before_each(self._before_collective))
+        self._post_lengths = self.responder.topic("the loaders' lengths", judge_lengths.unequal_lengths)
+        self.context.patches.enter_context(collective_tap.before_each(self._before_collective))
 
     @override
     def epoch_start(self) -> None:
-        if self.run.progress.passes == 1:
-            self._post_lengths(lambda: self.run.trainer.num_training_batches)
+        if self.group.progress.passes == 1:
+            self._post_lengths(lambda: self.loop.data.batches_per_epoch)
 
     @override
     def fetch(self) -> None:
-        progress = self.run.progress
+        progress = self.group.progress
         self._table_seen, self._ended, self._may_be_alone, self._collectives = False, {}, False, 0
         finished = {
-            rank: each for rank, each in self.run.heartbeat.finished.items() if each.position < progress.position
+            rank: each for rank, each in self.group.heartbeat.finished.items() if each.position < progress.position
         }
         if finished and progress.needs_peers:
-            self.responder.abort(early_ends.ended_alone(sorted(finished), next(iter(finished.values()))))
+            self._stop(sorted(finished), next(iter(finished.values())))
 
     @override
     def backward_start(self, step: Step) -> None:
         """A last batch is synchronised even in the middle of an accumulation window, which the others' is not."""
-        if step.micro_batches[-1].last and self._ddp is not None and loops.window_is_cut_short(self.run.trainer):
+        if step.micro_batches[-1].last and self._ddp is not None and self.loop.window_is_cut_short():
             self._check("gradients", _PATIENCE)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
-        row["batches"] = self.run.progress.batches
+        row["batches"] = self.group.progress.batches
 
     @override
     def exchanged(self, step: Step, table: Table) -> None:
@@ -74,18 +75,18 @@ class EpochLengths(Monitor):
 
     @override
     def evaluation_start(self) -> None:
-        step = self.session.watcher.step
+        step = self.context.watcher.step
         last = step is not None and step.micro_batches[-1].last and not self._table_seen
-        self._may_be_alone |= last or loops.is_stopping(self.run.trainer)
+        self._may_be_alone |= last or self.loop.reason_to_end() == "should_stop"
 
     @override
     def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         if self._ddp is not None and self._ddp.will_sync_module_buffers():  # a broadcast that does not pass Python
-            self._before_collective(self.run.world_size)
+            self._before_collective(self.group.world_size)
 
     @override
     def epoch_end(self) -> None:
-        step = self.session.watcher.step
+        step = self.context.watcher.step
         self._may_be_alone |= not (self._table_seen and step is not None and step.micro_batches[-1].last)
 
     @override
@@ -95,12 +96,12 @@ class EpochLengths(Monitor):
     @override
     def loop_end(self, deadline: float) -> None:
         if not self._check("end", deadline - time.monotonic()):
-            self.run.tell_finished(replace(self.run.progress, ends_on=loops.reason_to_end(self.run.trainer)))
+            shutdown.announce_finish(self.group, replace(self.group.progress, ends_on=self.loop.reason_to_end()))
 
     def _before_collective(self, group_size: int) -> None:
-        if not (self._ended or self._may_be_alone) or group_size != self.run.world_size:
+        if not (self._ended or self._may_be_alone) or group_size != self.group.world_size:
             return
-        if threading.get_ident() != self._thread or not self.session.watcher.active():
+        if threading.get_ident() != self._thread or not self.context.watcher.active():
             return
         self._collectives += 1
         ended, self._ended, self._may_be_alone = self._ended, {}, False
@@ -110,12 +111,16 @@ class EpochLengths(Monitor):
 
     def _check(self, occasion: str, seconds: float, ended: dict[int, int] | None = None) -> bool:
         """Stop the run if this rank is left behind. Otherwise return whether all ranks have come to this point."""
-        progress = self.run.progress
+        progress = self.group.progress
         key = "early end/end" if occasion == "end" else f"early end/{progress.position}/{occasion}"
         if stranded := self._early_end.stranded_ranks(key, seconds):
             if ended:
                 ranks, where = sorted(ended), replace(progress, batches=min(ended.values()))
             else:
-                ranks, where = stranded, replace(progress, ends_on=loops.reason_to_end(self.run.trainer))
-            self.responder.abort(early_ends.ended_alone(ranks, where))
+                ranks, where = stranded, replace(progress, ends_on=self.loop.reason_to_end())
+            self._stop(ranks, where)
         return stranded == []
+
+    def _stop(self, ranks: list[int], progress: Progress) -> None:
+        with self.group.alone():
+            self.submit(Finding(replace(judge_lengths.ended_alone(ranks, progress), action="raise")))

@@ -1,24 +1,9 @@
 """Whether the ranks' batches differ in content and agree in form, judged from the per-step table."""
 
-from collections import Counter
-from collections.abc import Mapping
-
 import numpy as np
 
-from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
+from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 from lightning_nanwatch.records.table import Table
-
-
-def odd_ones_out(values: Mapping[int, object]) -> list[int]:
-    """The ranks that differ from the most common value; all of them if there is no one such value.
-
-    >>> odd_ones_out({0: "a", 1: "b", 2: "a"}), odd_ones_out({0: "a", 1: "b"}), odd_ones_out({0: "a", 1: "a"})
-    ([1], [0, 1], [])
-    """
-    counts = Counter(values.values()).most_common(2)
-    if len(counts) == 2 and counts[0][1] == counts[1][1]:
-        return sorted(values)
-    return sorted(rank for rank, value in values.items() if value != counts[0][0])
 
 
 class DuplicateRanks:

@@ -2,10 +2,31 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from lightning_nanwatch.checks.data_split.judge_batches import odd_ones_out
-from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
-from lightning_nanwatch.records.progress import Contents, Split
+from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A dataset's identity, as far as it shows without loading a sample."""
+
+    length: int
+    rows: tuple[int, ...] = ()  # hashes of a few stored rows
+    settings: int = 0  # hash of its plain attributes
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one loader on one rank chooses its samples."""
+
+    dataset: Contents
+    base: Contents  # under any Subset
+    selection: int | None  # hash of the indices that a Subset or an inner sampler picks
+    replicas: int  # of its DistributedSampler; 0 without one
+    seed: int | None  # of that sampler, if it shuffles
+    with_replacement: bool
+    reads_all: bool  # of the base dataset, in every epoch
 
 
 def _differ(first: Contents, second: Contents) -> bool:

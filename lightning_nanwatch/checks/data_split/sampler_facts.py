@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
-from lightning_nanwatch.records.progress import Contents, Split
+from lightning_nanwatch.capture.dataset_index import underlying
+from lightning_nanwatch.capture.training import Data
+from lightning_nanwatch.checks.data_split.judge_samplers import Contents, Split
 from lightning_nanwatch.utils.batches import leaves
 from lightning_nanwatch.utils.fingerprint import text_hash
 
@@ -58,13 +60,6 @@ def padding(loader: Any, batches: float) -> tuple[int, int] | None:
     total = len(sampler.dataset)  # type: ignore[arg-type]
     even = len(sampler) * sampler.num_replicas == sampler.total_size  # a subclass may leave the padding out
     return (sampler.total_size - total, total) if even and sampler.total_size > total else None
-
-
-def underlying(dataset: Any, index: int) -> tuple[Any, int]:
-    """The dataset under any ``Subset``, and the index there."""
-    while isinstance(dataset, Subset):
-        dataset, index = dataset.dataset, int(dataset.indices[index])
-    return dataset, index
 
 
 def followed(dataset: Any, indices: list[int]) -> list[int]:
@@ -122,7 +117,7 @@ def _contents(dataset: Any) -> Contents:
     return Contents(length, hashes, text_hash(repr(plain)))
 
 
-def split_of(loader: Any) -> Split | None:
+def split_of(loader: object, data: Data) -> Split | None:
     """None for anything but a ``DataLoader`` over a map-style dataset."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
@@ -136,8 +131,7 @@ def split_of(loader: Any) -> Split | None:
     picked = None
     if isinstance(dataset, Subset):
         picked = [underlying(dataset, int(index))[1] for index in np.linspace(0, len(dataset) - 1, 256)]
-    # Lightning shards a custom sampler by listing what it yields, and handing each rank a part of that list.
-    listed = getattr(getattr(sampler, "dataset", None), "_sampler_list", None)
+    listed = data.inner_indices(sampler)
     if listed and not with_replacement and isinstance(listed[0], int) and len(set(listed)) == len(listed):
         picked = [*(picked or []), len(listed), sum(listed)]
     plain = type(loader.batch_sampler).__name__ in ("BatchSampler", "NoneType")

@@ -1,5 +1,6 @@
-"""The part of ``DeviceCheck`` that runs during training: is the reduced gradient the mean of the local ones?"""
+"""Checks during training that the reduced gradient is the mean of the ranks' own."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,11 @@ from typing_extensions import override
 
 from lightning_nanwatch.capture.gradient_sketch import PROJECTIONS, Sketch, signs
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.device import judge as reduction
+from lightning_nanwatch.checks.device import judge
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.doctor.link_test import failed_link_test
-from lightning_nanwatch.engine.check import Monitor
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
@@ -22,15 +23,15 @@ _FALSE_LEADS = 3  # after which odd norms no longer bring an audit forward
 _LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name in ("local", "reduced"))
 
 
-class ReductionAudit(Monitor):
+class ReductionAudit(Check):
     columns = (*_LOCAL, *_REDUCED)
     switches = ("audited",)
 
-    def __init__(self, session: Session, every_n_steps: int) -> None:
-        super().__init__(session)
-        self._tap, self._interval = session.watcher.tap, every_n_steps
+    def __init__(self, context: Context, every_n_steps: int) -> None:
+        super().__init__(context)
+        self._tap, self._interval = context.watcher.tap, every_n_steps
         self._parameters = self._tap.averaged_parameters if self.responder.wants("link_fault") else []
-        self._signs = signs(self.run.device)
+        self._signs = signs(self.group.device)
         self._steps = self._false_leads = 0
         self._lead = False
         self._sketch: Sketch | None = None
@@ -38,8 +39,8 @@ class ReductionAudit(Monitor):
     @override
     def batch_start(self, step: Step) -> None:
         due = self._lead or self._steps < _OPENING or self._steps % self._interval == 0
-        if due and self._parameters and not reduction.is_lossy(self._tap.comm_hook):
-            self._tap.sketch = self._sketch = Sketch(self._parameters, self.run.device)
+        if due and self._parameters and not judge.is_lossy(self._tap.comm_hook):
+            self._tap.sketch = self._sketch = Sketch(self._parameters, self.group.device)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
@@ -50,21 +51,21 @@ class ReductionAudit(Monitor):
             row["audited"] = 1
 
     @override
-    def judge(self, step: Step, table: Table) -> None:
+    def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         self._steps += 1
         if table.low("audited"):
             self._false_leads += self._lead
             self._lead = False
-            self._audit(step, table)
+            yield from self._audit(table)
         elif self._parameters and self._false_leads < _FALSE_LEADS:
-            self._lead = reduction.looks_odd(table)
+            self._lead = judge.looks_odd(table)
 
-    def _audit(self, step: Step, table: Table) -> None:
+    def _audit(self, table: Table) -> Iterator[Finding]:
         sketch, hook = self._sketch, self._tap.comm_hook
         epsilons = [torch.finfo(dtype).eps for dtype in {each.dtype for each in self._parameters}]
-        allowed = reduction.tolerance(max(*epsilons, reduction.BFLOAT16_EPSILON * bool(hook)), self.run.world_size)
+        allowed = judge.tolerance(max(*epsilons, judge.BFLOAT16_EPSILON * bool(hook)), self.group.world_size)
         local, reduced = (np.array([table[name] for name in names], dtype=float).T for names in (_LOCAL, _REDUCED))
-        if not reduction.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed):
+        if not judge.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed):
             return
 
         def look() -> tuple[np.ndarray, ...] | None:
@@ -75,11 +76,10 @@ class ReductionAudit(Monitor):
             return tuple(each.cpu().numpy() for each in (sketch.local, sketch.reduced) if each is not None)
 
         def decide(seen: dict[int, Any]) -> Incident | str | None:
-            if len(seen) < self.run.world_size or None in seen.values():
+            if len(seen) < self.group.world_size or None in seen.values():
                 return "no proof"
-            return reduction.judge_reduction(seen, allowed)
+            return judge.judge_reduction(seen, allowed)
 
-        found = self.run.agree("the reduced gradient", look, decide)
-        if incident := failed_link_test(self.run) if isinstance(found, str) else found:
-            self.session.watcher.drop(step)
-            self.responder.stop(replace(incident, details=incident.details | {"State": reduction.STATE}))
+        found = self.group.agree("the reduced gradient", look, decide)
+        if incident := failed_link_test(self.group) if isinstance(found, str) else found:
+            yield Finding(replace(incident, action="raise"), state=judge.STATE)

@@ -12,7 +12,7 @@ from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.checks.divergence.outliers import NORM, Outlier
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.replay.peer_replay import MOST_PEERS, case_of, obstacle, rerun_on_peers
 from lightning_nanwatch.replay.replayer import Replayer, Result
@@ -28,28 +28,28 @@ class Rerun:
     doubt: str | None = None
 
 
-def examine_outlier(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, seconds: float) -> Incident:
+def examine_outlier(context: Context, step: Step, outlier: Outlier, seconds: float) -> Incident:
     """Collective. The outlier's incident with its cause."""
-    lead, apart = outlier.ranks[0], set(outlier.ranks)
-    replayer = Replayer(run.module, run.device, time.monotonic() + seconds)
+    group, watcher, lead, apart = context.group, context.watcher, outlier.ranks[0], set(outlier.ranks)
+    replayer = Replayer(context.loop.step_function, group.device, time.monotonic() + seconds)
     case = case_of(watcher, step, -1)
 
     def rerun() -> Rerun | None:
-        if run.rank != lead:
+        if group.rank != lead:
             return None
-        if reason := obstacle(run, step.micro_batches[-1]):
+        if reason := obstacle(watcher, step.micro_batches[-1]):
             return Rerun(Result("threw", error=reason))
         result = replayer.run(case)
-        return Rerun(result, _doubt(run, watcher, step, outlier, result))
+        return Rerun(result, _doubt(watcher, step, outlier, result))
 
     with watcher.paused_for("diagnosis"):
-        own = run.gather("the outlier's rerun", rerun).get(lead) or Rerun(Result("threw", error="no answer"))
-        others = [rank for rank in range(run.world_size) if rank not in apart][:MOST_PEERS]
-        peers = {} if own.result.status == "threw" else rerun_on_peers(run, replayer, lead, case, others)
-    return conclude(outlier, own, peers, run.world_size)
+        own = group.gather("the outlier's rerun", rerun).get(lead) or Rerun(Result("threw", error="no answer"))
+        others = [rank for rank in range(group.world_size) if rank not in apart][:MOST_PEERS]
+        peers = {} if own.result.status == "threw" else rerun_on_peers(group, replayer, lead, case, others)
+    return conclude(outlier, own, peers, group.world_size)
 
 
-def _doubt(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -> str | None:
+def _doubt(watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -> str | None:
     if step.updates or step.moved_midway:
         return "an optimizer had already moved the weights within this batch"
     if step.micro_batches[-1].overwritten:
@@ -58,7 +58,7 @@ def _doubt(run: Run, watcher: StepWatcher, step: Step, outlier: Outlier, result:
         return "the step gave no loss"
     if not _close(was := float(unpacked(step.losses[-1])), result.loss):
         return f"the step's loss was {was:.4g}"
-    comparable = len(step.micro_batches) == 1 and len(run.trainer.optimizers) == 1
+    comparable = len(step.micro_batches) == 1 and len(watcher.training.optimizers) == 1
     if outlier.quantity == NORM and comparable and not math.isclose(outlier.own, result.grad_norm, rel_tol=0.3):
         return f"the step's gradient norm was {outlier.own:.4g}"
     return None
@@ -111,7 +111,7 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
     results = {lead: own.result} | heard
     numbers = by_rank({rank: f"loss {r.loss:.4g} and gradient norm {r.grad_norm:.4g}" for rank, r in results.items()})
     incident, tested = outlier.incident(), f"rank {lead}'s batch gives {numbers}"
-    witness, other = next(iter(heard.items()))
+    peer, other = next(iter(heard.items()))
 
     if all(_alike(own.result, each) for each in heard.values()):
         if own.doubt:
@@ -126,7 +126,7 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
     guilty, why = lead, "the same batch and weights give other numbers on this rank"
     if world_size == 2 and not outlier.settled:
         if _is_worse(other, own.result):
-            guilty = witness
+            guilty = peer
             incident = replace(outlier, ranks=[guilty], own=outlier.peers, peers=outlier.own).incident()
         why += "; with two ranks and no healthy past, the one with the worse numbers is named"
     advice = f"run without rank {guilty}'s device, or swap devices; also look for code that depends on the rank"

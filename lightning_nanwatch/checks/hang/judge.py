@@ -1,10 +1,11 @@
 """Which rank the others are waiting for."""
 
 import linecache
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
-from lightning_nanwatch.records.progress import RankStatus
+from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance, short, user_line
 
 _PHASES = (
@@ -12,6 +13,16 @@ _PHASES = (
     *("evaluation", "end of evaluation", "end of epoch", "end of run", "finished"),
 )
 _MOST_GROUPS = 4
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """A rank in a run that has stopped moving. ``stack`` is ``(file, line, function)``, innermost first."""
+
+    progress: Progress
+    state: str = "alive"  # or "silent", with no heartbeat, or "dead", or "finished"
+    stack: tuple[tuple[str, int, str], ...] = ()
+    collectives: int = 0
 
 
 def _position(rank: RankStatus) -> tuple[Any, ...]:

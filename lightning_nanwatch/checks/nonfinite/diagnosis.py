@@ -1,95 +1,84 @@
-"""How much diagnosis a failure gets, and what is kept of it."""
+"""How much diagnosis a failure gets, and whether a replay bundle is kept of it."""
 
-import shlex
+import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.checks.nonfinite.judge import Finding
-from lightning_nanwatch.comm.rank_group import Run
+from lightning_nanwatch.checks.nonfinite.judge import Failure
+from lightning_nanwatch.checks.nonfinite.settings import DiagnosisSettings
 from lightning_nanwatch.doctor.link_test import failed_link_test
-from lightning_nanwatch.engine.responder import Responder
-from lightning_nanwatch.records.bundle import FILE_NAME
+from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay import verdict
-from lightning_nanwatch.replay.packing import pack
+from lightning_nanwatch.replay.bundle_writer import write_bundle
 from lightning_nanwatch.replay.peer_replay import SHARDED, PeerReplay
-from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.trainer.user_hooks import gradient_hooks, import_name
+from lightning_nanwatch.replay.replayer import Case, Replayer
 from lightning_nanwatch.utils.attributes import changed, numbers_of
-from lightning_nanwatch.utils.files import replacing, shown, unused
 
-THOROUGH = 3  # incidents of a run that are diagnosed in full, besides the one that stops it
-MAX_BUNDLE_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class DiagnosisSettings:
-    enabled: bool
-    seconds: float
-    max_bundles: int
+THOROUGH = 3  # This many incidents of a run are diagnosed in full, besides the one that stops it.
 
 
 class Diagnosis:
-    def __init__(self, run: Run, watcher: StepWatcher, responder: Responder, settings: DiagnosisSettings) -> None:
-        self._run, self._watcher, self._responder, self._settings = run, watcher, responder, settings
-        self._held: Counter[bool] = Counter()  # with the other ranks, and alone
+    def __init__(self, context: Context, settings: DiagnosisSettings) -> None:
+        self._loop, self._group, self._watcher = context.loop, context.group, context.watcher
+        self._responder, self._settings = context.responder, settings
+        self._counts: Counter[bool] = Counter()  # Those made alone are counted apart, so that all ranks count alike.
         self._bundles = 0
-        self._first_numbers = numbers_of(run.module)
+        self._first_numbers = numbers_of(context.loop.model)
 
-    def hold(self, step: Step, table: Table, finding: Finding, final: bool) -> Incident:
-        """Collective. The finding's incident with its cause. ``final`` says that it is going to stop the run."""
-        run, incident = self._run, finding.incident
-        if incident.origin == "reduction" and run.support.sees_gradients:
-            largest = float((table["grad_norm"] * table["scale"].clip(min=1)).max())
-            hooks = run.gather("the gradients' hooks", self._watcher.tap.user_code_in_between)
-            user_code = next(filter(None, hooks.values()), None)
-            failed = failed_link_test(run) if user_code else None
-            return verdict.failed_reduction(incident, largest, user_code, failed.details["Found"] if failed else None)
+    def explain(self, step: Step, failure: Failure, is_final: bool) -> Incident:
+        """Return the failure's incident with its cause. This is collective."""
+        loop, group, watcher, incident = self._loop, self._group, self._watcher, failure.incident
+        if incident.origin == "reduction" and loop.support.sees_gradients:
+            user_code = group.first("the gradients' hooks", watcher.tap.user_code_in_between)
+            link = failed_link_test(group) if user_code else None
+            found = link.details["Found"] if link else None
+            return verdict.failed_reduction(incident, failure.largest_norm, user_code, found)
         if "Cause" in incident.details:
             return incident
-        if not finding.micro_batches:
-            suspects = " or ".join(gradient_hooks(run.trainer)) or "the code after the backward pass"
-            return verdict.undiagnosed(incident, f"the gradients were finite until {suspects} ran")
-        if run.sharded:
-            return verdict.undiagnosed(incident, SHARDED)
-        if run.is_alone and run.rank not in incident.ranks:
-            return verdict.undiagnosed(incident, "the ranks did not come to this update together, so it was not rerun")
-        self._held[run.is_alone] += 1
-        thorough = final or self._held[run.is_alone] <= THOROUGH
-        examination = PeerReplay(run, self._watcher, step, finding, self._settings.seconds, thorough)
+        if reason := self._why_not_rerun(failure):
+            return verdict.undiagnosed(incident, reason)
+        self._counts[group.is_alone] += 1
+        thorough, deadline = (
+            is_final or self._counts[group.is_alone] <= THOROUGH,
+            time.monotonic() + self._settings.seconds,
+        )
+        replayer = Replayer(loop.step_function, loop.device, deadline, loss_suffices=failure.is_harmless)
+        replay = PeerReplay(group, watcher, replayer, step, incident, failure.failed_at, thorough)
         if self._settings.enabled:
-            with self._watcher.paused_for("diagnosis"):
-                incident = examination.conduct()
+            with watcher.paused_for("diagnosis"):
+                incident = replay.diagnose()
             if incident.cause in ("computation", "precision"):
-                incident = verdict.with_weights(
-                    incident, run.gather("the weights", self._watcher.weights.largest).get(run.present[0], 0)
-                )
+                incident = verdict.with_weights(incident, group.first("the weights", watcher.weights.largest) or 0)
         else:
             incident = verdict.undiagnosed(incident, "diagnose=False, so the step was not rerun")
-        if incident.severity == "error" and self._bundles < self._settings.max_bundles and not run.is_alone:
-            self._bundles += 1
-            case = run.share("the replay bundle", examination.lead, lambda: self._parcel(examination.case), [0])
-            kept = run.agree("the replay bundle", lambda: None, lambda _: self._keep(incident, case, examination.lead))
-            incident = kept or incident
-        return incident
+        wants_bundle = not (failure.is_harmless or group.is_alone) and self._bundles < self._settings.max_bundles
+        return self._with_bundle(incident, replay) if wants_bundle else incident
 
-    def _parcel(self, case: Case) -> Case:
-        """Attributes that are as they began are left to the model's code, where a fix may change them."""
-        return replace(case.on_host(), numbers=changed(self._first_numbers, numbers_of(self._run.module)))
+    def _why_not_rerun(self, failure: Failure) -> str | None:
+        if not failure.failed_at:
+            hooks = " or ".join(self._loop.style.gradient_hooks) or "the code after the backward pass"
+            return f"the gradients were finite until {hooks} ran"
+        if self._loop.support.sharded:
+            return SHARDED
+        if self._group.is_alone and self._group.rank not in failure.incident.ranks:
+            return "the ranks did not come to this update together, so it was not rerun"
+        return None
 
-    def _keep(self, incident: Incident, case: Case | None, rank: int) -> Incident | None:
-        if case is None or case.batch is None:
-            return None
-        module, incident = self._run.module, replace(incident, step=self._run.progress.step)
-        if (bundle := pack(module, case, self._responder.complete(incident), rank, MAX_BUNDLE_BYTES)) is None:
-            return replace(incident, details=incident.details | {"Replay": "no bundle: it would exceed 1 GiB"})
-        folder = unused(self._responder.folder / f"step_{incident.step}")
-        with replacing(folder / FILE_NAME) as scratch:
-            bundle.write(scratch)
-        command = f"replay_bundle({shown(folder)!r}, model)"
-        if name := import_name(type(module)):
-            command = shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
-        return replace(incident, bundle=folder.name, details=incident.details | {"Replay": command})
+    def _with_bundle(self, incident: Incident, replay: PeerReplay) -> Incident:
+        """Send the failed batch to rank 0, which writes the bundle."""
+        self._bundles += 1
+
+        def own_case() -> Case:
+            # Attributes that are still as they began are left to the model's code, where a fix may change them.
+            return replace(replay.case.on_host(), numbers=changed(self._first_numbers, numbers_of(self._loop.model)))
+
+        def write(_: object) -> Incident | None:
+            if case is None or case.batch is None:
+                return None
+            complete = self._responder.complete(incident)
+            return write_bundle(self._loop.step_function, case, complete, replay.lead, self._responder.folder)
+
+        case = self._group.share("the replay bundle", replay.lead, own_case, [0])
+        return self._group.agree("the replay bundle", lambda: None, write) or incident

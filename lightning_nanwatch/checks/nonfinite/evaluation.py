@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_sum
+from typing_extensions import override
 
-from lightning_nanwatch.checks.curves.metrics import tensor_states
+from lightning_nanwatch.capture.buffers import Buffers
 from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault
+from lightning_nanwatch.checks.nonfinite.judge import judge_evaluation
+from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
 
@@ -32,43 +36,67 @@ def _resembles(path: str, output: Tensor, given: Tensor) -> bool:
     return given.numel() > 0 and (output.numel() == given.numel() or shared or bool(_TARGETS.search(path)))
 
 
-class EvaluationWatch:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+def _tensor_states(value: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """A metric's running float sums, and its other float states, which may start infinite. Else nothing."""
+    metrics = [each for each in value.modules() if isinstance(each, Metric)] if isinstance(value, Metric) else []
+    sums: list[Tensor] = []
+    others: list[Tensor] = []
+    for metric in metrics:
+        for name, state in metric.metric_state.items():
+            if isinstance(state, Tensor) and state.is_floating_point():
+                (sums if metric._reductions[name] is dim_zero_sum else others).append(state.detach())
+    return sums, others
+
+
+class EvaluationCheck(Check):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._device = self.loop.device
+        self._post = self.responder.topic(
+            "the evaluation", judge_evaluation, lambda each: (each.stage, each.path, *each.ranks[:8])
+        )
+        self.loop.logging.listen(self._logged, in_training=False)
         self._pending: list[tuple[EvaluationFault, Tensor]] = []
         self._faults: dict[tuple[str, int], EvaluationFault] = {}
         self._metrics: set[str] = set()
         self._where: tuple[int | None, int] = None, 0
 
-    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+    @override
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         self._where = batch_idx, dataloader_idx
 
-    def end_batches(self) -> None:
+    @override
+    def evaluation_batches_end(self) -> None:
         self._where = None, 0
 
-    def logged(self, name: str, value: Any) -> None:
+    @override
+    def evaluation_end(self) -> None:
+        self._post(self._take)
+
+    def _logged(self, name: str, value: object, batch_size: int | None) -> None:
         if isinstance(value, Tensor) and value.is_floating_point():
             self._note(f"logged value {name!r}", dense(value).sum())
         elif isinstance(value, Metric):  # computing it would be a collective
             self._metrics.add(name)
-            if any(states := tensor_states(value)):
+            if any(states := _tensor_states(value)):
                 self._note(f"logged metric {name!r}", screening_norm(*states, self._device))
 
-    def computed(self, results: Mapping[str, Tensor]) -> None:
+    def _computed(self, results: Mapping[str, Tensor]) -> None:
         """What Lightning made of the logged metrics at the end. It can be NaN though every state was finite."""
         names, self._metrics = self._metrics, set()
         for key, value in results.items():
             if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
                 self._note(f"logged metric {key!r}", value.sum())
 
-    def returned(self, output: Any, batch: Any) -> None:
+    @override
+    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
         """What resembles a tensor of the batch that holds a NaN is taken for targets with "no label" in them."""
         outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
         given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
         for path, tensor in filter(lambda each: each[1].numel(), outputs):
             flag = tensor.max().to(self._device, non_blocking=True)  # a masked logit's -Inf does not show in it
-            for twin in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
-                flag = flag.masked_fill(twin.max().isnan().to(self._device, non_blocking=True), 0)
+            for target in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
+                flag = flag.masked_fill(target.max().isnan().to(self._device, non_blocking=True), 0)
             self._note(f"output{path}", flag)
 
     def _note(self, key: str, value: Tensor) -> None:
@@ -83,8 +111,9 @@ class EvaluationWatch:
             first = self._faults.get((fault.key, fault.dataloader_idx))
             self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
 
-    def take(self) -> list[EvaluationFault]:
-        """The first fault of each key in this pass, in the order in which they happened."""
+    def _take(self) -> tuple[list[EvaluationFault], dict[str, str]]:
+        """The first fault of each key in this pass, in order, and if there are any, the buffers that are not finite."""
+        self._computed(self.loop.logging.results())
         self._read()
-        faults, self._faults = self._faults, {}
-        return list(faults.values())
+        faults, self._faults = list(self._faults.values()), {}
+        return faults, Buffers(self.loop.model, self._device).not_finite() if faults else {}

@@ -2,28 +2,14 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-
-class Flag(NamedTuple):
-    """A measurement within a step that was not finite.
-
-    ``era`` counts the collectives that came before it. What a flag that ``spreads`` saw has reached the other
-    ranks by the next era.
-    """
-
-    place: str  # forward, loss, backward or buffer
-    micro: int
-    era: int
-    spreads: bool = False
-    in_collective: bool = False
+from lightning_nanwatch.capture.step import Flag
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Tensors are given as ``{name: "NaN" or "Inf"}``, and only those that are not finite."""
 
-    rank: int
     flags: list[Flag] = field(default_factory=list)
     batch_indices: list[int] = field(default_factory=list)  # the batch_idx of each micro-batch
     inputs: list[dict[str, str]] = field(default_factory=list)  # for each micro-batch, by path

@@ -2,28 +2,27 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanwatch.batchnorm.layers import running_statistics
 from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.capture.weights import parameters_of, state_holder
 from lightning_nanwatch.checks.nonfinite.evidence import Evidence
-from lightning_nanwatch.comm.rank_group import Run
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float, nonfinite_kind, nonfinite_kinds
 
 
-def examine_state(run: Run, watcher: StepWatcher, in_step: bool = False) -> Evidence:
+def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
     """The weights and buffers as they are now."""
     parameters = watcher.weights.damage()
     between_steps = not in_step and (watcher.step is None or watcher.step.decided)
     return Evidence(
-        run.rank,
         buffers=watcher.buffers.damage(between_steps=between_steps),
         buffers_outside=dict(watcher.buffers.outside),
         parameters=parameters,
@@ -31,10 +30,10 @@ def examine_state(run: Run, watcher: StepWatcher, in_step: bool = False) -> Evid
     )
 
 
-def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
+def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
     """All that this rank knows of the step. Until an optimizer steps, the gradients of every parameter count."""
     buffers_before = watcher.buffers.damage(before=True)  # first, since it may excuse some
-    state = examine_state(run, watcher, in_step=True)
+    state = examine_state(watcher, in_step=True)
     buffers = state.buffers | step.repaired_buffers
     marks = [
         (flag, unpacked(value))
@@ -53,7 +52,7 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
             for micro in step.micro_batches
         ],
         loss=next((nonfinite_kind(value) for flag, value in raised if flag.place == "loss"), None),
-        gradients=nonfinite_kinds(named_gradients(run, step.optimizer if step.is_due else None).items()),
+        gradients=nonfinite_kinds(named_gradients(watcher.training, step.optimizer if step.is_due else None).items()),
         reduced_finite=not step.averaged or (reduced is not None and bool(reduced.isfinite())),
         buffers=buffers,
         buffers_before=buffers_before,
@@ -61,36 +60,35 @@ def examine_step(run: Run, watcher: StepWatcher, step: Step) -> Evidence:
     )
 
 
-def named_gradients(run: Run, optimizer: Any) -> dict[str, Tensor]:
+def named_gradients(training: Training, optimizer: Optimizer | None) -> dict[str, Tensor]:
     """The gradients that this optimizer would apply, or with None those of the whole model."""
-    names = {id(parameter): name for name, parameter in run.module.named_parameters()}
-    parameters = run.module.parameters() if optimizer is None else parameters_of(optimizer)
-    held = enumerate(parameters if run.support.sees_gradients else [])
+    names = {id(parameter): name for name, parameter in training.model.named_parameters()}
+    parameters = training.model.parameters() if optimizer is None else parameters_of(optimizer)
+    held = enumerate(parameters if training.support.sees_gradients else [])
     return {names.get(id(p), f"parameter {index}"): p.grad for index, p in held if p.grad is not None}
 
 
-def examine_plainly(run: Run, step: Step) -> Evidence:
+def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
     """The gradients and running statistics, read with torch's simplest ops, for when ``examine_step`` has failed."""
 
-    def spoiled(named: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    def nonfinite(named: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
         values = {name: dense(tensor) for name, tensor in named if is_float(tensor) and has_values(tensor)}
         return {name: "NaN" if t.isnan().any() else "Inf" for name, t in values.items() if not t.isfinite().all()}
 
-    statistics = running_statistics(run.module)
+    statistics = running_statistics(model := watcher.training.model)
     return Evidence(
-        run.rank,
-        gradients=spoiled(named_gradients(run, step.optimizer if step.is_due else None).items()),
-        buffers=spoiled((name, each) for name, each in run.module.named_buffers() if name in statistics),
+        gradients=nonfinite(named_gradients(watcher.training, step.optimizer if step.is_due else None).items()),
+        buffers=nonfinite((name, each) for name, each in model.named_buffers() if name in statistics),
         unmeasured=True,
     )
 
 
-def overflowed_moments(run: Run) -> list[str]:
+def overflowed_moments(training: Training) -> list[str]:
     """The entries of the optimizers' state, of their parameter's shape, that hold an infinity."""
-    names = {id(parameter): name for name, parameter in run.module.named_parameters()}
+    names = {id(parameter): name for name, parameter in training.model.named_parameters()}
     moments = [
         (f"{key} of {names[id(parameter)]}", value)
-        for optimizer in run.trainer.optimizers
+        for optimizer in training.optimizers
         for parameter, state in getattr(state_holder(optimizer), "state", {}).items()
         for key, value in (state.items() if id(parameter) in names else ())
         if isinstance(value, Tensor) and value.shape == parameter.shape

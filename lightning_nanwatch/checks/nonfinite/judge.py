@@ -4,19 +4,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault, Evidence, Flag
+from lightning_nanwatch.capture.step import Flag
+from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault, Evidence
+from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.table import Table
 
 
 @dataclass(frozen=True)
-class Finding:
-    """``micro_batches`` gives the micro-batch at which each rank that failed did so, whether it began there or not."""
+class Failure(Finding):
+    """A finding, with what its diagnosis needs."""
 
-    incident: Incident
-    micro_batches: dict[int, int] = field(default_factory=dict)
-    skippable: bool = True  # dropping the step leaves sound state
-    spread: bool = False  # a collective inside the step carried it to other ranks
+    harm: Harm = Harm.UPDATE
+    #: For each rank that failed, whether the failure began there or not, the micro-batch at which it did.
+    failed_at: dict[int, int] = field(default_factory=dict)
+    is_harmless: bool = False  # Only the loss is not finite.
+    largest_norm: float = 0.0  # This is the largest of the ranks' own gradient norms, before any unscaling.
 
 
 def _some(found: dict[str, str]) -> str:
@@ -27,7 +30,7 @@ def _kind(found: dict[str, str]) -> str:
     return "NaN" if "NaN" in found.values() else "Inf"
 
 
-def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Finding | None:
+def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Failure | None:
     """Weights, or buffers, that were broken before the step under way or outside any step."""
     if broken := {rank: each for rank, each in evidence.items() if each.parameters}:
         return _broken_weights(broken)
@@ -51,10 +54,12 @@ def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Fin
         },
     )
     # DDP's broadcast may since have replaced the damaged buffer with rank 0's sound one.
-    return Finding(incident, skippable=before_step and not any(each.buffers for each in evidence.values()))
+    if before_step and not any(each.buffers for each in evidence.values()):
+        return Failure(incident, restores_buffers=False)
+    return Failure(incident, harm=Harm.STATE)
 
 
-def _broken_weights(broken: dict[int, Evidence]) -> Finding:
+def _broken_weights(broken: dict[int, Evidence]) -> Failure:
     first = next(iter(broken.values()))
     name = next(iter(first.parameters))
     step, epoch, batch_idx = first.broken_by_update or (None, None, None)
@@ -77,7 +82,7 @@ def _broken_weights(broken: dict[int, Evidence]) -> Finding:
         module=name.rpartition(".")[0] or None,
         details={"Origin": f"parameter {_some(first.parameters)}", "Cause": cause, "Next": remedy},
     )
-    return Finding(incident, skippable=False)
+    return Failure(incident, harm=Harm.STATE)
 
 
 def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
@@ -105,7 +110,7 @@ def first_failures(flags: dict[int, list[Flag]]) -> tuple[dict[int, Flag], bool]
     return began, any(flag.in_collective for each in failed.values() for flag in each)
 
 
-def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
+def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Failure | None:
     """None if the flags were raised only by values too large to square.
 
     Args:
@@ -126,12 +131,12 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
         flags = {rank: [flag for flag in each if flag.place != "backward"] for rank, each in flags.items()}
     elif bad_gradients and not bad_buffers:  # a harmless NaN loss elsewhere is not where this began
         flags = {rank: each for rank, each in flags.items() if any(flag.place == "backward" for flag in each)}
-    began, spread = first_failures(flags)
+    began, _ = first_failures(flags)
     if not began and any(each.unmeasured for each in evidence.values()):
         return _unplaced(evidence) if bad_gradients or bad_buffers else None
     if not began:
         return _failed_reduction(evidence) if bad_gradients else None
-    micro_batches = {rank: each[0].micro for rank, each in flags.items() if each}
+    failed_at = {rank: each[0].micro for rank, each in flags.items() if each}
 
     rank, flag = min(began.items(), key=lambda item: (item[1].micro, item[1].era, item[0]))
     own_evidence = evidence[rank]
@@ -168,7 +173,7 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Finding | None:
         module=(path or "").rpartition(".")[0] or None if origin == "buffer" else None,
         details=details,
     )
-    return Finding(incident, micro_batches, spread=spread)
+    return Failure(incident, harm=Harm.NONE if harmless else Harm.UPDATE, failed_at=failed_at, is_harmless=harmless)
 
 
 def _origin(
@@ -188,7 +193,7 @@ def _origin(
     return "buffer", buffer, f"buffer {_some(evidence.buffers)}, with loss and gradients finite"
 
 
-def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
+def _failed_reduction(evidence: dict[int, Evidence]) -> Failure:
     ranks = sorted(rank for rank, each in evidence.items() if each.gradients)
     gradients = evidence[ranks[0]].gradients
     alone = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
@@ -203,10 +208,10 @@ def _failed_reduction(evidence: dict[int, Evidence]) -> Finding:
         path=next(iter(gradients)),
         details={"Origin": where, "Reached": f"the gradient of {_some(gradients)}"},
     )
-    return Finding(incident)
+    return Failure(incident)
 
 
-def _unplaced(evidence: dict[int, Evidence]) -> Finding:
+def _unplaced(evidence: dict[int, Evidence]) -> Failure:
     """The ranks that measured their step were sound, so it began on one that could not."""
     unmeasured = {rank: each for rank, each in evidence.items() if each.unmeasured}
     ranks = [rank for rank, each in unmeasured.items() if each.buffers or any(each.inputs)] or list(unmeasured)
@@ -217,7 +222,7 @@ def _unplaced(evidence: dict[int, Evidence]) -> Finding:
         "Cause": f"unknown: the step could not be measured on {name_ranks(unmeasured)}",
     }
     summary = f"{_kind(found)} {'gradient' if gradients else 'in a buffer'}"
-    return Finding(Incident("nonfinite", summary, sorted(ranks), "error", path=next(iter(found)), details=details))
+    return Failure(Incident("nonfinite", summary, sorted(ranks), "error", path=next(iter(found)), details=details))
 
 
 def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> Incident:
@@ -228,14 +233,6 @@ def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> 
     }
     summary = f"{_kind(gradients)} gradient"
     return Incident("nonfinite", summary, ranks, origin="backward", path=next(iter(gradients)), details=details)
-
-
-def unskippable_update(optimizer: str, rank: int) -> Incident:
-    details = {
-        "Limit": f"not skipped: this is the first step of a new {optimizer}, which cannot be left out whole",
-        "State": "the update was not made",
-    }
-    return Incident("nonfinite", "A dropped step cannot be skipped", [rank], details=details)
 
 
 def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
@@ -251,14 +248,14 @@ def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
     return Incident("nonfinite", summary, sorted(found), "note", origin="buffer", path=path, details=details)
 
 
-def from_table(table: Table, present: list[int]) -> Finding:
+def from_table(table: Table, present: list[int]) -> Failure:
     """What the rows of these ranks show, for when some rank could not look closer."""
     own = ~(np.isfinite(table["loss"]) & np.isfinite(table["grad_norm"]) & np.isfinite(table["buffers"]))
     rows = np.flatnonzero(own).tolist() or np.flatnonzero(table["unmeasured"]).tolist() or range(table.world_size)
     ranks = [present[row] for row in rows]
     details = {"Cause": "unknown: the step could not be examined on every rank"}
     incident = Incident("nonfinite", "Non-finite step", ranks, severity="error", details=details)
-    return Finding(incident, skippable=table.finite("weights"))
+    return Failure(incident, harm=Harm.UPDATE if table.finite("weights") else Harm.STATE)
 
 
 def unjudged_step(table: Table | None, present: list[int]) -> Incident:

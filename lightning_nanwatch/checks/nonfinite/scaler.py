@@ -1,7 +1,10 @@
 """Telling a ``GradScaler`` that is finding its scale from one that never will."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
 #: Gradients that overflow below this scale would overflow with no scaler at all.
@@ -19,3 +22,12 @@ def is_ordinary_overflow(table: Table, compressed: bool) -> bool:
     if not (table["scale"] > 0).all() or not table.finite("loss", "buffers", "weights"):
         return False
     return not table.finite("grad_norm") or (compressed and not np.isfinite(table["reduced_norm"]).any())
+
+
+def collapsing(incident: Incident, scale: float, overflows: int, stops: bool) -> Incident:
+    """Reword the incident of an overflow at a loss scale that is already too small."""
+    found = f"gradients overflow even at a loss scale of {scale:g}, after {overflows} overflows in all"
+    severity, action = ("error", "raise") if stops else ("warning", "warn")
+    return replace(incident, summary="Collapsing loss scale", severity=severity, action=action).with_details(
+        Scale=found
+    )

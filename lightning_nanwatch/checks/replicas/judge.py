@@ -1,8 +1,17 @@
 """Whether the ranks still hold one model."""
 
-from lightning_nanwatch.checks.data_split.judge_batches import odd_ones_out
-from lightning_nanwatch.records.incident import Incident, by_rank, listed
-from lightning_nanwatch.records.progress import Replica
+from dataclasses import dataclass, field
+
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, odd_ones_out
+
+
+@dataclass(frozen=True)
+class Replica:
+    hashes: dict[str, int]  # of each parameter that should be the same on every rank
+    learning_rates: list[float]
+    unreduced: list[str] = field(default_factory=list)  # parameters that learn, unknown to DDP
+    update_times: int = 0  # a hash of the batches at which it has stepped an optimizer
+    local_updates: bool = False  # some of them were on gradients that were meant to stay this rank's own
 
 
 def drifted(replicas: dict[int, Replica]) -> list[str]:

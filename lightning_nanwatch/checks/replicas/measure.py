@@ -3,48 +3,46 @@
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.capture.gradient_tap import GradientTap
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.comm.rank_group import Run
-from lightning_nanwatch.records.progress import Replica
+from lightning_nanwatch.checks.replicas.judge import Replica
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
 from lightning_nanwatch.utils.tensors import has_values
 
 
-def learning_rates(run: Run, watcher: StepWatcher) -> list[float]:
+def learning_rates(watcher: StepWatcher) -> list[float]:
     """Those of the weights that the ranks share. A rate on an accelerator is left out, since reading it would wait."""
-    optimizers = run.trainer.optimizers
+    optimizers = watcher.training.optimizers
     shared = filter(watcher.ownership.updates_shared, optimizers) if optimizers[1:] else optimizers
     rates = [group.get("lr") for optimizer in shared for group in optimizer.param_groups]
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
 
-def _averages_only_at_times(run: Run, tap: GradientTap) -> bool:
-    names = [tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in run.trainer.optimizers)]
+def _averages_only_at_times(watcher: StepWatcher) -> bool:
+    names = [watcher.tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in watcher.training.optimizers)]
     return any("localsgd" in name.lower() for name in names)
 
 
-def replicated_parameters(run: Run, tap: GradientTap) -> dict[str, Tensor]:
-    if tap.ddp is None or run.sharded or _averages_only_at_times(run, tap):
+def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
+    if watcher.tap.ddp is None or watcher.training.support.sharded or _averages_only_at_times(watcher):
         return {}
-    ignored = tap.ddp.parameters_to_ignore
+    ignored = watcher.tap.ddp.parameters_to_ignore
     return {
         name: parameter
-        for name, parameter in run.module.named_parameters()
+        for name, parameter in watcher.training.model.named_parameters()
         if has_values(parameter) and not {name, f".{name}"} & ignored
     }
 
 
-def checksum(run: Run, tap: GradientTap) -> tuple[Tensor, Tensor]:
+def checksum(watcher: StepWatcher) -> tuple[Tensor, Tensor]:
     """The two halves of a 32-bit hash of the replicated parameters, without waiting for the device."""
-    hashes = [tensor_hash(each).to(run.device) for each in replicated_parameters(run, tap).values()]
-    total = tensor_hash(torch.stack(hashes) if hashes else torch.zeros(1, device=run.device))
+    hashes = [tensor_hash(each).to(watcher.training.device) for each in replicated_parameters(watcher).values()]
+    total = tensor_hash(torch.stack(hashes) if hashes else torch.zeros(1, device=watcher.training.device))
     return (total >> 16).float(), (total & 0xFFFF).float()
 
 
-def describe(run: Run, watcher: StepWatcher) -> Replica:
-    named = replicated_parameters(run, watcher.tap)
-    hashes = dict(zip(named, tensor_hashes(named.values(), run.device), strict=True))
+def describe(watcher: StepWatcher) -> Replica:
+    named = replicated_parameters(watcher)
+    hashes = dict(zip(named, tensor_hashes(named.values(), watcher.training.device), strict=True))
     averaged = set(map(id, watcher.tap.averaged_parameters))
     unreduced = [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged]
-    return Replica(hashes, learning_rates(run, watcher), unreduced, watcher.update_times, watcher.steps_locally)
+    return Replica(hashes, learning_rates(watcher), unreduced, watcher.update_times, watcher.steps_locally)

@@ -1,0 +1,205 @@
+"""Sends each rank's values to rank 0, in the table during training and through the mailbox otherwise."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.curves.metrics import Means
+from lightning_nanwatch.checks.curves.tracked import Tracked
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.reporting.curves import Curves, Point, Values
+from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, leaves
+
+_TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
+_LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
+_EPOCH, _EVALUATION, _LAST_LOSS = "the epoch's curves", "the evaluation's curves", "the last step's loss"
+
+
+def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
+    tags = dict.fromkeys(tag for each in results.values() for tag in each)
+    rows = [results.get(rank, {}) for rank in range(world_size)]
+    return {tag: np.ma.array([r.get(tag, 0.0) for r in rows], mask=[tag not in r for r in rows]) for tag in tags}
+
+
+class CurveCollector(Check):
+    judges_every_table = True
+
+    def __init__(self, context: Context, names: tuple[str, ...], most_runs: int) -> None:
+        super().__init__(context)
+        group, model, self._names = self.group, self.loop.model, names
+        self._manual = not self.loop.style.automatic
+        values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
+        self.columns = (*values, *(f"has {name}" for name in values))
+        self._training, self._evaluation = Tracked(names, model), Tracked(names, model)
+        self._losses = Means()
+        self._logged_losses: dict[str, Tensor] = {}
+        self._weight, self._loader = 1, 0
+        self._returned: Tensor | None = None
+        self._awaiting_loss: Point | None = None
+        self._latest: tuple[Step, int, Point, int] | None = None  # with its series, and the exchanges that it covers
+        for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
+            group.mailbox.subscribe(topic, self._write_results)
+        self._curves = Curves(self.loop.logging.folder, group.world_size, most_runs) if group.rank == 0 else None
+        self.loop.logging.listen(self._logged_in_evaluation, in_training=False)
+        if names and self.loop.stage == "fit":
+            self.loop.logging.listen(self._logged_in_training, in_training=True)
+
+    def _logged_in_training(self, name: str, value: Any, size: int | None) -> None:
+        self._training.logged(name, value, size or self._weight)
+
+    def _logged_in_evaluation(self, name: str, value: Any, size: int | None) -> None:
+        self._evaluation.logged(name, value, size or self._weight, self._suffix)
+        if isinstance(value, Tensor) and "loss" in name.lower():
+            self._logged_losses[name] = value.detach().clone()
+
+    @property
+    def _suffix(self) -> str:
+        return f"/dataloader_idx_{self._loader}" if self._loader else ""
+
+    @override
+    def epoch_start(self) -> None:
+        self._training.begin()
+
+    @override
+    def batch_start(self, step: Step) -> None:
+        self._weight = step.micro_batches[-1].size or 1
+
+    @override
+    def batch_end(self, step: Step, loss: Tensor | None) -> None:
+        self._returned = loss if self._manual else None
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        values = {}
+        if self._names:
+            tracked = self._training.step_values(with_metrics=self.loop.logging.is_due())
+            values = {f"logged/{name}": value for name, value in tracked.items() if name in self._names}
+        if self._returned is not None:
+            values["returned"], self._returned = self._returned, None
+        for name, value in values.items():
+            row[name], row[f"has {name}"] = value.to(self.group.device, non_blocking=True), 1
+
+    @override
+    def judge(self, step: Step, table: Table) -> Iterable[Finding]:
+        self._draw(step, table)
+        return ()
+
+    @override
+    def recorded(self, incident: Incident) -> None:
+        if self._curves is not None:
+            self._curves.add_incident(incident)
+
+    def _draw(self, step: Step, table: Table) -> None:
+        if self._curves is None:
+            return
+        suffix = f"/optimizer_{step.series}" if step.series else ""
+        values = {tag + suffix: table[column] for tag, column in _TAGS.items()}
+        for name in self.columns[: len(self.columns) // 2]:
+            if table.high(f"has {name}"):
+                values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
+        self._amend_loss(values.pop("returned", None))
+        if self._latest is not None and self._merged(step, values, suffix, *self._latest):
+            return
+        point = Point(step.number, values, self.loop.logging.is_due())
+        self._latest = (step, step.series, point, 1) if self._manual else None
+        self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
+        self._curves.add_step(point)
+
+    def _merged(
+        self, step: Step, values: Values, suffix: str, earlier: Step, series: int, point: Point, count: int
+    ) -> bool:
+        """Several backward passes before one update make one point, with their mean loss and their total time."""
+        if step is not earlier or (step.series, step.number) != (series, point.step):
+            return False
+        loss, seconds = "train_loss" + suffix, "step_time" + suffix
+        values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
+        values[seconds] = point.values[seconds] + values[seconds]
+        point.values, self._latest = point.values | values, (step, series, point, count + 1)
+        self._awaiting_loss = self._awaiting_loss if suffix else point
+        return True
+
+    def _amend_loss(self, returned: np.ndarray | None) -> None:
+        """Under manual optimization ``training_step`` returns after the update, so its loss comes an exchange late."""
+        if returned is not None and self._awaiting_loss is not None:
+            self._awaiting_loss.values = self._awaiting_loss.values | {"train_loss": returned}
+            self._awaiting_loss = None
+
+    @override
+    def epoch_end(self) -> None:
+        if self._names:
+            self._post(_EPOCH, self._epoch_results)
+
+    def _epoch_results(self) -> dict[str, float]:
+        self._training.read_metrics()
+        return {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
+
+    @override
+    def loop_end(self, deadline: float) -> None:
+        if (returned := self._returned) is not None:
+            self._post(_LAST_LOSS, lambda: {"returned": float(returned)})
+
+    @override
+    def evaluation_start(self) -> None:
+        self._evaluation.begin()
+
+    @override
+    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        self._weight, self._loader, self._logged_losses = 1, dataloader_idx, {}
+        with suppress(UnreadableBatchError):
+            leaves(batch)
+            self._weight = batch_size(batch) or 1
+
+    @override
+    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
+        """The loss is what is named so among the outputs and logged values, or else a scalar output."""
+        named = self._logged_losses | (dict(output) if isinstance(output, Mapping) else {})
+        found = [value for key, value in named.items() if _LOSS_KEY.fullmatch(str(key))]
+        for loss in [*found, output, *self._logged_losses.values()]:
+            if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+                tag = "test_loss" if self.loop.stage == "test" else "val_loss"
+                return self._losses.add(tag + self._suffix, loss, self._weight)
+
+    @override
+    def evaluation_batches_end(self) -> None:
+        self._weight, self._loader = 1, 0
+        self._evaluation.read_metrics()
+
+    @override
+    def evaluation_end(self) -> None:
+        def results() -> dict[str, float]:
+            found = self._losses.take() | {f"logged/{name}": v for name, v in self._evaluation.take().items()}
+            return {} if self.group.progress.is_sanity_check else found
+
+        self._post(_EVALUATION, results)
+
+    def _post(self, topic: str, results: Callable[[], dict[str, float]]) -> None:
+        self.group.mailbox.post(topic, lambda: (self.loop.logging.step(), results()))
+
+    def _write_results(self, seen: dict[int, tuple[int, dict[str, float]]], places: dict[int, Progress]) -> None:
+        """Ranks whose epochs differ in length have their results at different steps."""
+        for step in sorted({step for step, _ in seen.values()}) if self._curves is not None else ():
+            assert self._curves is not None
+            values = _by_tag({rank: each for rank, (at, each) in seen.items() if at == step}, self.group.world_size)
+            self._amend_loss(values.pop("returned", None))
+            self._curves.write(Point(step, values, wanted=True))
+
+    @override
+    def close(self, error: BaseException | None) -> None:
+        if self._curves is None:
+            return
+        self._curves.close(failed=error is not None)
+        missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
+        if missing and error is None and self.loop.stage == "fit":
+            text = f"`track` names {missing}, which this run neither logged nor has as a metric."
+            self.group.errors.warn_once("track", text)

@@ -1,0 +1,107 @@
+"""Compares the contents, form and size of the ranks' batches."""
+
+from collections.abc import Iterator
+
+from typing_extensions import override
+
+from lightning_nanwatch.batchnorm.layers import unsynced_layers
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.data_split import judge_batches, judge_samplers
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.finding import Finding, findings
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.reporting.message import split_table
+from lightning_nanwatch.utils.batches import structure
+from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
+
+_SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared for each loader, from each epoch's start
+
+
+class BatchCheck(Check):
+    columns = ("data", "structure", "random", "smallest")
+    switches = ("hashed",)
+
+    def __init__(self, context: Context, min_batch_size: int) -> None:
+        super().__init__(context)
+        self._minimum, self._shard_ranks = min_batch_size, self.group.shard_ranks()
+        self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
+        self._sizes = judge_batches.UnequalSizes(self.group.world_size)
+        self._steps = self._mismatches = 0
+        self._introduced = False
+        self._unsynced: list[str] = []
+        self._tiny_steps = 0
+
+    @override
+    def epoch_start(self) -> None:
+        self._steps = 0
+
+    def _structure(self, step: Step) -> set[str]:
+        return structure(step.micro_batches[-1].batch, step.micro_batches[-1].size)
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        batch = step.micro_batches[-1].batch
+        row["smallest"] = min([micro.size for micro in step.micro_batches])
+        loaders = self.loop.data.loaders
+        turn = self._steps % _PERIOD // _SAMPLED  # each of several loaders has one
+        if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
+            row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
+            row["structure"] = text_hash("".join(sorted(self._structure(step))))
+            if (random := step.micro_batches[-1].random) is not None:
+                row["random"] = random.hash_if_used(self.group.device)
+            row["hashed"] = 1
+
+    @override
+    def judge(self, step: Step, table: Table) -> Iterator[Finding]:
+        self._steps += 1
+        if not self._introduced:
+            self._introduce(table)
+        if self.group.world_size == 1:
+            return
+        yield from findings(self._duplicates.judge(table))
+        yield from findings(self._sizes.judge(table))
+        if table.low("hashed"):
+            yield from self._judge_structure(step, table)
+            yield from findings(judge_samplers.shared_rng({rank: table["random"][rank] for rank in self._shard_ranks}))
+        if tiny := judge_batches.tiny_batches(table, self._minimum):
+            if self._tiny_steps % _PERIOD == 0 or table.high("last"):  # layers may be unfrozen as training goes on
+                layers = self.group.gather("BatchNorm layers", lambda: unsynced_layers(self.loop.model)[:1])
+                self._unsynced = layers.get(0, [])
+            self._tiny_steps += 1
+            if self._unsynced:
+                yield from findings(judge_batches.small_batch(tiny, self._unsynced[0]))
+
+    def _judge_structure(self, step: Step, table: Table) -> Iterator[Finding]:
+        self._mismatches = self._mismatches + 1 if not table.agrees("structure") else 0
+        if self._mismatches == 2:  # once may be an empty sample or an optional field
+            look = lambda: self._structure(step)  # noqa: E731
+            yield from findings(self.group.agree("the batches' structure", look, judge_batches.structure_mismatch))
+
+    def _introduce(self, table: Table) -> None:
+        self._introduced = True
+        members = self.group.members
+        lengths = self.group.gather("the loaders' lengths", lambda: self.loop.data.batches_per_epoch)
+        if self.group.rank == 0:
+            sizes = [round(float(size)) for size in table["batch_size"]]
+            several_hosts = len({member.host for member in members}) > 1
+            logger.info(
+                split_table(
+                    [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
+                    sizes,
+                    [lengths.get(each.rank, float("inf")) for each in members],
+                    sum({each.shard: sizes[each.rank] for each in members}.values()),
+                    self.loop.data.batches_per_step,
+                )
+            )
+
+    @override
+    def failed(self, error: BaseException) -> None:
+        """BatchNorm refuses a single value, so that step never reaches the exchange."""
+        step = self.context.watcher.step
+        refused = isinstance(error, ValueError) and "more than 1 value per channel" in str(error)
+        if refused and step is not None and (layers := unsynced_layers(self.loop.model)):
+            self.responder.tell(
+                judge_batches.small_batch({self.group.rank: step.micro_batches[-1].size or 1}, layers[0])
+            )

@@ -1,0 +1,109 @@
+"""Watches this rank's progress from the heartbeat thread, and looks at the others when it has stopped."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from typing_extensions import override
+
+from lightning_nanwatch.checks.hang.judge import RankStatus, hang
+from lightning_nanwatch.checks.hang.status import StatusCollector
+from lightning_nanwatch.comm import shutdown
+from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.incident import NanWatchError
+from lightning_nanwatch.records.progress import Progress
+
+_DEFAULT = 600.0  # seconds
+_DIAGNOSIS = 300.0  # seconds more for a run that is replaying a failed step
+_AFTER_SIGTERM = 10.0  # seconds
+_JUDGES = 3  # ranks that take turns to report, in case those before them are the ones that hang
+
+
+class Watchdog(Check):
+    def __init__(self, context: Context, timeout: float | None) -> None:
+        super().__init__(context)
+        self._ends = timeout is not None or "hang" in context.settings.rules.fatal
+        self._timeout = timeout or min(_DEFAULT, self.group.timeout / 2)
+        self._collector = StatusCollector(context, self._timeout, self._ends)
+        self._reported_at = -1  # the move after which a hang has been reported
+        self.group.heartbeat.tasks.append(self._on_heartbeat)
+
+    def _on_heartbeat(self) -> None:
+        """On the heartbeat thread."""
+        group, heartbeat = self.group, self.group.heartbeat
+        self._collector.keep_armed()
+        if group.progress.idle > 0.5 and not heartbeat.over:
+            with group.errors.tolerated("watch for hangs"):
+                self._look_for_an_end()
+        if group.progress.idle < self._timeout / 2:
+            return
+        with group.errors.tolerated("watch for hangs"):
+            if heartbeat.stop_incident is not None:
+                if heartbeat.stop_incident.kind == "hang" and self._ends:
+                    shutdown.end_processes(group, also=heartbeat.stop_incident.ranks)
+                return
+            if heartbeat.lost is None:
+                self._collector.publish()
+            turn = min(group.rank, _JUDGES) * (2 + 8 * heartbeat.interval)
+            overdue = self._overdue(replace(group.progress, idle=group.progress.idle - turn))
+            if overdue and self._reported_at != group.progress.moves and (group.rank < _JUDGES or heartbeat.lost):
+                self._investigate()
+
+    def _look_for_an_end(self) -> None:
+        """Two cases in which no time-out need pass. A dead rank's loader workers keep its connections open."""
+        group = self.group
+        if group.progress.idle > _AFTER_SIGTERM and self._collector.stuck_on_sigterm():
+            logger.error(f"NanWatch: rank {group.rank} got SIGTERM and is stuck in a collective, so it exits.")
+            shutdown.end_processes(group, also=[])
+        if not self.loop.got_sigterm() and self._collector.someone_died():
+            self._report(self._collector.collect(), None, stops=True, once="death")
+
+    def _overdue(self, progress: Progress) -> bool:
+        return progress.idle >= self._timeout + _DIAGNOSIS * (progress.phase == "diagnosis")
+
+    def _investigate(self) -> None:
+        group = self.group
+        moves, ranks = group.progress.moves, self._collector.collect()
+        moving = any(each.state == "alive" and not self._overdue(each.progress) for each in ranks.values())
+        if group.progress.moves != moves or (moving and not group.heartbeat.lost):
+            return
+        self._reported_at = moves
+        self._report(ranks, self._timeout, self._ends, once=f"hang/{ranks[0].progress.moves}")
+        if self._ends and group.heartbeat.stop_incident is None and (group.heartbeat.lost or ranks[0].state != "alive"):
+            shutdown.end_processes(group, also=list(ranks))
+
+    def _report(self, ranks: dict[int, RankStatus], seconds: float | None, stops: bool, once: str) -> None:
+        if self.group.claim(once):
+            self.responder.tell(hang(ranks, seconds, stops), rank_0_listens=ranks[0].state == "alive")
+
+    @override
+    def failed(self, error: BaseException) -> None:
+        """A peer that was killed shows as a broken connection, long before any time-out."""
+        group = self.group
+        if self.loop.got_sigterm():
+            return  # the ranks were asked to go
+        if group.world_size == 1 or not shutdown.is_communication_error(error) or group.heartbeat.peer_has_left:
+            return
+        with suppress(RuntimeError):
+            self._collector.publish(error)
+        time.sleep(0.2)  # its sockets close a moment before it is gone, and the other survivors publish too
+        ranks = {
+            r: replace(e, state="dead") if e.state == "silent" else e for r, e in self._collector.collect().items()
+        }
+        ranks[group.rank] = self._collector.own(error)
+        if any(each.state == "dead" for each in ranks.values()) and not group.heartbeat.peer_has_left:
+            self._report(ranks, None, stops=True, once="death")
+            group.channel.wait(
+                lambda: group.heartbeat.over, BRIEF_WAIT, interruptible=False
+            )  # until whoever reports it has
+
+    @override
+    def close(self, error: BaseException | None) -> None:
+        self.group.heartbeat.tasks.remove(self._on_heartbeat)
+        self._collector.close()
+        if self._ends and isinstance(error, NanWatchError) and error.incident.kind == "hang":
+            shutdown.end_processes(
+                self.group, also=error.incident.ranks
+            )  # a peer's exit has freed this rank, which must end too

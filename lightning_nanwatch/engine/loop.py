@@ -1,0 +1,75 @@
+"""What the engine and the checks need from a training loop. ``trainer/`` implements it for Lightning."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from lightning_nanwatch.capture.training import Training
+from lightning_nanwatch.comm.rank_group import Placement, RankGroup
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.replay.step_function import StepFunction
+
+LogListener = Callable[[str, Any, int | None], None]
+
+
+class Logging(Protocol):
+    """The values that the user's code logs, and where and when the loop writes them."""
+
+    folder: str
+    is_on: bool
+
+    def step(self) -> int:
+        """The step at which a value that is logged now would be drawn."""
+
+    def is_due(self) -> bool:
+        """Whether the loop writes its logs at this step."""
+
+    def listen(self, listener: LogListener, in_training: bool) -> None:
+        """Pass on the name, value and batch size of all that is logged in training, or in evaluation, unsynced."""
+
+    def results(self) -> dict[str, Tensor]:
+        """The logged values as the loop last computed them. Reading them makes no collective."""
+
+
+class Checkpoints(Protocol):
+    """Keeps good checkpoints from being replaced by bad ones."""
+
+    damaged: bool  # While this is set, no good file is overwritten or removed.
+    in_doubt: bool  # While this is set, a file that is replaced is kept until the next step has been decided.
+
+    def step_decided(self, passed: bool) -> None:
+        """End the doubt. If the step has not passed, put back the files that were replaced."""
+
+    def close(self) -> None: ...
+
+
+class Loop(Training, Protocol):
+    stage: str  # This is "fit", "validate", "test" or "predict".
+    step_function: StepFunction
+    logging: Logging
+
+    def placement(self) -> Placement:
+        """This is collective."""
+
+    def progress(self) -> Progress:
+        """The step and epoch at which the run begins."""
+
+    def is_active(self) -> bool:
+        """False while the loop takes trial steps, which are no part of the run."""
+
+    def window_is_cut_short(self) -> bool:
+        """Whether an update follows this batch only because it is the last of its epoch."""
+
+    def reason_to_end(self) -> str:
+        """What would end this rank's epoch or run now: ``"should_stop"``, ``"max_steps"`` or else ``"data"``."""
+
+    def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
+        """Whether the loop has had SIGTERM, or has its handler for it among these functions of the stack."""
+
+    def guard_checkpoints(self, group: RankGroup, folder: Path, before_each: Callable[[], None]) -> Checkpoints:
+        """Protect the checkpoints, with copies in ``folder``, and call ``before_each`` before one is saved."""
+
+    def save(self, path: Path) -> None:
+        """Write a checkpoint without making the ranks wait for each other."""

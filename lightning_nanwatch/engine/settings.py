@@ -1,0 +1,29 @@
+"""The user's choices that apply to all checks of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lightning_nanwatch.records.tally import Tally
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The kinds of incident that the user has silenced or made fatal."""
+
+    silence: frozenset[str] = frozenset()
+    fatal: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class RollbackSettings:
+    every_n_steps: int = 100
+    retries: int = 5
+
+
+@dataclass(frozen=True)
+class Settings:
+    rules: Rules
+    severities: Mapping[str, str]  # This gives the usual severity of each kind of incident.
+    dirpath: str | None
+    rollback: RollbackSettings
+    tally: Tally

@@ -1,0 +1,46 @@
+"""What a check hands to the engine: an incident, and what the engine must know to act on it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum
+
+from lightning_nanwatch.records.incident import Incident
+
+
+class Harm(Enum):
+    """What a finding puts at risk."""
+
+    NONE = "nothing"  # Training can go on, so the finding is only reported.
+    UPDATE = "the coming update"  # Leaving out this update keeps the model sound.
+    STATE = "the model's state"  # The damage is done, and only a rollback can undo it.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Most checks need only ``Finding(incident)``, which is reported once in a run and counted after that.
+
+    An incident whose ``action`` is ``"raise"`` stops the run, whatever the other fields say.
+
+    Attributes:
+        key: If training goes on, findings with the same key are reported once. By default it is the incident's kind.
+        harm: What is at risk. The check's ``Response`` says what the user wants done about it.
+        state: The ``State`` line of the message, for when the update is not made.
+        obstacle: Why the update cannot be skipped exactly, if the check knows of a reason.
+        needs_diagnosis: Whether the engine should call the check's ``explain`` before it decides.
+        restores_buffers: False if the buffers that were saved at the start of the step are the damaged ones.
+        is_duplicate: True if another rank reports the same skipped update.
+    """
+
+    incident: Incident
+    key: Hashable = None
+    harm: Harm = Harm.NONE
+    state: str | None = None
+    obstacle: str | None = None
+    needs_diagnosis: bool = False
+    restores_buffers: bool = True
+    is_duplicate: bool = False
+
+
+def findings(*incidents: Incident | None) -> list[Finding]:
+    """A plain finding for each incident. A judge that found nothing returns None, which is left out."""
+    return [Finding(incident) for incident in incidents if incident is not None]

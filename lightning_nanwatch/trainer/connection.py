@@ -1,0 +1,68 @@
+"""Routes a ``Trainer``'s run through a ``Session``.
+
+Lightning's own methods are wrapped because its callback hooks do not reach every rank. A rank with no validation batch
+skips them, a resumed epoch has no start, and a spawned rank never sees ``on_exception``.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_nanwatch.engine.session import CheckSpec, Session
+from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.trainer.data import TrainerData, evaluation_loop
+from lightning_nanwatch.trainer.loop import TrainerLoop
+from lightning_nanwatch.utils.patches import Patches
+
+#: This is called once any checkpoint has been restored, and returns the settings and the checks of the run.
+Plan = Callable[[], tuple[Settings, Sequence[CheckSpec]]]
+
+
+class Connection:
+    """Create it in a callback's ``setup``, and close ``patches`` in its ``teardown``.
+
+    ``session`` exists while the trainer's loop runs, which is from when the strategy has been set up and a checkpoint
+    restored until just before they are torn down.
+    """
+
+    def __init__(self, trainer: Trainer, callback: object, plan: Plan) -> None:
+        self._trainer, self._callback, self._plan = trainer, callback, plan
+        self.session: Session | None = None
+        self.patches = Patches()
+        self._data = TrainerData(trainer, self.patches)
+        self.patches.wrap(trainer, "_run_stage", self._run)
+        self.patches.wrap(trainer.strategy, "on_exception", self._on_exception)
+
+    def _on_exception(self, original: Callable[..., None], *args: Any) -> None:
+        self.patches.close()  # Lightning has called every callback's `on_exception` by now.
+        original(*args)
+
+    def _run(self, run: Callable[[], object]) -> object:
+        trainer, (settings, specs) = self._trainer, self._plan()
+        with Patches() as patches:
+            loop = TrainerLoop(trainer, self._callback, self._data, patches, self.patches)
+            self.session = session = Session(loop, settings, patches)
+            patches.callback(setattr, self, "session", None)
+            if (evaluation := evaluation_loop(trainer)) is not None:
+                patches.wrap(evaluation, "run", lambda run: session.evaluation(run, trainer.sanity_checking))
+            return session.run_loop(run, specs, self._connect_steps)
+
+    def _connect_steps(self, session: Session) -> None:
+        trainer, patches, watcher = self._trainer, session.context.patches, session.context.watcher
+
+        def epoch(run: Callable[..., None], *args: Any) -> None:
+            session.epoch(partial(run, *args), trainer.current_epoch)
+
+        def clip(original: Callable[..., None], model: object, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            session.gate.clip_gradients(optimizer, partial(original, model, optimizer, *args, **kwargs))
+
+        patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
+        patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
+        patches.wrap(trainer.strategy, "training_step", watcher.training_step)
+        patches.wrap(trainer.strategy, "backward", watcher.backward)
+        patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
+        if hasattr(trainer.precision_plugin, "_clip_gradients"):
+            patches.wrap(trainer.precision_plugin, "_clip_gradients", clip)

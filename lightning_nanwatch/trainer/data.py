@@ -1,0 +1,78 @@
+"""A ``Trainer``'s loaders."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_nanwatch.capture.drawn_indices import DrawnIndices
+from lightning_nanwatch.trainer.step_style import overrides
+from lightning_nanwatch.utils.patches import Patches
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def evaluation_loop(trainer: Trainer) -> Any:
+    """Lightning's loop for the validation or test of this run, or None if it only predicts."""
+    loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    return loops.get(trainer.state.fn or "")
+
+
+class TrainerData:
+    """Implements ``Data``. Create it before the trainer asks for its loaders."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._indices = trainer, DrawnIndices(patches)
+        self._combined: object = None
+        self._loaders: dict[str, Any] = {}
+        if trainer.state.fn == "fit":
+            patches.wrap(trainer.strategy, "process_dataloader", self._process)
+
+    def _process(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        self._indices.follow(loader := original(*args, **kwargs))
+        return loader
+
+    @property
+    def loaders(self) -> dict[str, Any]:
+        combined = self._trainer.fit_loop._combined_loader
+        if combined is not self._combined:
+            self._combined = combined
+            self._loaders = {} if combined is None else _paths(combined.iterables, combined.flattened)
+        return self._loaders
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._trainer.num_training_batches
+
+    @property
+    def batches_per_step(self) -> int:
+        return self._trainer.accumulate_grad_batches
+
+    @property
+    def may_reorder(self) -> bool:
+        owners = (self._trainer.lightning_module, getattr(self._trainer, "datamodule", None))
+        return any(overrides(owner, hook) for owner in owners if owner is not None for hook in _TRANSFER_HOOKS)
+
+    def drawn(self) -> dict[str, list[int]]:
+        fetcher = self._trainer.fit_loop._data_fetcher
+        if fetcher is None or fetcher.length is None:  # Without a length, Lightning reads one batch ahead.
+            return {}
+        return {path: indices for path, loader in self.loaders.items() if (indices := self._indices.latest(loader))}
+
+    def evaluation_loaders(self) -> list[tuple[Any, float]]:
+        loop = evaluation_loop(self._trainer)
+        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+        return list(zip(loaders, loop.max_batches, strict=False))
+
+    def inner_indices(self, sampler: object) -> list[Any] | None:
+        # Lightning shards a custom sampler by listing what it yields, and giving each rank a part of that list.
+        return getattr(getattr(sampler, "dataset", None), "_sampler_list", None)
+
+
+def _paths(node: object, loaders: list[Any], path: str = "") -> dict[str, Any]:
+    if any(node is loader for loader in loaders):
+        return {path: node}
+    parts = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, (list, tuple)) else ()
+    return {
+        found: loader for key, child in parts for found, loader in _paths(child, loaders, f"{path}[{key!r}]").items()
+    }

@@ -1,0 +1,88 @@
+"""Rerunning a ``LightningModule``'s ``training_step``."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.utils.patches import Patches
+
+#: The lengths that a step may ask its trainer for, which a replay bundle therefore keeps.
+LENGTHS = ("max_epochs", "max_steps", "num_training_batches", "estimated_stepping_batches", "accumulate_grad_batches")
+
+
+def unwrap(optimizer: Any) -> Optimizer:
+    """The optimizer inside a ``LightningOptimizer``, or any other optimizer as it is."""
+    return optimizer._optimizer if "_on_before_step" in vars(optimizer) else optimizer
+
+
+def optimizer_proxies(trainer: Trainer) -> Sequence[Any]:
+    """The ``LightningOptimizer`` for each of the trainer's optimizers."""
+    return trainer.strategy._lightning_optimizers
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+class TrainingStep:
+    """Implements ``StepFunction`` for a module that is attached to a trainer."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self.model = model
+
+    def all_optimizers(self) -> list[Optimizer]:
+        trainer = self.model.trainer
+        return find_optimizers(trainer.optimizers, (self.model, *callbacks_of(trainer)), unwrap)
+
+    def trainable(self) -> dict[str, bool]:
+        untoggled: dict[Any, bool] = self.model._param_requires_grad_state  # `toggle_optimizer` fills this.
+        return {name: untoggled.get(each, each.requires_grad) for name, each in self.model.named_parameters()}
+
+    def is_compiled(self) -> bool:
+        def compiled(layer: nn.Module) -> bool:
+            marked = hasattr(layer.forward, "_torchdynamo_orig_callable") or hasattr(layer, "_orig_mod")
+            return marked or layer._compiled_call_impl is not None
+
+        return self.model._compiler_ctx is not None or any(map(compiled, self.model.modules()))
+
+    def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
+        model, trainer = self.model, self.model.trainer
+
+        def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            on_backward(loss)
+            model.backward(loss, *args, **kwargs)
+
+        vars(model)["manual_backward"] = manual_backward  # The sandbox puts back the attributes of every module.
+        for layer in (each for each in model.modules() if hasattr(each, "log_dict")):
+            vars(layer).update(log=_nothing, log_dict=_nothing, print=_nothing, _param_requires_grad_state={})
+        undo.callback(setattr, trainer, "should_stop", trainer.should_stop)
+        undo.set(trainer, "save_checkpoint", _nothing)
+        undo.set(trainer.strategy, "broadcast", lambda value, src=0: value)
+        for proxy in optimizer_proxies(trainer):
+            undo.set(proxy, "step", unwrap(proxy).step)
+        for config in trainer.lr_scheduler_configs:
+            undo.set(config.scheduler, "step", _nothing)
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            undo.set(scaler, "_enabled", False)
+
+    def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
+        with nullcontext() if float32 else self.model.trainer.precision_plugin.train_step_context():
+            output = self.model.training_step(batch, *arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self.model.automatic_optimization and loss is not None:
+            on_backward(loss)
+            self.model.backward(loss)
+
+    def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
+        trainer = self.model.trainer
+        lengths = {name: value for name in LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
+        return str(trainer.precision), dict(self.model.hparams), lengths
