@@ -1,0 +1,134 @@
+"""What TensorBoard is given, read back with its own loader."""
+
+import math
+import time
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from tensorboard.plugins.text.text_plugin import text_array_to_html
+from tensorboard.util.tensor_util import make_ndarray
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_nanwatch import NanWatch, RankCurves
+from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, spoiled
+from tests.support.ranks import launch, run_ranks
+
+
+def test_each_rank_has_its_own_curves_at_the_trainers_interval(tmp_path):
+    def job(rank):
+        losses = []
+
+        def loss(self, batch, _):
+            time.sleep(0.05 * rank)
+            losses.append(self.loss(batch))
+            return losses[-1]
+
+        model, val = Validated(loss), batches(rank, 2 + rank)
+        fit(tmp_path, model, batches(rank, 8, 8 + rank), val=val, accumulate_grad_batches=2, log_every_n_steps=2)
+        return torch.stack(losses).view(4, 2).mean(1).tolist(), sum(model.eval().loss(b) for b in val).item() / len(val)
+
+    results = run_ranks(job)
+    for rank, (losses, val_loss) in enumerate(results):
+        run = f"rank_{rank}"
+        assert curve(tmp_path, run, "nanwatch/train_loss") == pytest.approx({1: losses[1], 3: losses[3]})
+        assert curve(tmp_path, run, "nanwatch/batch_size") == {1: 8 + rank, 3: 8 + rank}
+        assert list(curve(tmp_path, run, "nanwatch/val_loss").values()) == pytest.approx([val_loss])
+    assert (
+        curve(tmp_path, "rank_0", "nanwatch/step_time")[3] < 0.1 <= curve(tmp_path, "rank_1", "nanwatch/step_time")[3]
+    )
+    spread = curve(tmp_path, "all_ranks", "nanwatch_spread/train_loss")
+    assert spread[3] == pytest.approx(abs(results[0][0][3] - results[1][0][3]), abs=1e-6)
+
+
+def test_the_gradient_norm_is_each_ranks_own(tmp_path):
+    def job(rank):
+        own, twin = batches(rank, 3), Net()
+        fit(tmp_path, Net(optimizer=lambda p: torch.optim.SGD(p, 0.0)), own, log_every_n_steps=1)
+        gradients = [torch.autograd.grad(twin.loss(batch), twin.parameters()) for batch in own]
+        return {step: torch.nn.utils.get_total_norm(each).item() for step, each in enumerate(gradients)}
+
+    for rank, expected in enumerate(run_ranks(job)):
+        assert curve(tmp_path, f"rank_{rank}", "nanwatch/grad_norm") == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_lead_up_to_an_incident_is_written_in_full_and_in_order(tmp_path):
+    run_ranks(lambda rank: fit(tmp_path, Net(), spoiled(rank, 1, 52, count=60), log_every_n_steps=10))
+    points = events(tmp_path, "rank_1").Scalars("nanwatch/train_loss")
+    assert [each.step for each in points] == [9, 19, *range(21, 53)]
+    assert math.isnan(points[-1].value)
+    assert math.isfinite(curve(tmp_path, "rank_0", "nanwatch/train_loss")[52])
+
+
+def test_an_incident_is_in_the_text_tab_and_users_text_stays_text(tmp_path):
+    key = "<img src=x> ![a](b) **c**"
+
+    def job(rank):
+        data = [{"y": y, key: x} for x, y in spoiled(rank, 0)]
+        fit(tmp_path, Net(lambda self, batch, _: self.loss((batch[key], batch["y"]))), data)
+
+    run_ranks(job, 1)
+    (event,) = events(tmp_path, "all_ranks").Tensors("nanwatch/nonfinite/text_summary")
+    html = text_array_to_html(make_ndarray(event.tensor_proto), enable_markdown=True)
+    assert "&lt;img src=x&gt; ![a](b) **c**" in html
+    assert "<img" not in html
+
+
+class Measured(Net):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.accuracy = MeanMetric(), MulticlassAccuracy(3, average="micro")
+
+    def training_step(self, batch, batch_idx):
+        self.log("rank", float(self.global_rank), sync_dist=True)
+        self.seen.update(10.0 * self.global_rank)
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.accuracy.update((batch[1] + self.global_rank) % 3, batch[1])  # right on rank 0 alone
+        self.log("val_acc", self.accuracy)
+        self.log("val_rank", float(self.global_rank), sync_dist=True)
+
+    def on_validation_end(self):
+        self.results = {name: value.item() for name, value in self.trainer.callback_metrics.items()}
+
+
+def test_logged_values_and_metrics_are_drawn_for_each_rank_and_stay_synced(tmp_path):
+    def job(rank):
+        model, curves = Measured(), RankCurves(track=["rank", "seen", "val_acc", "val_rank", "typo"])
+        fit(tmp_path, model, batches(rank), [curves], val=batches(rank), log_every_n_steps=3)
+        return model.results
+
+    exits = launch(job)
+    assert "['typo']" in exits[0].output
+    for rank, each in enumerate(exits):
+        assert each.value == {"rank": 0.5, "val_acc": 0.5, "val_rank": 0.5}
+        expected = {"rank": rank, "rank_epoch": rank, "seen": 10 * rank, "val_acc": 1 - rank, "val_rank": rank}
+        for name, value in expected.items():
+            assert set(curve(tmp_path, f"rank_{rank}", f"nanwatch/logged/{name}").values()) == {value}
+
+
+def test_manual_optimization_draws_the_returned_loss(tmp_path):
+    class Manual(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            return torch.tensor(10.0 * self.global_rank + batch_idx)
+
+    run_ranks(lambda rank: fit(tmp_path, Manual(), batches(rank, 3), log_every_n_steps=1))
+    assert curve(tmp_path, "rank_1", "nanwatch/train_loss") == {0: 10, 1: 11, 2: 12}
+
+
+@pytest.mark.parametrize("csv", [False, True])
+def test_with_no_logger_and_beside_another(tmp_path, csv):
+    def job(rank):
+        logger = CSVLogger(tmp_path, name="", version="") if csv else False
+        fit(tmp_path, Net(), spoiled(rank, 1, value=NAN), [NanWatch("skip")], logger=logger, log_every_n_steps=1)
+
+    run_ranks(job)
+    assert len(curve(tmp_path, "rank_1", "nanwatch/train_loss")) == 6
+    assert (tmp_path / "nanwatch" / "incidents.jsonl").exists()

@@ -1,0 +1,121 @@
+"""Runs a program bare and then watched, in the same processes, and records all that a user could tell apart."""
+
+import contextlib
+import io
+import random
+import shutil
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.pytorch import seed_everything
+from torch.utils._pytree import tree_leaves
+
+from lightning_nanwatch import NanWatch, read_incidents
+from tests.support.models import loader, make_trainer
+from tests.support.ranks import run_ranks
+
+PROGRAMS = {}
+
+
+def program(function=None, *, ranks=2):
+    """Register ``function(job)``, which trains and returns its model."""
+    if function is None:
+        return lambda function: program(function, ranks=ranks)
+    function.ranks = ranks
+    assert PROGRAMS.setdefault(function.__name__, function) is function
+    return function
+
+
+@dataclass
+class Job:
+    """What a program is given. It keeps its own files in ``folder``."""
+
+    rank: int
+    folder: Path
+    logs: Path
+    watched: bool
+
+    def trainer(self, callbacks=(), **options):
+        ours = [NanWatch(dirpath=self.logs / "incidents")] if self.watched else []
+        return make_trainer(self.logs, [*callbacks, *ours], **options)
+
+    def fit(self, model, data, val=None, callbacks=(), **options):
+        """A list as ``data`` or ``val`` is this rank's own batches."""
+        if isinstance(data, list):
+            data, options = loader(data), {"use_distributed_sampler": False} | options
+        self.trainer(callbacks, **options).fit(model, data, loader(val) if isinstance(val, list) else val)
+        return model
+
+
+def bits(tensor):
+    tensor = tensor.detach()
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "stored", tensor)
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor.to_dense() if tensor.is_sparse else tensor
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def contents(path):
+    if path.suffix not in (".ckpt", ".pt"):
+        return path.read_bytes()
+    stored = torch.load(path, weights_only=False)
+    kept = (
+        [stored.get(key) for key in ("state_dict", "optimizer_states", "global_step")] if "epoch" in stored else stored
+    )
+    return [bits(leaf) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(kept)]
+
+
+def observe(function, job):
+    job.folder.mkdir(parents=True, exist_ok=True)
+    seed_everything(0, verbose=False)
+    seen, printed = {"error": None}, io.StringIO()
+    with contextlib.redirect_stderr(printed):
+        try:
+            model = function(job)
+            tensors = [*model.named_parameters(), *model.named_buffers()]
+            seen["weights"] = {name: bits(each) for name, each in tensors}
+        except Exception:
+            seen["error"] = traceback.format_exc(-3)
+    seen["random state"] = bits(torch.get_rng_state()), random.getstate(), np.random.get_state()[1].tobytes()
+    if dist.is_initialized():
+        dist.barrier()
+    files = sorted(path for path in job.folder.rglob("*") if path.is_file())
+    seen["files"] = {str(path.relative_to(job.folder)): contents(path) for path in files}
+    return seen, printed.getvalue()
+
+
+def differences(function, rank, root):
+    """What is wrong with the watched run on this rank, in sentences."""
+    runs = {}
+    for name in ("bare", "watched"):
+        job = Job(rank, root / name / "files", root / name / "logs", name == "watched")
+        runs[name] = observe(function, job)
+    (bare, _), (watched, printed) = runs.values()
+    found = [f"The {name} run failed:\n{seen['error']}" for name, (seen, _) in runs.items() if seen["error"]]
+    found += [
+        f"The runs differ in their {key}."
+        for key in ("weights", "random state", "files")
+        if bare.get(key) != watched.get(key)
+    ]
+    found += [line for line in printed.splitlines() if line.startswith("NanWatch warning")]
+    if rank == 0 and not watched["error"]:
+        found += [each.message for each in read_incidents(job.logs / "incidents") if each.severity != "note"]
+    return found
+
+
+def compare(functions, root, timeout=120):
+    """Run programs that need the same number of ranks. Returns the differences for each, by name."""
+    shutil.rmtree(root, ignore_errors=True)
+
+    def job(rank):
+        found = {}
+        for function in functions:
+            print("running", function.__name__, flush=True)
+            found[function.__name__] = differences(function, rank, root / function.__name__)
+        return found
+
+    by_rank = run_ranks(job, functions[0].ranks, timeout=timeout)
+    return {name: [f"Rank {r}: {line}" for r, each in enumerate(by_rank) for line in each[name]] for name in by_rank[0]}

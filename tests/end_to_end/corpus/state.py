@@ -1,0 +1,158 @@
+"""Programs with unusual buffers and parameters."""
+
+import copy
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
+from torch import nn
+from torchmetrics import MeanMetric
+
+from tests.end_to_end.corpus.harness import program
+from tests.support.models import INF, NAN, Net, Validated, batches, hooks
+
+
+def with_statistic(kind=Net, **options):
+    model = kind(**options)
+    model.register_buffer("recall", torch.zeros(3))
+    return model
+
+
+def divide_by_zero(trainer, module, *_):
+    module.recall = torch.tensor([3.0, 1, 0]) / torch.tensor([4.0, 2, 0])
+
+
+@program
+def a_nan_statistic_written_at_each_epochs_end(job):
+    saver = ModelCheckpoint(job.folder, save_last=True)
+    callbacks = [hooks(on_train_epoch_end=divide_by_zero), saver]
+    return job.fit(with_statistic(), batches(job.rank), None, callbacks, enable_checkpointing=True, max_epochs=3)
+
+
+@program
+def a_nan_statistic_that_only_rank_0_writes(job):
+    writer = hooks(on_train_batch_end=lambda trainer, module, *_: job.rank or divide_by_zero(trainer, module))
+    return job.fit(with_statistic(), batches(job.rank), callbacks=[writer], accumulate_grad_batches=2)
+
+
+@program
+def a_nan_statistic_written_in_validation(job):
+    writer = hooks(on_validation_batch_end=lambda trainer, module, *_: module.recall.fill_(NAN))
+    return job.fit(with_statistic(Validated), batches(job.rank), batches(9, 2), [writer], val_check_interval=2)
+
+
+@program
+def a_best_score_that_is_reset_to_infinity(job):
+    def loss(self, batch, _):
+        self.recall.clamp_(max=(value := self.loss(batch)).item())
+        return value
+
+    reset = hooks(on_train_epoch_start=lambda _, module: module.recall.fill_(INF))
+    return job.fit(with_statistic(loss=loss), batches(job.rank), callbacks=[reset], max_epochs=2)
+
+
+@program
+def a_buffer_that_grows_at_each_step(job):
+    def loss(self, batch, _):
+        self.recall = torch.cat([self.recall, batch[0].mean()[None]])
+        return self.loss(batch)
+
+    return job.fit(with_statistic(loss=loss), batches(job.rank))
+
+
+@program
+def a_metric_with_nothing_to_average(job):
+    model = Net()
+    model.rare = MeanMetric()
+    record = hooks(on_train_epoch_end=lambda _, module: module.log("rare", module.rare.compute()))
+    return job.fit(model, batches(job.rank), callbacks=[record], max_epochs=2)
+
+
+@program
+def a_teacher_that_follows_the_student(job):
+    def follow(trainer, module, *_):
+        for slow, fast in zip(module.teacher.parameters(), module.head.parameters(), strict=True):
+            slow.lerp_(fast.detach(), 0.1)
+
+    model = Net()
+    model.teacher = copy.deepcopy(model.head).requires_grad_(False)
+    return job.fit(model, batches(job.rank), callbacks=[hooks(on_train_batch_end=follow)])
+
+
+@program
+def pruning_between_epochs(job):
+    model = Net()
+    pruning = ModelPruning("l1_unstructured", [(model.head, "weight")], amount=0.2, use_lottery_ticket_hypothesis=False)
+    return job.fit(model, batches(job.rank), callbacks=[pruning], max_epochs=3)
+
+
+@program
+def spectral_norm_and_tied_weights(job):
+    model = Net()
+    model.body.extend([nn.Linear(16, 16), nn.Linear(16, 16)])
+    model.body[-1].weight = model.body[-2].weight
+    model.head = nn.utils.parametrizations.spectral_norm(model.head)
+    return job.fit(model, batches(job.rank))
+
+
+@program
+def complex_weights_and_forbidden_transitions(job):
+    def loss(self, batch, _):
+        return self.loss(batch) + self.phase.abs().mean() + self.transitions.logsumexp(0) / 9
+
+    model = Net(loss, lambda parameters: torch.optim.SGD(parameters, 0.01))
+    model.phase = nn.Parameter(torch.ones(3, dtype=torch.complex64))
+    model.transitions = nn.Parameter(torch.tensor([0.0, -INF, 1]))
+    return job.fit(model, batches(job.rank))
+
+
+class Opaque(torch.Tensor):
+    """A weight format that supports little more than being moved around."""
+
+    def __new__(cls, stored):
+        return torch.Tensor._make_wrapper_subclass(cls, stored.shape, dtype=torch.float32)
+
+    def __init__(self, stored):
+        self.stored = stored
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):
+            return cls(args[0].stored)
+        raise NotImplementedError(func)
+
+
+def with_frozen(weight):
+    model = Net(optimizer=lambda parameters: torch.optim.AdamW([p for p in parameters if p.requires_grad], 0.01))
+    model.frozen = nn.Parameter(weight, requires_grad=False)
+    return model
+
+
+@program(ranks=1)
+def a_frozen_weight_with_few_ops(job):
+    return job.fit(with_frozen(Opaque(torch.ones(4, dtype=torch.int8))), batches(0))
+
+
+@program(ranks=1)
+def a_frozen_quantised_weight(job):
+    return job.fit(with_frozen(torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)), batches(0))
+
+
+@program(ranks=1)
+def a_frozen_float4_weight(job):
+    return job.fit(with_frozen(torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)), batches(0))
+
+
+@program(ranks=1)
+def lazy_layers(job):
+    model = Net(norm=lambda _: nn.LazyBatchNorm1d())
+    model.head = nn.LazyLinear(3)
+    return job.fit(model, batches(0))
+
+
+@program(ranks=1)
+def a_head_that_is_replaced_for_a_new_task(job):
+    def new_head(trainer, module):
+        module.head = nn.Linear(16, 3 + trainer.current_epoch)
+        trainer.strategy.setup_optimizers(trainer)
+
+    return job.fit(Net(), batches(0), callbacks=[hooks(on_train_epoch_start=new_head)], max_epochs=3)

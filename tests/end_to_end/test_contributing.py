@@ -1,0 +1,25 @@
+"""The worked example of CONTRIBUTING.md, followed step by step in a copy of the repository."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+from tests.support.ranks import ROOT
+
+
+def test_the_example_check_passes_its_own_tests_and_the_layout_rules(tmp_path):
+    for folder in ("lightning_nanwatch", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("fixtures"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for path, code in re.findall(
+        r"^```python\n# (\S+)\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.M | re.S
+    ):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).with_name("__init__.py").touch()
+        (tmp_path / path).write_text(code)
+    registry = tmp_path / "lightning_nanwatch/callbacks/registry.py"
+    registry.write_text(registry.read_text().replace('    "hang",\n', '    "hang",\n    "input_scale",\n'))
+    command = [sys.executable, "-m", "pytest", "-q", "tests/checks/input_scale", "tests/test_layout.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr

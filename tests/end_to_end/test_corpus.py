@@ -1,0 +1,43 @@
+"""Every program of the corpus, bare and watched. The programs of one file share their processes."""
+
+import contextlib
+
+import pytest
+
+from lightning_nanwatch import NanWatchError
+from tests.end_to_end.corpus import checkpoints, data, gradients, losses, optimizers, state  # noqa: F401
+from tests.end_to_end.corpus.harness import PROGRAMS, compare
+from tests.support.models import Net, batches, spoiled
+
+
+@pytest.fixture(scope="module")
+def differences_of(tmp_path_factory):
+    found = {}
+
+    def look_up(name):
+        if name not in found:
+            kind = PROGRAMS[name].__module__, PROGRAMS[name].ranks
+            group = [each for each in PROGRAMS.values() if (each.__module__, each.ranks) == kind]
+            found.update({each.__name__: [f"The ranks crashed or hung. See the test of {name}."] for each in group})
+            found.update(compare(group, tmp_path_factory.mktemp("corpus")))
+        return found[name]
+
+    return look_up
+
+
+@pytest.mark.parametrize("name", list(PROGRAMS))
+def test_the_program_is_untouched_and_quiet(differences_of, name):
+    assert not (found := differences_of(name)), "\n".join(found)
+
+
+def test_the_comparison_notices_a_run_that_differs(tmp_path):
+    def program(job):
+        (job.folder / "result.txt").write_text(str(job.watched))
+        own = spoiled(0, 0) if job.watched else batches(0)
+        with contextlib.suppress(NanWatchError):
+            job.fit(model := Net(dropout=0.5), own)
+        return model
+
+    program.ranks = 1
+    found = "\n".join(compare([program], tmp_path)["program"])
+    assert all(words in found for words in ("their weights", "their random state", "their files", "NaN loss"))

@@ -1,0 +1,84 @@
+"""Every private name of Lightning that the package relies on. An upgrade that drops one fails here, by that name."""
+
+import ast
+import re
+from operator import attrgetter
+
+import pytest
+from lightning.pytorch.overrides.distributed import DistributedSamplerWrapper
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from torch.utils.data import SequentialSampler
+
+from tests.support.models import Net, batches, loader, make_trainer
+from tests.support.ranks import ROOT
+
+#: Each is a path from the trainer, or from one of the other objects that the fixture attaches to it.
+PATHS = [
+    "_run_stage",
+    "_checkpoint_connector.dump_checkpoint",
+    "_logger_connector._callback_metrics",
+    "fit_loop._can_stop_early",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._accumulated_batches_reached",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._broadcast_sigterm_tensor",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._results",
+    "lightning_module._compiler_ctx",
+    "lightning_module._device",
+    "lightning_module._param_requires_grad_state",
+    "lightning_module._trainer",
+    "precision_plugin._clip_gradients",
+    "strategy._lightning_optimizers",
+    "ddp._layer_sync",
+    "ddp._timeout",
+    "optimizer_module._MockOptimizer",
+    "proxy._on_before_step",
+    "proxy._optimizer",
+    "sampler.dataset._sampler_list",
+    "signals._sigterm_notifier_fn",
+]
+NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
+OF_TORCH = {"_compiled_call_impl", "_enabled", "_orig_mod", "_torchdynamo_orig_callable"}
+PACKAGE = ROOT / "lightning_nanwatch"
+
+
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    trainer = make_trainer(tmp_path_factory.mktemp("names"), [], logger=False)
+    trainer.fit(Net(), loader(batches(0, 1)))
+    trainer.ddp, trainer.signals, trainer.proxy = DDPStrategy(), _SignalConnector, trainer.lightning_module.optimizers()
+    trainer.sampler = DistributedSamplerWrapper(SequentialSampler([0]), num_replicas=1, rank=0)
+    trainer.optimizer_module = pytest.importorskip("lightning.pytorch.core.optimizer")
+    return trainer
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_installed_lightning_has(trainer, path):
+    owner, _, name = path.rpartition(".")
+    assert hasattr(attrgetter(owner)(trainer) if owner else trainer, name), f"Lightning no longer has {path}"
+
+
+def private_names(file):
+    """The private attributes that a file reads from other objects than ``self``, or names in a string."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            name = node.attr
+        else:
+            name = node.value if isinstance(node, ast.Constant) else node.arg if isinstance(node, ast.keyword) else ""
+        if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w+", name):
+            yield name
+
+
+def test_the_list_is_what_the_adapter_uses():
+    assert {name for file in (PACKAGE / "trainer").glob("*.py") for name in private_names(file)} - OF_TORCH == NAMES
+
+
+def test_no_other_folder_uses_them():
+    others = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "trainer"]
+    assert [(file.name, name) for file in others for name in private_names(file) if name in NAMES] == []

@@ -1,0 +1,59 @@
+"""Random state, hashes and batch layouts."""
+
+import random
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_nanwatch.utils.batches import batch_size, leaves, map_tensors
+from lightning_nanwatch.utils.fingerprint import tensor_hash
+from lightning_nanwatch.utils.random_state import RandomState
+
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+
+
+def test_a_random_state_gives_the_same_draws_again():
+    """Python and NumPy both keep every second Gaussian in a cache, outside the generator's words."""
+    choices, cpu = random.Random(0), torch.device("cpu")
+    draws = [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: torch.randn(()).item()]
+    for _ in range(300):
+        state, draw = RandomState.take(cpu), choices.choice(draws)
+        first = draw()
+        state.apply(cpu)
+        assert draw() == first
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8])
+def test_the_hash_sees_one_changed_element_and_a_swap(dtype):
+    generator = random.Random(0)
+    base = torch.arange(100).to(dtype)
+    assert len({int(tensor_hash(torch.full((4,), value).to(dtype))) for value in (0, 1, 2)}) == 3
+    for _ in range(100):
+        changed, swapped, (a, b) = base.clone(), base.clone(), generator.sample(range(100), 2)
+        changed[a] += 1
+        swapped[[a, b]] = base[[b, a]]
+        assert tensor_hash(changed) != tensor_hash(base) == tensor_hash(base.clone()) != tensor_hash(swapped)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_batch_size_of_common_layouts(size):
+    x, y = torch.zeros(size, 3, 4, 4), torch.zeros(size, dtype=torch.long)
+    images = [torch.zeros(3, 4, 4)] * size
+    targets = [{"boxes": torch.zeros(7, 4), "labels": torch.zeros(7), "image_id": torch.tensor(1)}] * size
+    layouts = [x, (x, y), [x, x], ([x, x], y), Pair(x, y), Frozen(x), UserDict(x=x, y=y), (images, targets)]
+    layouts += [{"text": ["a"] * size}, {"x": x, "y": y, "mask": torch.zeros(9, 9), "step": torch.tensor(1)}]
+    for layout in layouts:
+        assert batch_size(layout) == size, layout
+        twin = map_tensors(layout, lambda _, tensor: tensor + 1)
+        assert type(twin) is type(layout)
+        assert [path for path, _ in leaves(twin)] == [path for path, _ in leaves(layout)]
+    assert not x.any()
+    assert batch_size(torch.zeros(11, size), drawn=size) == size
