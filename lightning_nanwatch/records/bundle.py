@@ -20,29 +20,29 @@ class BundleError(ValueError):
 class Bundle:
     incident: dict[str, Any]
     rank: int
-    batch: dict[str, Tensor]  # by path, such as "[1]['boxes']"
-    layout: Any  # the containers around those tensors
+    batch: dict[str, Tensor]  # The keys are paths, such as "[1]['boxes']".
+    layout: Any  # This describes the containers around those tensors.
     batch_size: int
-    arguments: list[Any]  # of training_step, after the batch
-    parameters: dict[str, Tensor]  # empty if they would have made the bundle too large
+    arguments: list[Any]  # These are the arguments of training_step that follow the batch.
+    parameters: dict[str, Tensor]  # This is empty if the parameters would have made the bundle too large.
     buffers: dict[str, Tensor]
-    frozen: list[str]  # parameters that took no gradient
-    in_eval_mode: list[str]  # modules
+    frozen: list[str]  # These parameters took no gradient.
+    in_eval_mode: list[str]  # These are names of modules.
     random: dict[str, Any]
     model_class: str
     hyperparameters: dict[str, Any]
     device_type: str
     precision: str
     versions: dict[str, str]
-    numbers: dict[str, float] = field(default_factory=dict)  # plain attributes that the run had changed
-    trainer: dict[str, float] = field(default_factory=dict)  # lengths that a step may ask its trainer for
+    numbers: dict[str, float] = field(default_factory=dict)  # The run had changed these plain attributes.
+    trainer: dict[str, float] = field(default_factory=dict)  # A step may ask its trainer for these lengths.
 
     def write(self, file: Path) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Bundle":
-        """Read a bundle's folder or file. No code in it is run."""
+        """Read a bundle from its folder or its file, without running any code from it."""
         file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise BundleError(f"There is no replay bundle at {path}.")

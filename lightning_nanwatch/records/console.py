@@ -12,11 +12,11 @@ logger = logging.getLogger("lightning_nanwatch")
 
 def _is_console(handler: logging.Handler) -> bool:
     streams = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-    return getattr(handler, "stream", False) in streams or hasattr(handler, "console")  # Rich's handler has a console
+    return getattr(handler, "stream", False) in streams or hasattr(handler, "console")  # Rich's handler has a console.
 
 
 class _DefaultHandler(logging.Handler):
-    """Stays silent if the user has given this logger a handler, or if the root logger will show the message."""
+    """Writes to standard error, unless the user has added a handler or the root logger will show the message."""
 
     def emit(self, record: logging.LogRecord) -> None:
         above = [each for each in logging.root.handlers if logger.propagate and record.levelno >= each.level]

@@ -1,4 +1,4 @@
-"""What it means when the table itself arrives damaged."""
+"""The incident for a table that the all-reduce delivered with wrong values."""
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
 
@@ -6,7 +6,7 @@ LINK_REMEDY = "run `nanwatch doctor`; on CUDA try NCCL_P2P_DISABLE=1, and look a
 
 
 def damaged_table(seen: dict[int, list[int]], world_size: int) -> Incident:
-    """``seen`` gives the invalid rows in the copy of each rank that found any."""
+    """Build the incident. ``seen`` maps each rank that received invalid rows to the numbers of those rows."""
     rows = sorted({row for each in seen.values() for row in each})
     return Incident(
         "link_fault",

@@ -17,7 +17,7 @@ class Harm(Enum):
 
 @dataclass(frozen=True)
 class Finding:
-    """Most checks need only ``Finding(incident)``, which is reported once in a run and counted after that.
+    """An incident and how to act on it. A plain ``Finding(incident)`` is reported once in a run, and then counted.
 
     An incident whose ``action`` is ``"raise"`` stops the run, whatever the other fields say.
 
@@ -42,5 +42,5 @@ class Finding:
 
 
 def findings(*incidents: Incident | None) -> list[Finding]:
-    """A plain finding for each incident. A judge that found nothing returns None, which is left out."""
+    """Wrap each incident in a plain finding. None, which a judge returns when it finds nothing, is left out."""
     return [Finding(incident) for incident in incidents if incident is not None]

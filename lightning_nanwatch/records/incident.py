@@ -1,8 +1,8 @@
-"""One finding, and the exception that carries it."""
+"""The record of one incident, the exception that carries it, and helpers that word its message."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -38,7 +38,7 @@ class Incident:
     message: str = ""
 
     def with_details(self, **lines: str | None) -> "Incident":
-        """A copy with these lines of the message added or replaced. A line that is None is left out."""
+        """Return a copy with these lines of the message added or replaced. A line that is None or empty is ignored."""
         return replace(self, details=self.details | {label: text for label, text in lines.items() if text})
 
     def to_dict(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Incident:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Incident":
-        """Fields that a later release has added are passed over."""
+        """Build an incident from stored values, ignoring any fields that a later release has added."""
         return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
 
@@ -61,7 +61,7 @@ class NanWatchError(RuntimeError):
         self.incident = incident
 
     def __str__(self) -> str:
-        # Every rank's traceback ends with this, so it is one line; rank 0 has printed the rest.
+        # This is one line because every rank's traceback ends with it. Rank 0 has printed the full report.
         incident = self.incident
         where = f" on {name_ranks(incident.ranks)}" if incident.ranks else ""
         line = f", {incident.source}" if incident.source else ""
@@ -69,7 +69,7 @@ class NanWatchError(RuntimeError):
         return f"{incident.summary}{where} at step {incident.step} ({incident.kind}{cause}{line})"
 
 
-def listed(items: Any, most: int = 8) -> str:
+def listed(items: Iterable[object], most: int = 8) -> str:
     """Join items for a message, cutting a long list short.
 
     >>> listed(range(5), most=3)
@@ -79,8 +79,9 @@ def listed(items: Any, most: int = 8) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
-def name_ranks(ranks: Any) -> str:
-    """
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Name ranks for a message.
+
     >>> name_ranks([1]), name_ranks([0, 2])
     ('rank 1', 'ranks 0, 2')
     """
@@ -88,7 +89,7 @@ def name_ranks(ranks: Any) -> str:
     return f"rank{'s' if len(ranks) != 1 else ''} {listed(ranks)}"
 
 
-def by_rank(values: dict[int, Any]) -> str:
+def by_rank(values: Mapping[int, object]) -> str:
     """Say which ranks hold which value.
 
     >>> by_rank({0: 8, 1: 7, 2: 8})
@@ -102,7 +103,7 @@ def by_rank(values: dict[int, Any]) -> str:
 
 
 def odd_ones_out(values: Mapping[int, object]) -> list[int]:
-    """The ranks that differ from the most common value; all of them if there is no one such value.
+    """Return the ranks that differ from the most common value, or all ranks if two values tie for most common.
 
     >>> odd_ones_out({0: "a", 1: "b", 2: "a"}), odd_ones_out({0: "a", 1: "b"}), odd_ones_out({0: "a", 1: "a"})
     ([1], [0, 1], [])

@@ -1,4 +1,4 @@
-"""Reading ``incidents.jsonl``: one strict JSON object a line."""
+"""Reads ``incidents.jsonl``, which has one strict JSON object on each line."""
 
 import json
 import os
@@ -11,11 +11,11 @@ FILE_NAME = "incidents.jsonl"
 
 
 def find_logs(path: str | os.PathLike[str]) -> list[Path]:
-    """The file itself, or every incident log under a folder, oldest first."""
+    """Return the path itself if it is a file, or else every incident log under it, oldest first."""
     path = Path(path)
     if not path.exists():
         if path.name == FILE_NAME and path.parent.is_dir():
-            return []  # a run without incidents writes none
+            return []  # A run without incidents writes no log.
         raise FileNotFoundError(f"There is no incident log or log folder at {path}.")
     if not path.is_dir():
         return [path]
@@ -23,7 +23,7 @@ def find_logs(path: str | os.PathLike[str]) -> list[Path]:
 
 
 def parse_log(log: Path) -> tuple[list[Incident], list[str]]:
-    """Every readable incident in one file, and a sentence for each line that is not."""
+    """Return the readable incidents in one file, and a warning for each damaged line or line from a newer release."""
     incidents, problems = [], []
     for number, line in enumerate(log.read_bytes().decode("utf-8-sig", "replace").split("\n"), start=1):
         if not line.strip():

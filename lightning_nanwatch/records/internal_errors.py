@@ -1,4 +1,4 @@
-"""A failure of the pack's own costs a warning and some detail, never the training run."""
+"""Turns an exception in this package's own code into a warning, so that it never ends the training run."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import NanWatchError
 
-#: With this variable set the pack's own failures are raised, so that the tests cannot pass over one.
+#: If this environment variable is set, such exceptions (except ``OSError``) are raised, so that tests see them.
 STRICT = "NANWATCH_STRICT"
 
 
@@ -15,33 +15,32 @@ class RankLostError(RuntimeError):
 
 
 class InternalErrors:
-    """Turns exceptions into one warning for each job."""
+    """Turns exceptions into warnings, and gives at most one warning for each job."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def warn_once(self, key: str, text: str) -> None:
-        if key not in self._said:
-            self._said.add(key)
+        if key not in self._warned:
+            self._warned.add(key)
             logger.warning(f"NanWatch warning: {text}")
 
     def tolerated(
         self, job: str, outcome: str = "Training goes on without it.", then: Callable[[], None] | None = None
     ) -> "Tolerance":
-        """A context in which an exception only draws a warning that ``job`` could not be done.
+        """Return a context in which an exception only draws a warning that ``job`` could not be done.
 
-        Args:
-            outcome: What follows from that for the run.
-            then: Called after each such exception.
+        The warning ends with ``outcome``, which says what this means for the run. ``then`` is called after each
+        exception.
         """
         return Tolerance(self, job, outcome, then)
 
 
 class Tolerance:
-    """A class, since a generator's context costs several times as much and this is entered at every step."""
+    """The context that ``tolerated`` returns. Every step enters it, and a class is far cheaper than a generator."""
 
-    def __init__(self, failures: InternalErrors, job: str, outcome: str, then: Callable[[], None] | None) -> None:
-        self._errors, self._job, self._outcome, self._then = failures, job, outcome, then
+    def __init__(self, errors: InternalErrors, job: str, outcome: str, then: Callable[[], None] | None) -> None:
+        self._errors, self._job, self._outcome, self._then = errors, job, outcome, then
 
     def __enter__(self) -> None:
         pass

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Progress:
-    """Where a rank is. Its training thread writes it, and ``moves`` goes up with every change of phase."""
+    """A rank's place in its run. The training thread writes it, and ``moves`` goes up with every change of phase."""
 
     moves: int = 0
     phase: str = "setup"
@@ -14,19 +14,19 @@ class Progress:
     step: int = 0
     epoch: int = 0
     batch_idx: int | None = None
-    passes: int = 0  # over the training data, since this run began
-    batches: int = 0  # begun in this pass
-    #: Twice the times that the loop has gone for another batch, plus 1 once it has begun the latest. Ranks that train
+    passes: int = 0  # This counts the passes over the training data since this run began.
+    batches: int = 0  # This counts the batches begun in this pass.
+    #: This is 2n when the loop has asked for its nth batch, and 2n + 1 once it has begun that batch. Ranks that train
     #: together have the same position, even when they are in different epochs.
     position: int = 0
-    trail: tuple[tuple[int, int], ...] = ()  # the latest positions, each with the collectives made before it
-    needs_peers: bool = False  # its batches average their gradients with the other ranks'
+    history: tuple[tuple[int, int], ...] = ()  # It pairs recent positions with their counts of collectives.
+    needs_peers: bool = False  # This is true if the rank's batches average their gradients with the other ranks'.
     exchanges: int = 0
-    decisions: int = 0  # times that the ranks have come together, judged, and parted again
-    waits_at: str = ""  # where it last asked whether the others have gone on
-    ends_on: str = "data"  # what ended its epoch or run: "data", "should_stop" or "max_steps"
+    decisions: int = 0  # This counts the times that the ranks have finished judging together.
+    waits_at: str = ""  # This is where the rank last asked whether the others have gone on.
+    ends_on: str = "data"  # This is what ended the epoch or run: "data", "should_stop" or "max_steps".
     beat: int = 0
-    idle: float = 0.0  # seconds since the last move
+    idle: float = 0.0  # This is the time since the last change of phase, in seconds.
 
     def enter(self, phase: str) -> None:
         self.phase = phase
@@ -42,13 +42,13 @@ class Progress:
         return f"{self.position}/{self.exchanges}"
 
     def advance(self, has_batch: bool, collectives: int) -> None:
-        """Note that the loop goes for another batch, or has begun the one that it went for."""
+        """Note that the loop asks for another batch or, if ``has_batch``, has begun the one that it asked for."""
         self.position = self.position | 1 if has_batch else (self.position | 1) + 1
-        self.trail = (*self.trail[-15:], (self.position, collectives))
+        self.history = (*self.history[-15:], (self.position, collectives))
 
     def went_on_after(self, position: int, collectives: int) -> bool:
-        """Whether this rank moved beyond ``position`` when it had made just this many collectives."""
-        return any(later > position and made == collectives for later, made in self.trail)
+        """Whether this rank moved beyond ``position`` when it had made exactly this many collectives."""
+        return any(later > position and made == collectives for later, made in self.history)
 
     def begin_pass(self, step: int, epoch: int) -> None:
         self.batches, self.batch_idx = 0, None

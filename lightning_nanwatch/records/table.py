@@ -1,8 +1,8 @@
-"""The numbers that all ranks share at each optimizer step: one row a rank.
+"""The numbers that all ranks share at each optimizer step, with one row for each rank.
 
-On the wire a row is int32 words: the bits of each float32 value, and a checksum. Summing integers with the other
-ranks' zeros carries every bit unchanged, NaN included. The checksum is a weighted sum of the values plus a tag that
-stands for the exchange and the rank, so a row of another step, or in another rank's place, fails it too.
+A row is sent as int32 words: the bits of each float32 value, and a checksum. Each rank sends zeros for the other ranks'
+rows, so the sum carries every bit unchanged, even of a NaN. The checksum is a weighted sum of the words plus a tag that
+identifies the exchange and the rank. A row from another step, or in another rank's place, therefore fails it too.
 """
 
 import math
@@ -17,7 +17,7 @@ EXACT = 1 << 24
 class Table:
     """``table["loss"]`` is one float32 for each rank. A value that a rank did not set is 0.
 
-    Most of a healthy step is judged from each column's least and greatest value, which are NaN if it has one.
+    Most checks need only a column's ``low`` and ``high`` on a healthy step. Both are NaN if the column holds a NaN.
     """
 
     __slots__ = ("_all_finite", "_highs", "_lows", "columns", "values", "world_size")
@@ -30,7 +30,8 @@ class Table:
 
     @classmethod
     def of(cls, **columns: Sequence[float] | np.ndarray) -> "Table":
-        """
+        """Build a table from its columns.
+
         >>> Table.of(loss=[0.5, 2.0])["loss"].tolist()
         [0.5, 2.0]
         """
@@ -56,13 +57,13 @@ class Table:
 
 
 def checksum_weights(width: int) -> np.ndarray:
-    """One for each value, and a last of 1 for the tag. All are odd, so a change to any one word changes the sum."""
+    """Return a weight for each value, and 1 for the tag. All are odd, so changing any one word changes the sum."""
     weights = (np.arange(1, width + 1, dtype=np.uint32) * np.uint32(2654435761)) | 1
     return np.append(weights.view(np.int32), np.int32(1))
 
 
 class Checksums:
-    """Follows the exchanges of one run. Rank ``r``'s tag for the one under way is ``first_tag + r``, and never 0."""
+    """Verifies the rows of each exchange. The current tag of rank ``r`` is ``first_tag + r``, which is never 0."""
 
     def __init__(self, width: int, world_size: int) -> None:
         self.first_tag, self._world_size = 1, world_size

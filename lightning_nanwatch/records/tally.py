@@ -1,4 +1,4 @@
-"""The callback state that goes into checkpoints: plain numbers, so that ``weights_only=True`` loads it."""
+"""The callback state that goes into checkpoints. It holds only plain numbers, so ``weights_only=True`` can load it."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -11,7 +11,7 @@ class Tally:
     skips: int = 0
     rollbacks: int = 0
     overflows: int = 0
-    recent_skips: list[bool] = field(default_factory=list)  # for each of the last steps, oldest first
+    recent_skips: list[bool] = field(default_factory=list)  # It has an entry for each recent step, oldest first.
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}

@@ -1,4 +1,4 @@
-"""Telling the user's code from the libraries under it."""
+"""Tells the user's code apart from the libraries that it calls."""
 
 import os
 import sysconfig
@@ -13,7 +13,7 @@ OWN, LIBRARY, FRAMEWORK = range(3)
 
 @lru_cache(maxsize=4096)
 def distance(file: str) -> int:
-    """``OWN`` for the user's file, ``LIBRARY`` for an installed model, ``FRAMEWORK`` for what is never to blame."""
+    """Return ``OWN`` for the user's file, ``LIBRARY`` for an installed one, or ``FRAMEWORK`` for one never blamed."""
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return OWN if path.is_relative_to(_PACKAGE / "demo") else FRAMEWORK
@@ -25,7 +25,7 @@ def distance(file: str) -> int:
 
 
 def user_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
-    """Of ``(file, line)`` from the innermost frame outwards, the first that is the user's, or else a library's."""
+    """Return the first ``(file, line)`` in the user's code, or else in a library. Give the innermost frame first."""
     nearest = min(stack, key=lambda frame: distance(frame[0]), default=None)
     return nearest if nearest is not None and distance(nearest[0]) < FRAMEWORK else None
 
