@@ -1,4 +1,4 @@
-"""What a model keeps outside its parameters and buffers: counters, temperatures, a recurrent layer's carried state."""
+"""Reads the state that a model keeps outside its parameters and buffers, such as counters and temperatures."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +8,10 @@ from torchmetrics import Metric
 
 Numbers = dict[str, float]
 
-_MOST_ITEMS = 64  # a longer container is a log or a dataset, and not state
+_MOST_ITEMS = 64  # A longer container is taken to be a log or a dataset, and not state.
 
 
-def _public(module: nn.Module) -> Iterator[tuple[str, Any]]:
+def _public_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for prefix, layer in module.named_modules():
         for key, value in () if isinstance(layer, Metric) else vars(layer).items():
             if not key.startswith("_") and key != "training":
@@ -19,12 +19,13 @@ def _public(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def numbers_of(module: nn.Module) -> Numbers:
-    """The attributes that are plain numbers or switches, by path."""
-    return {path: value for path, value in _public(module) if type(value) in (bool, int, float)}
+    """Return the public attributes that are plain numbers or booleans, by path."""
+    return {path: value for path, value in _public_attributes(module) if type(value) in (bool, int, float)}
 
 
 def changed(before: Numbers, after: Numbers) -> Numbers:
-    """
+    """Return the numbers that are new or have a new value.
+
     >>> changed({"tau": 1.0, "heads": 4}, {"tau": 0.5, "heads": 4})
     {'tau': 0.5}
     """
@@ -32,13 +33,13 @@ def changed(before: Numbers, after: Numbers) -> Numbers:
 
 
 def held_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The tensors in attributes that are small tuples, lists and dicts, by path."""
+    """Return the tensors inside public attributes that are small tuples, lists or dicts, by path."""
 
-    def inside(path: str, node: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
+    def inside(path: str, node: object, depth: int) -> Iterator[tuple[str, Tensor]]:
         if depth and isinstance(node, (tuple, list, dict)) and len(node) <= _MOST_ITEMS:
             for key, child in node.items() if isinstance(node, dict) else enumerate(node):
                 if type(child) is Tensor:
                     yield f"{path}[{key!r}]", child
                 yield from inside(f"{path}[{key!r}]", child, depth - 1)
 
-    return dict(each for path, value in _public(module) for each in inside(path, value, 3))
+    return dict(each for path, value in _public_attributes(module) for each in inside(path, value, 3))

@@ -1,4 +1,4 @@
-"""Reading batches of any shape: nested tuples, dicts, dataclasses, objects, detection-style lists."""
+"""Reads batches of any shape, such as nested tuples, dicts, dataclasses, objects and detection-style lists."""
 
 import copy
 import dataclasses
@@ -20,8 +20,8 @@ class UnreadableBatchError(ValueError):
         super().__init__(f"it contains itself or is nested more than {MAX_DEPTH} levels deep")
 
 
-def children(node: Any) -> list[tuple[Any, Any]] | None:
-    """``(key, child)`` for each part of a container, or None for a leaf. A list of strings or numbers is a leaf."""
+def children(node: object) -> list[tuple[Any, Any]] | None:
+    """Return ``(key, child)`` for each part of a container, or None for a leaf such as a list of strings or numbers."""
     if node is None or isinstance(node, (Tensor, np.ndarray, *_SCALARS, type, nn.Module)):
         return None
     if isinstance(node, (list, tuple)):
@@ -37,7 +37,7 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def label(node: Any, key: Any) -> str:
+def label(node: object, key: object) -> str:
     return f"[{key!r}]" if isinstance(node, (list, tuple, Mapping)) else f".{key}"
 
 
@@ -48,20 +48,20 @@ def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return dict(parts)
-    twin = copy.copy(node)
-    if isinstance(twin, MutableMapping):
-        for name, held in getattr(twin, "__dict__", {}).items():
-            if type(held) is dict:  # a wrapper's copy would otherwise write into the original's dict
-                vars(twin)[name] = dict(held)
+    duplicate = copy.copy(node)
+    if isinstance(duplicate, MutableMapping):
+        for name, held in getattr(duplicate, "__dict__", {}).items():
+            if type(held) is dict:  # Otherwise a wrapper's copy would write into the original's dict.
+                vars(duplicate)[name] = dict(held)
         for key, value in parts:
-            twin[key] = value
+            duplicate[key] = value
     else:
         for key, value in parts:
-            object.__setattr__(twin, key, value)
-    return twin
+            object.__setattr__(duplicate, key, value)
+    return duplicate
 
 
-def leaves(batch: Any, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
+def leaves(batch: object, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
     """Every leaf with its path.
 
     >>> leaves((1.5, {"boxes": None}))
@@ -75,12 +75,12 @@ def leaves(batch: Any, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
     return [leaf for key, child in parts for leaf in leaves(child, path + label(batch, key), depth + 1)]
 
 
-def tensors_of(batch: Any) -> list[tuple[str, Tensor]]:
+def tensors_of(batch: object) -> list[tuple[str, Tensor]]:
     return [(path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def map_leaves(batch: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
-    """New containers around ``change(path, leaf)`` for each leaf."""
+    """Return a copy of the batch's containers, with ``change(path, leaf)`` in place of each leaf."""
     parts = children(batch)
     if parts is None:
         return change(path, batch)
@@ -90,12 +90,12 @@ def map_leaves(batch: Any, change: Callable[[str, Any], Any], path: str = "", de
 
 
 def map_tensors(batch: Any, change: Callable[[str, Tensor], Any]) -> Any:
-    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the common case, at once
+    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # This is a fast path for the usual batch.
         return type(batch)([change(f"[{index}]", tensor) for index, tensor in enumerate(batch)])
     return map_leaves(batch, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
 
 
-def _shape(leaf: Any) -> tuple[int, ...]:
+def _shape(leaf: object) -> tuple[int, ...]:
     if isinstance(leaf, Tensor) and leaf.is_nested:
         return (leaf.size(0),)
     if isinstance(leaf, (Tensor, np.ndarray)):
@@ -103,15 +103,15 @@ def _shape(leaf: Any) -> tuple[int, ...]:
     return (len(leaf),) if isinstance(leaf, (list, tuple)) else ()
 
 
-def _sort(node: Any) -> Any:
+def _kind(node: object) -> object:
     if isinstance(node, (Tensor, np.ndarray)):
         return node.dtype, node.ndim
     return frozenset(node) if isinstance(node, Mapping) else type(node)
 
 
 def _uniform(node: Any) -> bool:
-    """Whether this is a plain sequence of like things, and so may hold one entry a sample."""
-    return type(node) in (list, tuple) and len({_sort(item) for item in node}) == 1
+    """Whether this is a plain list or tuple of items of one kind, which may therefore be one for each sample."""
+    return type(node) in (list, tuple) and len({_kind(item) for item in node}) == 1
 
 
 def _like_images(node: Any) -> bool:
@@ -119,7 +119,7 @@ def _like_images(node: Any) -> bool:
 
 
 def _sizes(node: Any, top: bool = False) -> list[int]:
-    """The batch sizes that this part is consistent with, likeliest first."""
+    """Return the batch sizes that fit this part of a batch, most likely first."""
     parts = children(node)
     if parts is None:
         return list(_shape(node)[:1])
@@ -129,7 +129,7 @@ def _sizes(node: Any, top: bool = False) -> list[int]:
     if not _uniform(node):
         return inner
     if isinstance(node[0], Tensor) and top and inner and len(node) <= 3:
-        return [*inner, len(node)]  # such as (input, target)
+        return [*inner, len(node)]  # This is probably a tuple such as (input, target).
     if most < len(node) or _like_images(node) or not isinstance(node[0], (Tensor, list, tuple, Mapping)):
         return [len(node), *inner[: 1 if most == len(node) else 0]]
     return [*inner, len(node)]
@@ -138,14 +138,14 @@ def _sizes(node: Any, top: bool = False) -> list[int]:
 def batch_size(batch: Any, drawn: int | None = None) -> int:
     """The number of samples, or 0 if the batch does not show it.
 
-    ``drawn`` is how many indices the loader drew. It settles layouts such as time-first sequences.
+    ``drawn`` is how many indices the loader drew. It decides ambiguous layouts, such as time-first sequences.
 
     >>> images = [torch.zeros(3, 8, 8), torch.zeros(3, 9, 9)]
     >>> batch_size((images, [{"image_id": torch.tensor(7)}, {"image_id": torch.tensor(8)}]))
     2
     """
     if drawn and type(batch) in (list, tuple) and batch and _shape(batch[0])[:1] == (drawn,):
-        return drawn  # the common case, at once
+        return drawn  # This is a fast path for the usual batch.
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     sizes = _sizes(batch, top=True)
@@ -154,8 +154,8 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     return sizes[0] if sizes else 0
 
 
-def structure(batch: Any, size: int, path: str = "") -> set[str]:
-    """Each tensor's path, dtype and number of axes. Lengths, of tensors and of lists of samples, are left out."""
+def structure(batch: object, size: int, path: str = "") -> set[str]:
+    """Describe each tensor by its path, dtype and number of axes. Shapes and the lengths of lists are left out."""
     parts = children(batch)
     if parts is None:
         if not isinstance(batch, Tensor) or 0 in _shape(batch):
@@ -166,18 +166,18 @@ def structure(batch: Any, size: int, path: str = "") -> set[str]:
 
 
 def holds_samples(node: Any, size: int) -> bool:
-    """Whether ``node`` is a list with one entry a sample, and not, say, two views of a batch of two."""
+    """Whether ``node`` is a list with one entry for each sample, and not, say, two views of a batch of two."""
     if type(node) not in (list, tuple) or len(node) != size:
         return False
     if not (_uniform(node) or all(isinstance(item, Mapping) for item in node)):
         return False
-    if len({_sort(item[0]) for item in node if type(item) in (list, tuple) and item}) > 1:
-        return False  # such as (images, targets), each with two entries
+    if len({_kind(item[0]) for item in node if type(item) in (list, tuple) and item}) > 1:
+        return False  # This is a tuple such as (images, targets), in a batch of two.
     return _like_images(node) or any(_shape(leaf)[:1] != (size,) for _, leaf in leaves(node))
 
 
 def change_part(batch: Any, part: str, change: Callable[[Any], Any]) -> Any:
-    """The batch with ``change`` made to what lies at this path.
+    """Return the batch with ``change`` applied to the part at this path.
 
     >>> change_part({"a": "x", "b": [{"c": "y"}]}, "['b'][0]", len)
     {'a': 'x', 'b': [1]}
@@ -193,9 +193,10 @@ def change_part(batch: Any, part: str, change: Callable[[Any], Any]) -> Any:
 
 
 def select(batch: Any, positions: list[int], size: int, time_first: bool = False) -> Any:
-    """The batch with only these samples. They lie along whichever of a tensor's first two axes has their number.
+    """Return the batch with only the samples at these positions.
 
-    If both have, it is the first, unless ``time_first``.
+    A tensor is indexed along whichever of its first two axes has length ``size``. If both have, the first is used, or
+    the second if ``time_first``.
     """
     parts = children(batch)
     if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Helpers for writing files without damaging or overwriting earlier ones, and for showing their paths."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of ``path`` only if the block succeeds."""
+    """Yield a scratch path that replaces ``path`` only if the block succeeds, so a crash leaves the old file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def unused(path: Path) -> Path:
-    """``path``, numbered if an earlier run has left something there."""
+    """Return ``path``, with a number added to its name if something is already there."""
     candidate, number = path, 1
     while candidate.exists():
         number += 1

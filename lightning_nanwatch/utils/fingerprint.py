@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +11,20 @@ from lightning_nanwatch.records.table import EXACT
 from lightning_nanwatch.utils.batches import leaves
 from lightning_nanwatch.utils.tensors import dense, has_values
 
-_CHUNK = 1 << 22  # words hashed at once, which bounds the scratch memory
+_CHUNK = 1 << 22  # Hashing this many words at a time bounds the scratch memory.
 _WORDS = {1: torch.int8, 2: torch.int16}
 _MIX = 0x2C1B3C6D
 
 
 def text_hash(text: str) -> int:
-    """Fits a column of the table, and is the same in every process."""
+    """Return a hash that fits a column of the table and is the same in every process."""
     return zlib.crc32(text.encode(errors="replace")) % EXACT
 
 
 def tensor_hash(tensor: Tensor) -> Tensor:
     """A 32-bit hash of the bits, on the tensor's device. Any change to one 32-bit word changes it."""
     flat = dense(tensor).contiguous()
-    flat = flat.as_strided((flat.numel(),), (1,))  # a single element counts as contiguous at any stride
+    flat = flat.as_strided((flat.numel(),), (1,))  # This is needed as one element is contiguous at any stride.
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
     total = torch.zeros((), dtype=torch.int32, device=words.device)
     for chunk in words.split(_CHUNK):
@@ -37,8 +36,8 @@ def tensor_hash(tensor: Tensor) -> Tensor:
     return total
 
 
-def batch_hash(batch: Any, device: torch.device, prefix: str = "") -> Tensor:
-    """A hash of the part of a batch under ``prefix``. It fits a column of the table, and waits for no device."""
+def batch_hash(batch: object, device: torch.device, prefix: str = "") -> Tensor:
+    """Hash the part of a batch under ``prefix`` to fit a column of the table, without waiting for the device."""
     total = torch.zeros((), dtype=torch.int32, device=device)
     for leaf in (leaf for path, leaf in leaves(batch) if path.startswith(prefix)):
         if isinstance(leaf, Tensor) and has_values(leaf):
@@ -51,7 +50,7 @@ def batch_hash(batch: Any, device: torch.device, prefix: str = "") -> Tensor:
 
 
 def tensor_hashes(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
-    """One hash for each tensor, read from the device in one go."""
+    """Return one hash for each tensor, with a single host sync."""
     hashes = [tensor_hash(tensor).to(device) for tensor in tensors]
     return torch.stack(hashes).tolist() if hashes else []
 

@@ -8,12 +8,9 @@ _ABSENT = object()
 
 
 class _Wrapper:
-    """Stands in for a method on one instance.
+    """Replaces a method on one instance. A pickle or deep copy of the instance gets the original method back."""
 
-    A pickle or deep copy of that instance gets its plain method back, so neither holds anything of ours.
-    """
-
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self._owner, self._name, self._around = owner, name, around
         self.__wrapped__ = getattr(owner, name)
 
@@ -21,20 +18,20 @@ class _Wrapper:
         return self._around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """A learning-rate scheduler reads attributes of the ``step`` that it finds on an optimizer."""
+        """Forward the attributes that a learning-rate scheduler reads from an optimizer's ``step``."""
         if name not in ("__func__", "_wrapped_by_lr_sched"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Evaluated before the copy's own attributes are set, so it finds the method of the class.
+    def __reduce__(self) -> tuple[object, ...]:
+        # This is evaluated before the copy's own attributes are set, so it finds the method of the class.
         return getattr, (self._owner, self._name)
 
 
 class Patches(ExitStack):
-    """An exit stack that also undoes attribute changes, last first."""
+    """An exit stack that also undoes changes to attributes, in reverse order."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         """Set an instance attribute, bypassing the owner's ``__setattr__``."""
         attributes = vars(owner)
         before = attributes.get(name, _ABSENT)
@@ -42,7 +39,7 @@ class Patches(ExitStack):
 
         def undo() -> None:
             if attributes.get(name) is not value:
-                return  # someone else's later change stays
+                return  # Other code has changed the attribute since, and that change is kept.
             if before is _ABSENT:
                 del attributes[name]
             else:
@@ -50,6 +47,6 @@ class Patches(ExitStack):
 
         self.callback(undo)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Route calls of ``owner.name(...)`` through ``around(original, ...)``."""
         self.set(owner, name, _Wrapper(owner, name, around))

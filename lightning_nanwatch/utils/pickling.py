@@ -1,4 +1,4 @@
-"""cloudpickle for a child of the same interpreter. Code keeps its file name, so errors point at the user's lines."""
+"""Pickles values for a child of the same interpreter. Code keeps its file name, so errors point at the user's lines."""
 
 import io
 import marshal
@@ -9,13 +9,13 @@ import cloudpickle
 
 
 class Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     Pickler(buffer).dump(value)
     return buffer.getvalue()

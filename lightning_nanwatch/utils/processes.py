@@ -14,7 +14,7 @@ import psutil
 
 
 def is_running(pid: int) -> bool:
-    """Whether a process on this host is alive. One that has exited and has not been reaped is not."""
+    """Whether a process on this host is alive. A zombie process does not count as alive."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -22,31 +22,32 @@ def is_running(pid: int) -> bool:
 
 
 def how_it_died(code: int) -> str:
-    """
+    """Describe a process's exit code for a message.
+
     >>> how_it_died(3)
     'with exit code 3'
     """
     return f"from signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
 
 
-def exit_gently() -> None:
+def pause_at_exit() -> None:
     """Pause for a tenth of a second when this process exits.
 
     After a collective has returned, gloo's thread needs the GIL to let go of the tensors. If the interpreter has begun
     to shut down by then, torch aborts, and a good run ends in SIGABRT. The process group is left alone, since the
     user's own exit handlers may need it.
     """
-    atexit.unregister(_give_way)
-    atexit.register(_give_way)
+    atexit.unregister(_release_gil)
+    atexit.register(_release_gil)
 
 
-def _give_way() -> None:
-    for _ in range(20):  # a single sleep could pass whole while the process is throttled
+def _release_gil() -> None:
+    for _ in range(20):  # One long sleep could elapse entirely while the process is throttled.
         time.sleep(0.005)
 
 
 def end_process(others: Iterable[int] = ()) -> NoReturn:
-    """Exit with code 1 from any thread, after killing the descendants of this process and of ``others``, and those too.
+    """Exit with code 1 from any thread. First kill ``others``, their descendants and this process's descendants.
 
     The descendants are the loader's workers and any ranks that this process has launched.
     """
@@ -66,7 +67,7 @@ def end_process(others: Iterable[int] = ()) -> NoReturn:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Hold back the Python handlers of the signals that schedulers send, and run them on leaving."""
+    """Delay the Python handlers of the signals that job schedulers send until the block ends."""
     names = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}

@@ -34,7 +34,7 @@ class RandomState(NamedTuple):
         return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
 
     def hash_if_used(self, device: torch.device) -> int:
-        """0 if the device's generator has not moved since this state was taken."""
+        """Return a non-zero hash of this state if the device's generator has been used since, or else 0."""
         before = self.cpu if self.accelerator is None else self.accelerator
         return 0 if torch.equal(before, device_state(device)) else zlib.crc32(before.numpy()) % (EXACT - 1) + 1  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""Measuring tensors. ``total_norm`` is for every step and never waits for the device; the rest is for failures."""
+"""Measures tensors. The norms run at every step and never wait for the device. The exact checks run after failures."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 _PLAIN = {Tensor, torch.nn.Parameter}
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _ORDINARY = {*_WIDE, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
-_readable_kinds: dict[tuple[Any, ...], bool] = {}
+_readable_kinds: dict[tuple[object, ...], bool] = {}
 
 
 def is_float(tensor: Tensor) -> bool:
@@ -52,7 +52,7 @@ def _supports_the_checks(tensor: Tensor) -> bool:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """This rank's own values as an ordinary tensor: a shard's local part, a sparse tensor's stored entries."""
+    """Return this rank's values as an ordinary tensor, such as a shard's local part or a sparse tensor's entries."""
     tensor = tensor.detach()
     if is_sharded(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
@@ -61,24 +61,24 @@ def dense(tensor: Tensor) -> Tensor:
     elif tensor.is_nested or tensor.layout != torch.strided:
         tensor = tensor.values()
     if tensor.is_floating_point() and tensor.element_size() == 1:
-        tensor = tensor.float()  # float8 has next to no kernels
+        tensor = tensor.float()  # Few kernels support float8.
     return tensor
 
 
 def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The L2 norm of all the tensors together, in a number of ops that does not depend on how many there are.
 
-    It is NaN or Inf if any element is. It also overflows for elements above 1e19, so it raises a suspicion
-    and proves nothing.
+    It is NaN or Inf if any element is. It also overflows for elements above 1e19, so a non-finite norm must be
+    confirmed by an exact check.
     """
     if not tensors:
         return torch.zeros((), device=device)
     recording = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)  # as `no_grad`, which would take a fifth of the time for a small model
+    torch._C._set_grad_enabled(False)  # `no_grad` would take a fifth of the time for a small model.
     try:
         if _PLAIN.issuperset(map(type, tensors)):
             return _plain_norm(tensors, device)
-    except RuntimeError:  # sparse or float8: rare enough not to test each tensor for
+    except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
         pass
     finally:
         torch._C._set_grad_enabled(recording)
@@ -96,13 +96,13 @@ def _plain_norm(tensors: Any, device: torch.device) -> Tensor:
 
 
 def screening_norm(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Not finite if a ``strict`` tensor holds a NaN or an Inf, or a ``lenient`` one a NaN."""
+    """Return a norm that is not finite if a ``strict`` tensor holds a NaN or an Inf, or a ``lenient`` one a NaN."""
     norm = total_norm(strict, device)
     return norm + total_norm(lenient, device).nan_to_num(math.nan, 0.0) if lenient else norm
 
 
 def nonfinite_kind(tensor: Tensor) -> str | None:
-    """``"NaN"``, ``"Inf"``, ``"-Inf"`` (when there is no other kind) or None. Waits for the device."""
+    """Return the first of ``"NaN"``, ``"Inf"`` and ``"-Inf"`` that occurs, or None. This waits for the device."""
     if not (is_float(tensor) and has_values(tensor)):
         return None
     values = dense(tensor)
@@ -114,17 +114,17 @@ def nonfinite_kind(tensor: Tensor) -> str | None:
 
 
 def is_mask(tensor: Tensor) -> bool:
-    """Whether this is an additive mask: nothing but zeros and -Inf. Waits for the device."""
+    """Whether this is an additive mask, which holds only zeros and -Inf. This waits for the device."""
     values = dense(tensor)
     return bool((values.eq(0) | values.eq(-math.inf)).all())
 
 
 def _surely_finite(tensors: list[Tensor]) -> bool:
-    """A first look at them all, for one host sync."""
+    """Whether the norm of all the tensors is finite, which takes only one host sync to find out."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     try:
         return bool(total_norm(tensors, device).isfinite())
-    except Exception:  # the exact look that follows does not need the norm
+    except Exception:  # The caller's exact check works without the norm.
         return False
 
 
@@ -139,7 +139,7 @@ def nonfinite_kinds(named: Iterable[tuple[str, Tensor | None]], lenient: Iterabl
 
 
 def write_back(tensor: Tensor, values: Tensor) -> None:
-    """Give ``tensor`` these values unseen by autograd: in place, unless it has been resized or is an expanded view."""
+    """Set a tensor's values without autograd noticing, in place unless it was resized or is an expanded view."""
     if tensor.layout == torch.strided and tensor.shape == values.shape and 0 not in tensor.stride():
         tensor.data.copy_(values)
     else:
