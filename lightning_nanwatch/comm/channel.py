@@ -1,7 +1,7 @@
-"""The second way for ranks to talk: the c10d store, which works when the process group is stuck or broken.
+"""Sends values between ranks through the c10d store, which works even when the process group is stuck or broken.
 
-Everything but the per-step table goes this way. No wait here blocks inside the store: each polls, so that it can
-time out and can notice that the run is over.
+Everything except the table of each step goes this way. Every wait polls the store instead of blocking in it, so that it
+can time out and can notice that the run is over.
 """
 
 import pickle
@@ -13,33 +13,36 @@ import torch.distributed as dist
 
 from lightning_nanwatch.records.internal_errors import RankLostError
 
-_CHUNK = 4 << 20  # the store refuses values above 8 MB
-PATIENCE = 1800.0  # seconds; torch's default for a collective
+_CHUNK = 4 << 20  # The store refuses values above 8 MB.
+PATIENCE = 1800.0  # This is torch's default time-out for a collective, in seconds.
 
 
 def default_store(prefix: str) -> dist.Store:
-    """A connection of its own to the process group's store, so that no thread waits behind another's request."""
+    """Open a new connection to the process group's store, so that no thread waits behind another's request."""
     store = dist.distributed_c10d._get_default_store()
     return dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
 
 
 class Channel:
-    """Args:
-    interrupt: Called while waiting. It raises if there is no point in waiting on, and may return the ranks that have
-        gone on and will not come.
+    """One rank's access to the store.
+
+    ``interrupt`` is called repeatedly during a wait. It raises if the wait is pointless, and it may return the ranks
+    that have gone on and will not come.
     """
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], Any]) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], list[int] | None]
+    ) -> None:
         self.store, self.rank, self.world_size, self._interrupt = store, rank, world_size, interrupt
         self.patience = PATIENCE
         self._series = self._round = 0
         self._last_result = ""
 
     def restart_rounds(self, series: int) -> None:
-        """Count the calls of ``agree`` anew. A rank that has missed one is then in step with the others again."""
+        """Restart the count of calls to ``agree``, so that a rank that has missed one matches the others again."""
         self._series, self._round = series, 0
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, key: str, value: object) -> None:
         data = pickle.dumps(value)
         chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
         for index, chunk in enumerate(chunks[1:], start=1):
@@ -51,7 +54,7 @@ class Channel:
         return pickle.loads(b"".join([head[4:], *rest]))
 
     def peek(self, key: str) -> Any:
-        """The value, or None if it is not there yet."""
+        """Return the value, or None if it is not there yet."""
         return self._decode(key, self.store.get(key)) if self.store.check([key]) else None
 
     def peek_ranks(self, key: str) -> list[Any]:
@@ -69,8 +72,8 @@ class Channel:
             index += 1
         self.store.delete_key(key)
 
-    def wait(self, ready: Callable[[], Any], seconds: float, interruptible: bool = True) -> bool:
-        """Poll until ``ready()``. Returns False if the time ran out first."""
+    def wait(self, ready: Callable[[], bool], seconds: float, interruptible: bool = True) -> bool:
+        """Poll until ``ready()`` is true. Return False if the time runs out first."""
         start, pause = time.monotonic(), 1e-4
         while not ready():
             if time.monotonic() - start > seconds:
@@ -81,8 +84,8 @@ class Channel:
             pause = min(pause * 1.3, 0.02 + self.world_size / 5000)
         return True
 
-    def agree(self, label: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Every rank calls this with its value, and gets what ``decide`` made of all of them on rank 0.
+    def agree(self, label: str, value: object, decide: Callable[[list[Any]], Any]) -> Any:
+        """Send ``value`` to rank 0, and return what ``decide`` makes of all the values there. This is collective.
 
         A rank that has gone on without calling it has None for its value. If that is rank 0, the result is None.
         """

@@ -27,12 +27,12 @@ from typing import Any
 import cloudpickle
 
 from lightning_nanwatch.records.user_code import short, user_line
-from lightning_nanwatch.utils import pickling as pickling
+from lightning_nanwatch.utils import pickling
 from lightning_nanwatch.utils.processes import how_it_died
 
-_STARTUP = 300.0  # seconds for the imports, which can be slow on a network file system
+_STARTUP = 300.0  # The imports get this many seconds, as they can be slow on a network file system.
 _LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_", "PL_GLOBAL_SEED")
-_PLACES = {"RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
+_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
 _HOST = (
     "import sys; sys.path[:] = sys.argv[2:]; from lightning_nanwatch.comm.child_ranks import _host; _host(sys.argv[1])"
 )
@@ -67,7 +67,7 @@ class Rank:
         store = dist.FileStore(str(self.folder / f"{name}.store"), size)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=index, world_size=size)
         dist.barrier()
-        yield  # after an error the group stays, so that this rank reports before its peers lose the connection
+        yield  # After an error the group stays open, so that this rank reports before its peers are cut off.
         dist.barrier()
         dist.destroy_process_group()
 
@@ -75,12 +75,12 @@ class Rank:
 def run_on_ranks(
     function: Callable[[Rank], Any], world_size: int, timeout: float, preload: Sequence[str] = ("torch",)
 ) -> list[Any]:
-    """Each rank's ``function(rank)``. The ``timeout``, in seconds, starts once the ``preload`` modules are imported.
+    """Return each rank's ``function(rank)``. The ``timeout``, in seconds, starts once ``preload`` is imported.
 
     Raises:
         RankError: If a rank throws, dies or is still running at the time limit.
     """
-    environment = {k: v for k, v in os.environ.items() if k not in _PLACES and not k.startswith(_LAUNCHERS)}
+    environment = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES and not k.startswith(_LAUNCHERS)}
     environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // world_size)))
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
@@ -105,11 +105,11 @@ def run_on_ranks(
 
 
 def _end_group(leader: int) -> None:
-    with suppress(OSError, AttributeError):  # already gone, or a system without process groups
+    with suppress(OSError, AttributeError):  # The group may be gone, or the system may have no process groups.
         os.killpg(leader, signal.SIGKILL)
 
 
-def _write(file: Path, value: Any) -> None:
+def _write(file: Path, value: object) -> None:
     draft = file.with_name(f"{file.name}.part")
     draft.write_bytes(pickling.dumps(value))
     draft.replace(file)
@@ -128,7 +128,7 @@ def _results(folder: Path, timeout: float) -> list[Any]:
         raise RankError(f"the ranks could not be started.\n{_text(folder / 'host.out')[-2000:]}")
     codes = _read(folder / "codes")
     errors = {rank: _read(file) for rank in range(len(codes)) if (file := folder / f"{rank}.error").exists()}
-    # A rank that fails takes its peers' collectives along, so a death, or else the earliest error, is the cause.
+    # One failure makes the other ranks' collectives fail too, so the cause is a crash, or else the earliest error.
     if dead := [r for r, code in enumerate(codes) if not (code is None or r in errors or _done(folder, r))]:
         output = _text(folder / f"{dead[0]}.out")[-2000:]
         raise RankError(f"rank {dead[0]} died {how_it_died(codes[dead[0]])}.\n{output}".rstrip(), "crash", dead)
@@ -159,11 +159,11 @@ def _host(name: str) -> None:
     ranks = [context.Process(target=_rank, args=(Rank(i, world_size, folder), timeout)) for i in range(world_size)]
     for rank in ranks:
         rank.start()
-    threading.Thread(target=_follow_caller, daemon=True).start()
-    deadline = time.monotonic() + timeout + 1  # time for the ranks to write their stacks
+    threading.Thread(target=_exit_with_caller, daemon=True).start()
+    deadline = time.monotonic() + timeout + 1  # The extra second lets the ranks write their stacks.
     while (running := [rank.sentinel for rank in ranks if rank.is_alive()]) and time.monotonic() < deadline:
         if any(rank.exitcode is not None and not _done(folder, index) for index, rank in enumerate(ranks)):
-            time.sleep(0.2)  # a peer that died first may not have been reaped yet
+            time.sleep(0.2)  # A peer that died first may not have been reaped yet.
             break
         multiprocessing.connection.wait(running, 0.2)
     _write(folder / "codes", [rank.exitcode for rank in ranks])
@@ -173,8 +173,8 @@ def _host(name: str) -> None:
     os._exit(0)
 
 
-def _follow_caller() -> None:
-    os.read(0, 1)  # returns only when the caller's end of the pipe closes
+def _exit_with_caller() -> None:
+    os.read(0, 1)  # This returns only when the caller's end of the pipe closes.
     _end_group(os.getpid())
 
 

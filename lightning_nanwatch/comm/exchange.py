@@ -1,4 +1,4 @@
-"""The one all-reduce a step that gives every rank every rank's row."""
+"""The one all-reduce of each step, which gives every rank the rows of all ranks."""
 
 from collections.abc import Iterable
 
@@ -14,9 +14,10 @@ Row = dict[str, Tensor | float]
 
 
 class Exchange:
-    """Values may be Python numbers or 0-dim tensors on the device. ProbeResult the result is the step's one host sync.
+    """Sends this rank's row and returns the table. Reading the result is the step's one host sync.
 
-    Tensors in neighbouring columns are written by one op, so those that every step has should come together.
+    A value may be a Python number or a 0-dim tensor on the device. Tensors in adjacent columns are written by one op,
+    so put the columns that every step fills next to each other.
 
     Args:
         switches: Up to 31 more columns that are 0 or 1. They travel as the bits of one word.
@@ -42,7 +43,7 @@ class Exchange:
         self._weights = torch.from_numpy(checksum_weights(width)).to(device)
         self._words = torch.zeros(world_size, width + 1, dtype=torch.int32, device=device)
         self._own, self._checksum = self._words[rank], self._words[rank, -1]
-        # Pinned, so that the upload does not wait. It is free again once the result has been read.
+        # The memory is pinned so that the upload does not block. It can be reused once the result has been read.
         self._staging = torch.zeros(
             self._words.shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
         )
@@ -52,7 +53,7 @@ class Exchange:
         self._spans: dict[tuple[str, ...], list[tuple[list[str], Tensor]]] = {}
 
     def __call__(self, row: Row) -> tuple[Table, list[int]]:
-        """Returns the table, and the ranks whose rows arrived damaged."""
+        """Return the table, and the ranks whose rows arrived damaged. This is collective."""
         self._checksums.advance()
         written = False
         with self._tolerance:
@@ -62,7 +63,7 @@ class Exchange:
             self._write_on_host({**row, "unmeasured": 1})
         if self._world_size > 1:
             dist.all_reduce(self._words)
-        received = self._words.cpu().numpy().copy()  # the intended host sync
+        received = self._words.cpu().numpy().copy()  # This host sync is intended.
         values = np.concatenate((received.view(np.float32)[:, :-2], received[:, -2:-1] & self._masks != 0), 1)
         return Table(self._table_columns, values), self._checksums.invalid_rows(received)
 
@@ -81,7 +82,7 @@ class Exchange:
         return tensors
 
     def _write_on_host(self, row: Row) -> None:
-        """For a rank whose ops on the device have failed. It must still take part, or the others would wait for it."""
+        """Write the row without its tensors after a device op has failed, so that no rank is left waiting."""
         self._stage(row)
         words = np.asarray(self._staged_words)
         words[-1] = words.dot(checksum_weights(len(words) - 1))
@@ -95,7 +96,7 @@ class Exchange:
         torch.sum(self._own * self._weights, 0, dtype=torch.int32, out=self._checksum)
 
     def _spans_of(self, names: tuple[str, ...]) -> list[tuple[list[str], Tensor]]:
-        """These columns in groups of local_peers, each with its place in this rank's row."""
+        """Split these columns into groups of adjacent ones, and return each group with its slice of this rank's row."""
         if names not in self._spans:
             groups: dict[int, list[str]] = {}
             for count, name in enumerate(sorted(names, key=self._columns.__getitem__)):

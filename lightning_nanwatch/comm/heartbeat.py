@@ -1,4 +1,4 @@
-"""The one thread of each rank: it publishes the rank's progress, and hears from ranks that cannot use a collective.
+"""Each rank's background thread, which publishes its progress and receives what other ranks post to the store.
 
 It has its own connection to the store, and never touches CUDA or the process group.
 """
@@ -14,31 +14,31 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.processes import end_process
 
-BRIEF_WAIT = 10.0  # seconds that a rank on its way out waits for the others
+BRIEF_WAIT = 10.0  # A rank that is exiting waits this many seconds for the others.
 
 
 class Heartbeat(threading.Thread):
-    """It ends the process if the run has been stopped and the training thread has not raised within ``GRACE``."""
+    """The thread also ends the process if the run was stopped and training has not raised within ``GRACE`` seconds."""
 
     GRACE = 20.0
 
     def __init__(self, channel: Channel, progress: Progress, interval: float) -> None:
         super().__init__(name="nanwatch", daemon=True)
         self.channel, self._rank, self._progress, self.interval = channel, channel.rank, progress, interval
-        self.record: Callable[[Incident], None] = lambda _: None  # how rank 0 writes what a rank has posted
+        self.record: Callable[[Incident], None] = lambda _: None  # Rank 0 calls this to record a posted incident.
         self._stopping, self._lock = threading.Event(), threading.RLock()
-        self._heard = 0
+        self._last_post = 0
         self._deadline = float("inf")
-        self.stop_incident: Incident | None = None  # the first posted incident that stops the run
-        self.lost: str | None = None  # why a rank has left
-        self.peer_has_left = False  # and has said why
-        self.host: Progress | None = None  # rank 0 as last seen, which is gone with the store if it has finished
-        self.finished: dict[int, Progress] = {}  # the ranks that have finished without knowing where the others were
+        self.stop_incident: Incident | None = None  # This is the first posted incident that stops the run.
+        self.lost: str | None = None  # This says why a rank or the store has gone.
+        self.peer_has_left = False  # This is true if a rank posted that reason itself.
+        self.host: Progress | None = None  # This is rank 0's last known progress, kept in case the store goes.
+        self.finished: dict[int, Progress] = {}  # These ranks finished without knowing where the others were.
         self.tasks: list[Callable[[], None]] = []
 
     @property
     def over(self) -> bool:
-        """Once the run is known to be over the store is left alone, since its host is about to exit."""
+        """Whether the run is known to be over. The store is then left alone, because its host is about to exit."""
         return self.stop_incident is not None or self.lost is not None
 
     @property
@@ -82,7 +82,7 @@ class Heartbeat(threading.Thread):
         return self.channel.store.add("signed off", 0)
 
     def post(self, news: Incident | str | tuple[int, Progress], written: bool = False) -> int:
-        """Tell every rank of an incident, why this rank is leaving, or where it finished. Returns the post's number."""
+        """Tell every rank of an incident, why this rank is leaving, or where it finished. Return the post's number."""
         number = self.channel.store.add("posts", 1)
         if written:
             self.mark_written(number)
@@ -97,21 +97,21 @@ class Heartbeat(threading.Thread):
 
     def listen(self) -> None:
         with self._lock:
-            while not self.over and (news := self.channel.peek(f"post/{self._heard + 1}")) is not None:
-                self._heard += 1
+            while not self.over and (news := self.channel.peek(f"post/{self._last_post + 1}")) is not None:
+                self._last_post += 1
                 if isinstance(news, str):
                     self.lost, self.peer_has_left = news, True
                 elif isinstance(news, tuple):
                     self.finished = self.finished | dict([news])
                 else:
-                    self._take(news)
+                    self._receive_incident(news)
                 if self.over:
                     self._sign_off()
 
-    def _take(self, incident: Incident) -> None:
-        if self._rank == 0 and not self.written(self._heard):
+    def _receive_incident(self, incident: Incident) -> None:
+        if self._rank == 0 and not self.written(self._last_post):
             self.record(incident)
-            self.mark_written(self._heard)
+            self.mark_written(self._last_post)
         if incident.action == "raise":
-            self.channel.wait(lambda: self.written(self._heard), BRIEF_WAIT)
+            self.channel.wait(lambda: self.written(self._last_post), BRIEF_WAIT)
             self.stop_incident, self._deadline = incident, time.monotonic() + self.GRACE

@@ -1,11 +1,10 @@
-"""Run jobs side by side, each in a child process whose hang or crash costs the others nothing.
+"""Runs jobs in parallel, each in its own child process, so that a hang or crash in one does not affect the others.
 
 A job is a generator. It yields a string to name the step that it begins, and anything else as a result. The time
 limit is for each step, and the results before a failure are kept.
 """
 
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import sys
@@ -13,22 +12,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 
 from lightning_nanwatch.utils.processes import how_it_died
 
-Job = Callable[[], Iterator[Any]]
+Job = Callable[[], Iterator[object]]
 
-_SPAWNING = 120.0  # more seconds for a child that has to import torch
+_SPAWN_SECONDS = 120.0  # A spawned child gets this many more seconds, because it must import torch.
 
 
 @dataclass
 class Outcome:
     results: list[Any] = field(default_factory=list)
     step: str = "start-up"
-    failure: str | None = None  # "hang", "crash" or "error"
+    failure: str | None = None  # A failure is "hang", "crash" or "error".
     detail: str = ""
 
 
@@ -43,9 +44,9 @@ def run_isolated(jobs: dict[int, Job], limit: float) -> dict[int, Outcome]:
             child = context.Process(target=_child, args=(job, writer, os.getpid()))
             child.start()
             writer.close()
-            children[key], deadlines[key] = child, time.monotonic() + limit + (0 if forks else _SPAWNING)
+            children[key], deadlines[key] = child, time.monotonic() + limit + (0 if forks else _SPAWN_SECONDS)
         while deadlines:
-            multiprocessing.connection.wait([pipes[key] for key in deadlines], 0.1)
+            wait([pipes[key] for key in deadlines], 0.1)
             for key in list(deadlines):
                 if pipes[key].poll():
                     deadlines[key] = time.monotonic() + limit
@@ -58,12 +59,12 @@ def run_isolated(jobs: dict[int, Job], limit: float) -> dict[int, Outcome]:
         for child in children.values():
             child.kill()
         for key, child in children.items():
-            child.join(2)  # one that is stuck in a driver cannot be killed
+            child.join(2)  # The wait is limited because a child that is stuck in a driver cannot be killed.
             pipes[key].close()
     return outcomes
 
 
-def _receive(pipe: Any, child: Any, outcome: Outcome) -> bool:
+def _receive(pipe: Connection, child: BaseProcess, outcome: Outcome) -> bool:
     """Take one message, and return whether more may follow."""
     try:
         kind, value = pipe.recv()
@@ -80,12 +81,12 @@ def _receive(pipe: Any, child: Any, outcome: Outcome) -> bool:
     return kind == "item"
 
 
-def _child(job: Job, pipe: Any, parent: int) -> None:
-    os.dup2(2, 1)  # libraries log to standard output, which belongs to the report
+def _child(job: Job, pipe: Connection, parent: int) -> None:
+    os.dup2(2, 1)  # Libraries log to standard output, which must hold only the report.
     sys.stdout = sys.stderr
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     try:
         for item in job():
             pipe.send(("item", item))
@@ -95,7 +96,7 @@ def _child(job: Job, pipe: Any, parent: int) -> None:
     os._exit(0)
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -16,10 +16,10 @@ from lightning_nanwatch.comm.channel import Channel
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.progress import Progress
 
-#: Gets what each rank saw, and where each was at the time. It may run on any thread, so it must not touch the device.
+#: A judge gets each rank's value and its progress at the time. It may run on any thread, so it must not use the device.
 Judge = Callable[[dict[int, Any], dict[int, Progress]], None]
 
-_MOST_OPEN = 4  # incomplete rounds of one topic; beyond this the oldest is judged as it is
+_MOST_OPEN = 4  # If a topic has more incomplete rounds than this, the oldest is judged as it is.
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class _Post:
     round: Hashable
     rank: int
     progress: Progress
-    seen: list[Any]  # empty if the rank failed to look
+    seen: list[object]  # This holds the rank's one value, or nothing if computing it raised.
 
 
 class Mailbox:
-    def __init__(self, channel: Channel, progress: Progress, failures: InternalErrors) -> None:
-        self._channel, self._progress, self._errors = channel, progress, failures
+    def __init__(self, channel: Channel, progress: Progress, errors: InternalErrors) -> None:
+        self._channel, self._progress, self._errors = channel, progress, errors
         self._judges: dict[str, Judge] = {}
         self._sent: Counter[str] = Counter()
         self._open: dict[str, dict[Hashable, dict[int, _Post]]] = {}
@@ -44,8 +44,8 @@ class Mailbox:
     def subscribe(self, topic: str, judge: Judge) -> None:
         self._judges[topic] = judge
 
-    def post(self, topic: str, look: Callable[[], Any], round: Hashable = None) -> None:
-        """Send what ``look`` returns. It is compared with the posts of the same ``round``, by default their number."""
+    def post(self, topic: str, look: Callable[[], object], round: Hashable = None) -> None:
+        """Send what ``look`` returns for comparison within its ``round``, which defaults to the count of posts."""
         seen = []
         with self._errors.tolerated(f"examine {topic}"):
             seen.append(look())
@@ -54,29 +54,29 @@ class Mailbox:
         post = _Post(topic, round, channel.rank, replace(self._progress), seen)
         if channel.rank == 0:
             self._awaits_replies = True
-            return self._file(post)
-        with suppress(RuntimeError):  # the store may have gone with rank 0
+            return self._add_to_round(post)
+        with suppress(RuntimeError):  # The store may have gone with rank 0.
             channel.put(f"mail/{channel.store.add('mail', 1)}", post)
             if not channel.store.check(["mail closed"]):
                 return
-        self._judge({post.rank: post})  # rank 0 has finished its run, so this rank speaks for itself
+        self._judge({post.rank: post})  # Rank 0 has finished or gone, so this rank judges its own post.
 
     def collect(self, channel: Channel | None = None) -> None:
-        """On rank 0, take in the new posts. Another thread passes its own ``channel``."""
+        """On rank 0, read the new posts. A caller on another thread must pass its own ``channel``."""
         channel = channel or self._channel
         if channel.rank or channel.world_size == 1:
             return
         with self._lock, suppress(RuntimeError):
             keys = [f"mail/{number + 1}" for number in range(self._collected, channel.store.add("mail", 0))]
             for key, post in zip(keys, channel.peek_all(keys), strict=True):
-                if post is None:  # numbered, and not yet written
+                if post is None:  # The post has its number but has not been written yet.
                     break
                 self._collected += 1
-                self._file(post)
+                self._add_to_round(post)
                 channel.delete(key)
 
     def collect_replies(self) -> None:
-        """Call it when the ranks have just met. What they posted together with rank 0 is then judged without delay."""
+        """Collect now if rank 0 has posted since the last call. Call this when the ranks have just synchronised."""
         if self._awaits_replies:
             self._awaits_replies = False
             self.collect()
@@ -92,7 +92,7 @@ class Mailbox:
                 while rounds:
                     self._judge(rounds.pop(next(iter(rounds))))
 
-    def _file(self, post: _Post) -> None:
+    def _add_to_round(self, post: _Post) -> None:
         with self._lock:
             rounds = self._open.setdefault(post.topic, {})
             rounds.setdefault(post.round, {})[post.rank] = post

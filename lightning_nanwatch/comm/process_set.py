@@ -1,4 +1,4 @@
-"""The processes of one command: one alone, or those that ``torchrun`` started. They meet only in a store."""
+"""The processes of one command, which are a single one or those that ``torchrun`` started. They share only a store."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ from lightning_nanwatch.comm.channel import Channel
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(minutes=5)
+_TIMEOUT = timedelta(minutes=5)
 
 
 def launched() -> bool:
@@ -28,7 +28,7 @@ class SetupError(Exception):
 
 def _meet() -> tuple[dist.Store, int, int]:
     try:
-        return next(dist.rendezvous("env://", timeout=_PATIENCE))
+        return next(dist.rendezvous("env://", timeout=_TIMEOUT))
     except (dist.DistError, ValueError) as error:
         raise SetupError(f"RANK and MASTER_ADDR are set, but the processes could not meet: {error}") from error
 
@@ -38,11 +38,11 @@ class Rendezvous:
     """Where child processes meet to form one process group."""
 
     name: str
-    folder: str | None  # None for the launcher's store
+    folder: str | None  # This is None if they meet in the launcher's store.
 
     @contextmanager
     def group(self, rank: int, members: Sequence[int], device: torch.device, limit: float) -> Iterator[dist.Store]:
-        """Join the default group. Its timeout is above ``limit``, so that a hang is seen as one and not as an error."""
+        """Join the default group. Its timeout exceeds ``limit``, so that a hang is not reported as an error."""
         timeout = timedelta(seconds=2 * limit + 60)
         store: dist.Store
         if self.folder is None:
@@ -58,13 +58,13 @@ class Rendezvous:
             backend, store=store, rank=members.index(rank), world_size=len(members), timeout=timeout
         )
         yield store
-        store.set(f"done/{rank}", "")  # a rank that left early would break a transfer still under way
+        store.set(f"done/{rank}", "")  # All ranks wait here, as leaving early would break a transfer under way.
         for each in members:
             store.get(f"done/{each}")
 
 
 class ProcessSet:
-    """Every process makes the same calls in the same order."""
+    """The command's processes. Every one of them must make the same calls in the same order."""
 
     index: int
     size: int
@@ -77,7 +77,7 @@ class ProcessSet:
         self._channel = Channel(dist.PrefixStore(self._prefix, store), self.index, self.size, lambda: None)
 
     def merge(self, own: dict[int, T], lag: float = 0) -> dict[int, T]:
-        """Every process's entries. ``lag`` is how many seconds later than this one the others may be due."""
+        """Return the entries of all processes. The others may be ``lag`` seconds late. This is collective."""
         if lag:
             self._waits += 1
             store, key = self._channel.store, f"arrived/{self._waits}"
@@ -90,7 +90,7 @@ class ProcessSet:
         return Rendezvous(f"{self._prefix}/{self._rendezvous_count}", self._folder)
 
     def leave(self) -> None:
-        """A launcher kills every process once one fails, so none leaves before the first has printed."""
+        """Wait until the first process has printed, because a launcher kills every process once one fails."""
         store = self._channel.store
         with suppress(RuntimeError):
             self.merge({})
@@ -102,10 +102,10 @@ class ProcessSet:
 @contextmanager
 def joined_processes() -> Iterator[ProcessSet]:
     with tempfile.TemporaryDirectory(prefix="nanwatch-") as folder:
-        team = ProcessSet(folder)
+        processes = ProcessSet(folder)
         try:
-            yield team
+            yield processes
         except SetupError:
-            team.leave()
+            processes.leave()
             raise
-        team.leave()
+        processes.leave()

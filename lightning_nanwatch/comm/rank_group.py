@@ -26,7 +26,7 @@ from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.processes import exit_gently, is_running
+from lightning_nanwatch.utils.processes import is_running, pause_at_exit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -66,7 +66,7 @@ class RankGroup:
         self._process_group = dist.group.WORLD if self.world_size > 1 else None
         stores: list[dist.Store] = [dist.HashStore()] * 2
         if self.world_size > 1:
-            exit_gently()
+            pause_at_exit()
             stores = [default_store(f"nanwatch/{placement.run_id}") for _ in stores]
         self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
         self.channel.patience = max(self.channel.patience, placement.timeout)
@@ -79,7 +79,7 @@ class RankGroup:
         patches.callback(self.heartbeat.stop)
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)
         self.members = self.channel.agree("members", own, list)
-        # Containers can share a host name without sharing process ids, so only processes that show now are followed.
+        # Containers can share a host name but not their process ids, so only processes visible now are followed.
         self.local_peers = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
 
     def agree(self, label: str, look: Callable[[], T], decide: Callable[[dict[int, T]], R]) -> R | None:
@@ -128,7 +128,7 @@ class RankGroup:
         return received[0] if received else None
 
     def gather_available(self, label: str, value: T, seconds: float = 2.0) -> dict[int, T]:
-        """Return the values of the ranks that call this within the time, for when some may never call it."""
+        """Return the values of the ranks that call this within the time. Use it when some ranks may never call it."""
         values = []
         with suppress(RuntimeError):  # The store may have gone with rank 0.
             self.channel.put(f"{label}/{self.rank}", value)
@@ -172,7 +172,7 @@ class RankGroup:
 
     @contextmanager
     def alone(self, is_alone: bool = True) -> Iterator[None]:
-        """Run the block without the other ranks: ``agree`` hears only this one, and reports go through the store."""
+        """Run the block without the other ranks. ``agree`` uses only this rank, and reports go through the store."""
         before, self.is_alone = self.is_alone, is_alone and self.world_size > 1
         try:
             yield
@@ -213,4 +213,4 @@ class RankGroup:
         self.raise_if_stopped()
         if self.heartbeat.lost:
             raise RankLostError(f"Rank {self.rank} cannot go on: {self.heartbeat.lost}.")
-        return self._liveness.take(self.dead_local_peers) if self.members else []
+        return self._liveness.poll(self.dead_local_peers) if self.members else []

@@ -38,7 +38,7 @@ def announce_finish(group: RankGroup, progress: Progress) -> None:
 
 
 def abort(group: RankGroup, incident: Incident, written: bool = False) -> NoReturn:
-    """Stop every rank from this one. Their collectives then fail, and they raise this incident in place of that."""
+    """Stop every rank from this one. The others' collectives then fail, and they raise this incident instead."""
     announce(group, incident, written)
     _wait_for_sign_offs(group, BRIEF_WAIT)
     if group.world_size > 1 and dist.is_initialized():
@@ -50,18 +50,18 @@ def abort(group: RankGroup, incident: Incident, written: bool = False) -> NoRetu
 
 
 def end_processes(group: RankGroup, also: list[int]) -> NoReturn:
-    """Exit from any thread. If some rank has not heard the news, kill the ranks in ``also`` that are on this host."""
+    """Exit from any thread. If some rank has not signed off, also kill the ranks in ``also`` that are on this host."""
     seconds = 3 * group.heartbeat.interval + 1
-    unheard = not _wait_for_sign_offs(group, seconds)
+    some_remain = not _wait_for_sign_offs(group, seconds)
     if group.rank == 0:  # It may have launched the others, which need time to end their own loaders' workers.
         group.channel.wait(
             lambda: len(group.dead_local_peers()) == len(group.local_peers), seconds, interruptible=False
         )
-    end_process([member.pid for member in group.local_peers if unheard and member.rank in also])
+    end_process([member.pid for member in group.local_peers if some_remain and member.rank in also])
 
 
 def leave(group: RankGroup, after_report: bool, seconds: float) -> None:
-    """Make this rank's last use of the store. Rank 0 hosts it, and so gives the others ``seconds`` to leave first.
+    """Finish this rank's use of the store. Rank 0 hosts the store, so it gives the others ``seconds`` to leave first.
 
     With ``after_report`` the others first wait until rank 0 has written the report, because a launcher kills every
     rank soon after one has failed.

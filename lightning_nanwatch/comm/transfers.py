@@ -1,4 +1,4 @@
-"""The default group's collectives on NumPy arrays, by way of a device. Each waits for its result."""
+"""Runs the default group's collectives on NumPy arrays, by way of a device. Each call waits for its result."""
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ def all_gather(values: np.ndarray, device: torch.device) -> list[np.ndarray]:
 
 
 def swap(values: np.ndarray) -> np.ndarray:
-    """In a CPU group of two, send these and return the other rank's."""
+    """Send these values to the other rank of a CPU group of two, and return that rank's values."""
     own, rank = torch.from_numpy(values.copy()), dist.get_rank()
     received = torch.zeros_like(own)
     for sender in (0, 1):
