@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_nanwatch.batchnorm.synced_statistics import synced_batch_norm
 from lightning_nanwatch.utils.patches import Patches
 
-# Held here and not on the layers, so that a copy of a layer does not claim to be synchronized.
+# This is kept here and not on the layers, so that a copy of a layer does not count as synchronized.
 _SYNCHRONIZED: "WeakSet[nn.Module]" = WeakSet()
 
 
@@ -49,7 +49,7 @@ def synchronize(module: nn.Module, patches: Patches, group: "dist.ProcessGroup |
 
 
 def unsynced_layers(module: nn.Module) -> list[str]:
-    """Names of the BatchNorm layers that are training on this rank's share of the batch alone."""
+    """Return the names of the BatchNorm layers that are training on only this rank's share of the batch."""
     return [
         name
         for name, layer in module.named_modules()
@@ -99,7 +99,7 @@ class _WholeBatch(TorchFunctionMode):
         super().__init__()
         self._group = group
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
     def _batch_norm(
@@ -119,30 +119,30 @@ class _WholeBatch(TorchFunctionMode):
 
 
 class _FunctionalSyncBatchNorm(nn.SyncBatchNorm):
-    """torch's layer with the forward of a plain one, which goes through ``F.batch_norm`` and accepts any device."""
+    """A ``SyncBatchNorm`` with plain BatchNorm's forward, which calls ``F.batch_norm`` and accepts any device."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _BatchNorm.forward(self, input)
 
 
 def _without_torch_sync(layer: nn.SyncBatchNorm) -> Callable[..., Any]:
-    """A way to call ``layer`` in which the forward of a plain layer stands in for ``nn.SyncBatchNorm.forward``."""
+    """Return a wrapper that runs ``layer`` with plain BatchNorm's forward instead of ``nn.SyncBatchNorm.forward``."""
     kind = type(layer)
     if kind.forward is nn.SyncBatchNorm.forward:
         return lambda _, *args, **kwargs: _BatchNorm.forward(layer, *args, **kwargs)
 
-    # For the length of a call, a subclass's `super().forward` resolves to the stand-in.
-    stand_in = type(kind.__name__, (kind, _FunctionalSyncBatchNorm), {})
+    # During a call the layer has this class, so that a subclass's `super().forward` reaches the plain forward.
+    substitute = type(kind.__name__, (kind, _FunctionalSyncBatchNorm), {})
 
     def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _swapped(layer, "__class__", stand_in):
+        with _swapped(layer, "__class__", substitute):
             return original(*args, **kwargs)
 
     return call
 
 
 @contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _swapped(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -1,12 +1,12 @@
 """Batch normalization over the samples of every rank in a process group.
 
-Forward makes one ``dist.all_gather`` of this rank's statistics, and backward one ``dist.all_reduce`` of its gradient
-sums. What a rank passes to either is non-finite if its own share is, so a watcher of those calls can tell where a NaN
-began. Nothing is kept between calls and nothing is read on the host, so every rank makes the same collectives
-whatever its share holds, even if that is nothing.
+The forward pass makes one ``dist.all_gather`` of this rank's statistics, and the backward pass makes one
+``dist.all_reduce`` of its gradient sums. A rank's input to either is non-finite if its share of the batch is, which
+shows where a NaN began. Nothing is kept between calls or read on the host, so every rank makes the same collectives
+even if its share is empty.
 
-Passes over the activations use torch's fused kernels on CUDA and plain operations elsewhere. The per-channel
-arithmetic between them is shared, and in float64.
+Passes over the activations use torch's fused kernels on CUDA and plain operations elsewhere. Both use the same
+per-channel arithmetic, in float64.
 """
 
 from typing import Any
@@ -44,31 +44,31 @@ def synced_batch_norm(
         total = counts.sum()
         rate = (total > 1).double() * momentum
         if running_mean is not None:
-            _blend(running_mean, mean, rate)
+            _update_running(running_mean, mean, rate)
         if running_var is not None:
-            _blend(running_var, var * total / (total - 1).clamp(min=1), rate)
+            _update_running(running_var, var * total / (total - 1).clamp(min=1), rate)
         invstd = (var + eps).rsqrt()
     return _Normalize.apply(input, weight, bias, mean.to(dtype), invstd.to(dtype), counts, eps, group)
 
 
 def _own_statistics(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """This rank's row: the mean of each channel, the biased variance of each, an overflow mark, and the count."""
+    """Return this rank's row: each channel's mean, each channel's biased variance, an overflow flag, and the count."""
     channels = input.shape[1]
     if not input.numel():
         return input.new_zeros(2 * channels + 2, dtype=torch.float64)
     if _fused(input):
-        # Not batch_norm_stats: it returns 1 / std, in which an overflow looks like a harmless 0.
+        # batch_norm_stats is avoided because it returns 1 / std, in which an overflow looks like a harmless 0.
         mean, var = torch.batch_norm_update_stats(input, None, None, 0.0)
     else:
         rough = input.mean(_axes(input), dtype=dtype)
-        centred = input - _spread(rough, input)
+        centred = input - _per_channel(rough, input)
         rest = centred.mean(_axes(input))
         mean = rough.double() + rest
         var = (centred.square_().mean(_axes(input)) - rest.square()).clamp(min=0)
-    # A share of one huge value has a finite mean and no variance, yet overflows the variance of the whole batch.
-    mark = mean.to(dtype).square().amax(0, keepdim=True)
+    # One huge value has a finite mean and no variance, but its square overflows the variance of the whole batch.
+    overflow = mean.to(dtype).square().amax(0, keepdim=True)
     count = input.new_full((1,), input.numel() // channels, dtype=torch.float64)
-    return torch.cat([mean.double(), var.double(), mark.double(), count])
+    return torch.cat([mean.double(), var.double(), overflow.double(), count])
 
 
 def _gather(row: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
@@ -78,7 +78,7 @@ def _gather(row: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
 
 
 def _merge(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The whole batch's mean and biased variance, from deviations so that a large mean cancels nothing."""
+    """Return the whole batch's mean and biased variance, and the counts. Using deviations avoids cancellation."""
     means, variances = rows[:, :-2].chunk(2, dim=1)
     counts = rows[:, -1]
     shares = (counts / counts.sum().clamp(min=1)).unsqueeze(1)
@@ -86,8 +86,8 @@ def _merge(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, (shares * (variances + (means - mean).square())).sum(0), counts
 
 
-def _blend(running: Tensor, value: Tensor, rate: Tensor) -> None:
-    # Through .data, since torch's kernel leaves the version alone too, and an earlier graph may hold this buffer.
+def _update_running(running: Tensor, value: Tensor, rate: Tensor) -> None:
+    # Writing to .data keeps the version counter, as torch's kernel does. An earlier graph may hold this buffer.
     running.data.copy_(running.double() * (1 - rate) + value * rate)
 
 
@@ -113,8 +113,8 @@ class _Normalize(torch.autograd.Function):
         ctx.eps, ctx.group = eps, group
         if _fused(input):
             return torch.batch_norm_elemt(input, weight, bias, mean, invstd, eps)
-        centred = input - _spread(mean, input)
-        return centred.mul_(_spread(invstd * weight, input)).add_(_spread(bias, input)).to(input.dtype)
+        centred = input - _per_channel(mean, input)
+        return centred.mul_(_per_channel(invstd * weight, input)).add_(_per_channel(bias, input)).to(input.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -122,9 +122,9 @@ class _Normalize(torch.autograd.Function):
         grad = grad.contiguous(memory_format=_layout(input))
         axes, total = _axes(input), counts.sum().clamp(min=1).to(mean.dtype)
         create_graph = torch.is_grad_enabled()
-        if create_graph:  # a second derivative needs the statistics as functions of every rank's input
+        if create_graph:  # A second derivative needs the statistics as functions of every rank's input.
             mean = _Sum.apply(input.sum(axes, dtype=mean.dtype), ctx.group) / total
-            var = _Sum.apply((input - _spread(mean, input)).square().sum(axes), ctx.group) / total
+            var = _Sum.apply((input - _per_channel(mean, input)).square().sum(axes), ctx.group) / total
             invstd = (var + ctx.eps).rsqrt()
 
         fused = _fused(input) and not create_graph
@@ -133,9 +133,9 @@ class _Normalize(torch.autograd.Function):
                 grad, input, mean, invstd, weight, True, False, False
             )
         else:
-            centred = input - _spread(mean, input)
+            centred = input - _per_channel(mean, input)
             own_dy, own_dy_x = grad.sum(axes, dtype=mean.dtype), (grad * centred).sum(axes)
-        # Made even where this input needs no gradient, since another rank's may.
+        # The all-reduce is made even if this input needs no gradient, because another rank's input may.
         dy, dy_x = _Sum.apply(torch.stack([own_dy, own_dy_x]), ctx.group)
 
         if not ctx.needs_input_grad[0]:
@@ -143,9 +143,9 @@ class _Normalize(torch.autograd.Function):
         elif fused:
             grad_input = torch.batch_norm_backward_elemt(grad, input, mean, invstd, weight, dy, dy_x, counts.int())
         else:
-            slope = _spread(dy_x / total * invstd * invstd, input)
-            residual = torch.addcmul(grad - _spread(dy / total, input), centred, slope, value=-1)
-            grad_input = (residual * _spread(invstd * weight, input)).to(input.dtype)
+            slope = _per_channel(dy_x / total * invstd * invstd, input)
+            residual = torch.addcmul(grad - _per_channel(dy / total, input), centred, slope, value=-1)
+            grad_input = (residual * _per_channel(invstd * weight, input)).to(input.dtype)
         return grad_input, own_dy_x * invstd, own_dy, None, None, None, None, None
 
 
@@ -179,5 +179,5 @@ def _axes(input: Tensor) -> list[int]:
     return [0, *range(2, input.dim())]
 
 
-def _spread(per_channel: Tensor, input: Tensor) -> Tensor:
-    return per_channel.reshape(-1, *[1] * (input.dim() - 2))
+def _per_channel(values: Tensor, input: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (input.dim() - 2))
