@@ -1,7 +1,7 @@
-"""A copy of the model's buffers from the start of the step, to measure against and to go back to."""
+"""Copies the model's buffers at the start of each step, so that they can be checked for damage and restored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from lightning_nanwatch.utils.tensors import (
     write_back,
 )
 
+_Slot = tuple[dict[str, Tensor | None], str]  # This is a module's dict of buffers, and a key in it.
+
 
 def _copyable(tensor: Tensor | None) -> bool:
     if tensor is None or not has_values(tensor):
@@ -30,7 +32,7 @@ def _copyable(tensor: Tensor | None) -> bool:
 
 
 class Buffers:
-    """Buffers are looked up by name at every step, because models rebind and resize them.
+    """The model's buffers. They are looked up by name at every step, because models rebind and resize them.
 
     Running statistics must always be finite. Any other buffer that is not finite when first seen is taken to be so
     by design, as masks and quantization observers are. One that turns non-finite outside ``training_step``, such as a
@@ -39,18 +41,18 @@ class Buffers:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
-        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
-        self._lenient: set[str] = set()  # may hold infinities
-        self._ignored: set[str] = set()  # may hold anything
+        self._slots: dict[str, _Slot] = {}
+        self._lenient: set[str] = set()  # These buffers may hold infinities.
+        self._ignored: set[str] = set()  # These buffers may hold any value.
         self._seen: set[str] = set()
-        #: The buffers that turned non-finite outside ``training_step``. They are not watched while they stay so.
+        #: These buffers turned non-finite outside ``training_step``. They are not watched until they are finite again.
         self.outside: dict[str, str] = {}
-        # The largest magnitude in each buffer that is no running statistic, as each training_step began and ended.
+        # This has the largest magnitude in each of ``_others`` at each start (True) and end of ``training_step``.
         self._history: list[tuple[bool, dict[str, Tensor | Packed]]] = []
         self._originals: list[Tensor | None] = []
-        self._layout: list[Any] | None = None
+        self._layout: Sequence[object] | None = None
         self.saved: dict[str, Tensor] = {}
-        self._others: dict[str, tuple[dict[str, Any], str]] = {}
+        self._others: dict[str, _Slot] = {}  # These are the watched buffers that are not running statistics.
         self.rescan()
         with torch.no_grad():
             self.save()
@@ -88,7 +90,7 @@ class Buffers:
             if kind := nonfinite_kind(named[name]):
                 (self._ignored if kind == "NaN" else self._lenient).add(name)
         self._seen |= named.keys()
-        groups: dict[tuple[Any, Any, bool], list[tuple[int, str]]] = {}
+        groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, str]]] = {}
         self._lenient_at: list[int] = []
         self._others = {}
         for index, name in enumerate(self._slots):
@@ -101,7 +103,7 @@ class Buffers:
                 groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
         self.saved, self._groups = {}, []
         self._strict_at: list[int] = []
-        self._strict_copies: list[Tensor] = []  # each holds many buffers, and is measured as one
+        self._strict_copies: list[Tensor] = []  # Each holds many buffers, and is measured as one tensor.
         for (device, dtype, strict), members in groups.items():
             flat = torch.empty(sum(sizes := [named[name].numel() for _, name in members]), device=device, dtype=dtype)
             copies = [part.view(named[name].shape) for part, (_, name) in zip(flat.split(sizes), members, strict=True)]
@@ -112,7 +114,7 @@ class Buffers:
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
-        del self._history[:-2]  # a manually optimized step may write to a buffer after its update
+        del self._history[:-2]  # The last two are kept, as manual optimization may write to a buffer after its update.
         self._originals = current = self._current()
         layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:
@@ -122,7 +124,7 @@ class Buffers:
             torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
 
     def note(self, entering: bool) -> None:
-        """Call it as ``training_step`` begins and ends, so that ``damage`` can tell where a buffer was written."""
+        """Record the buffers' magnitudes as ``training_step`` begins or ends, to show later when one was damaged."""
         if self._others:
             current = {name: owner.get(key) for name, (owner, key) in self._others.items()}
             values = {name: dense(each) for name, each in current.items() if each is not None and each.numel()}
@@ -142,7 +144,7 @@ class Buffers:
             if (bad := is_bad(unpacked(values.get(name)))) and not (was_bad or entering):
                 return True
             was_bad = bad
-        return bool(self._history) and self._history[-1][0] and not was_bad  # the step is still under way
+        return bool(self._history) and self._history[-1][0] and not was_bad  # The step is still under way.
 
     def excuse(self, found: dict[str, str]) -> None:
         """Stop watching these buffers, which turned non-finite outside ``training_step`` on some rank."""
@@ -169,9 +171,10 @@ class Buffers:
                 write_back(original, self.saved[name])
 
     def damage(self, before: bool = False, between_steps: bool = False) -> dict[str, str]:
-        """The damaged buffers, now or in the saved copy. Those found to be extreme by design are excused for good.
+        """Return the kind of damage in each buffer, or in its saved copy if ``before``.
 
-        One that is filled with an infinity outside a step has been reset, as a running minimum is.
+        A buffer that turns out to be extreme by design may hold infinities from then on. So may one that was filled
+        with an infinity outside a step, which is how a running minimum is reset.
         """
         named = {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
         found = nonfinite_kinds(named.items(), self._lenient)
@@ -189,7 +192,7 @@ class Buffers:
         return self.damage() | self.outside
 
     def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
-        if kind is None:  # huge, like a mask filled with the dtype's minimum
+        if kind is None:  # The values are finite but may be huge, as in a mask filled with the dtype's minimum.
             return is_float(tensor) and not total_norm([tensor], self._device).isfinite()
         if kind == "Inf":
             owner = self._module.get_submodule(name.rpartition(".")[0])

@@ -1,8 +1,8 @@
-"""A look at what this rank puts into the collectives that the model itself makes.
+"""Observes the tensors that this rank puts into the model's own collectives.
 
-Synced BatchNorm, torch's or ours, and a user's ``all_gather`` hand one rank's NaN to every rank. What went in tells
-who had it first. Every function of ``torch.distributed`` ends in a method of ``ProcessGroup``, however it was
-imported, so those methods are wrapped while anyone listens. DDP's own reduction is in C++ and does not pass here.
+Synced BatchNorm and a user's ``all_gather`` pass one rank's NaN to every rank, and their inputs show which rank had it
+first. Every function of ``torch.distributed`` ends in a method of ``ProcessGroup``, however it was imported, so those
+methods are wrapped while there is a listener. DDP's own reduction runs in C++ and is not seen here.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_nanwatch.utils.patches import Patches
 
-# Each method that mixes ranks' values, and the position of the argument that this rank contributes.
+# This maps each method that mixes the ranks' values to the position of the argument that this rank contributes.
 _CONTRIBUTION = {
     "allreduce": 0,
     "allgather": 1,
@@ -29,22 +29,24 @@ _CONTRIBUTION = {
     "all_to_all_single": 1,
 }
 
-# These mix no values that a step's flags are about.
+# The inputs of these methods are not measured. They are wrapped only for ``before_each``.
 _OTHERS = ("barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "allreduce_coalesced")
 
+_FUNCTIONAL = ("all_reduce", "all_gather_single", "all_gather_tensor", "reduce_scatter_single", "reduce_scatter_tensor")
+
 _listeners: list[Callable[[list[Tensor]], None]] = []
-_announcers: list[Callable[[int], None]] = []
-_originals: dict[str, Any] = {}
+_before_hooks: list[Callable[[int], None]] = []
+_originals: dict[str, object] = {}
 
 
 def _flatten(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in _flatten(item)]
 
 
-def _tapped(original: Callable[..., Any], position: int | None) -> Callable[..., Any]:
-    def method(group: Any, *args: Any, **kwargs: Any) -> Any:
-        for announce in _announcers:
-            announce(group.size())
+def _wrapped(original: Callable[..., Any], position: int | None) -> Callable[..., Any]:
+    def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        for hook in _before_hooks:
+            hook(group.size())
         if position is not None and len(args) > position:
             for listener in _listeners:
                 listener(_flatten(args[position]))
@@ -54,36 +56,36 @@ def _tapped(original: Callable[..., Any], position: int | None) -> Callable[...,
 
 
 @contextmanager
-def _tapping(functions: list[Any], function: Any) -> Iterator[None]:
+def _registered(functions: list[Any], function: Any) -> Iterator[None]:
     if not _originals:
         for name in (*_CONTRIBUTION, *_OTHERS):
             if name in vars(dist.ProcessGroup):
                 _originals[name] = vars(dist.ProcessGroup)[name]
-                setattr(dist.ProcessGroup, name, _tapped(getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)))
+                setattr(dist.ProcessGroup, name, _wrapped(getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)))
     functions.append(function)
     try:
         yield
     finally:
         functions.remove(function)
-        while _originals and not (_listeners or _announcers):
+        while _originals and not (_listeners or _before_hooks):
             setattr(dist.ProcessGroup, *_originals.popitem())
 
 
 def listening(listener: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
-    """Pass on the tensors that this rank contributes to each collective that mixes values."""
-    return _tapping(_listeners, listener)
+    """Call ``listener`` with the tensors that this rank contributes to each collective that mixes values."""
+    return _registered(_listeners, listener)
 
 
 def before_each(function: Callable[[int], None]) -> AbstractContextManager[None]:
     """Call ``function`` with the size of the process group before every collective."""
-    return _tapping(_announcers, function)
+    return _registered(_before_hooks, function)
 
 
-def hear_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:
-    """Also hear the collectives of tensor parallelism, which reach the process group without passing Python."""
+def listen_to_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:
+    """Also call ``listener`` for tensor parallelism's collectives, which bypass the wrapped Python methods."""
     from torch.distributed import _functional_collectives as functional
 
-    def tapped(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def function(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 listener([tensor])
@@ -91,12 +93,6 @@ def hear_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) 
 
         return function
 
-    for name in (
-        "all_reduce",
-        "all_gather_single",
-        "all_gather_tensor",
-        "reduce_scatter_single",
-        "reduce_scatter_tensor",
-    ):
+    for name in _FUNCTIONAL:
         if hasattr(functional, name):
-            patches.set(functional, name, tapped(getattr(functional, name)))
+            patches.set(functional, name, wrapped(getattr(functional, name)))

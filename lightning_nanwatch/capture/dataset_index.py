@@ -1,6 +1,6 @@
-"""From a position in a batch to an index in the dataset: None wherever that would be a guess."""
+"""Finds the dataset index of a position in a batch. The index is None if it cannot be known for certain."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,8 +20,8 @@ def underlying(dataset: Any, index: int) -> tuple[Any, int]:
     return dataset, index
 
 
-def _alike(alone: Any, row: Any) -> bool:
-    """Whether a sample collated alone is this row of a batch, but for padding, device and precision."""
+def _alike(alone: object, row: object) -> bool:
+    """Whether a sample that was collated alone equals this row of a batch, apart from padding, device and precision."""
     first, second = tensors_of(alone), tensors_of(row)
     for (_, own), (_, padded) in zip(first, second, strict=False):
         if own.ndim != padded.ndim or any(a > b for a, b in zip(own.shape, padded.shape, strict=True)):
@@ -32,21 +32,21 @@ def _alike(alone: Any, row: Any) -> bool:
     return 0 < len(first) == len(second)
 
 
-def _keeps_order(collate: Any, items: list[Any]) -> bool:
+def _keeps_order(collate: Callable[[list[Any]], object], items: list[Any]) -> bool:
     size = len(items)
     forwards, backwards = collate(list(items)), collate(items[::-1])
     mirrored = select(backwards, list(range(size))[::-1], size)
     return _alike(forwards, mirrored) and not _alike(forwards, backwards)
 
 
-def _part(batch: Any, prefix: str) -> Any:
+def _part(batch: object, prefix: str) -> object:
     return map_tensors(batch, lambda path, tensor: tensor if path.startswith(prefix) else None)
 
 
 def dataset_indices(
     data: Data, device: torch.device, micro: MicroBatch, positions: list[int], path: str | None
 ) -> list[tuple[int | None, int | None]]:
-    """For each position, its index in the loader's dataset, and in the dataset under that if it is a ``Subset``.
+    """Return each position's index in the loader's dataset and, if that is a ``Subset``, in the dataset under it.
 
     With several loaders, ``path`` must say whose part of the batch is meant. A custom ``collate_fn`` or transfer hook
     may reorder samples, so then the batch's samples are loaded again and matched.
@@ -67,14 +67,14 @@ def dataset_indices(
                     rows = [select(_part(micro.batch, owners[0]), [position], micro.size) for position in positions]
                     matches = [{i for i, each in zip(drawn, alone, strict=True) if _alike(each, row)} for row in rows]
                     found = [each.pop() if len(each) == 1 else None for each in matches]
-            except Exception:  # the dataset may work only in a loader's worker
+            except Exception:  # The dataset may work only in a loader's worker.
                 found = [None] * len(positions)
     return [(index, None if index is None else under_subset(loader.dataset, index)) for index in found]
 
 
 @contextmanager
 def reloaded(data: Data, device: torch.device, micro: MicroBatch) -> Iterator[tuple[Any, list[int], list[Any]]]:
-    """The one loader, the batch's indices, and its samples as the dataset gives them now.
+    """Yield the only loader, the batch's indices, and its samples as the dataset returns them now.
 
     Raises:
         LookupError: If the indices are not known, or there are several loaders.

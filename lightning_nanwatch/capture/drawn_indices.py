@@ -13,15 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_nanwatch.utils.patches import Patches
 
-_AHEAD = 4096  # batches that workers may have drawn before the trainer gets them
+_MOST_PREFETCHED = 4096  # Workers may have drawn up to this many batches before the trainer gets them.
 
 
-class _NotingSampler:
-    """Takes the sampler's place inside a loader's iterator, and nowhere else."""
+class _RecordingSampler:
+    """Records what a sampler yields. It replaces the sampler only inside the loader's iterator."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self.pending: deque[tuple[int, Any]] = deque(maxlen=_AHEAD)
+        self.pending: deque[tuple[int, Any]] = deque(maxlen=_MOST_PREFETCHED)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -49,11 +49,11 @@ class DrawnIndices:
 
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
-        self._noted: dict[int, tuple[_NotingSampler, weakref.ref[Any]]] = {}
+        self._noted: dict[int, tuple[_RecordingSampler, weakref.ref[Any]]] = {}
         patches.callback(self._noted.clear)
 
     def follow(self, loader: object) -> None:
-        """Call this before the loader makes its iterator. A loader whose order cannot be followed is left alone."""
+        """Record this loader's indices if its order can be followed. Call this before it makes its iterator."""
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return
         if type(loader)._get_iterator is DataLoader._get_iterator and "_get_iterator" not in vars(loader):
@@ -63,9 +63,9 @@ class DrawnIndices:
         if not getattr(loader, "in_order", True):
             return make()
         name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
-        sampler = _NotingSampler(getattr(loader, name))
-        with Patches() as briefly:
-            briefly.set(loader, name, sampler)
+        sampler = _RecordingSampler(getattr(loader, name))
+        with Patches() as temporary:
+            temporary.set(loader, name, sampler)
             iterator = make()
         self._noted[id(loader)] = sampler, weakref.ref(iterator)
         return iterator

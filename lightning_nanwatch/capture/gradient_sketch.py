@@ -1,9 +1,9 @@
-"""A small linear image of the gradients, before and after DDP's all-reduce."""
+"""A sketch is a small linear projection of the gradients. One is taken before DDP's all-reduce and one after it."""
 
 import torch
 from torch import Tensor
 
-LENGTH = 1021  # a prime, so that no layer's shape lines up with it
+LENGTH = 1021  # This is a prime, so that no layer's shape lines up with it.
 PROJECTIONS = 4
 
 
@@ -16,7 +16,7 @@ def _fold(gradient: Tensor) -> Tensor:
 
 
 class Sketch:
-    """For one backward pass. Nothing here waits for the device."""
+    """The sketches of one backward pass. Nothing here waits for the device."""
 
     def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
         self.parameters, self._device = parameters, device
@@ -29,7 +29,7 @@ class Sketch:
         self.reduced: Tensor | None = None
 
     def note(self, parameter: Tensor) -> None:
-        """Take this rank's own gradient of one parameter, in place of any taken before."""
+        """Record this rank's own gradient of one parameter, replacing any earlier record of it."""
         if id(parameter) in self._wanted and parameter.grad is not None and not parameter.grad.is_sparse:
             self._own[id(parameter)] = _fold(parameter.grad.detach()).to(self._device)
 
@@ -44,7 +44,7 @@ class Sketch:
         return torch.stack(folds).sum(0) if folds else torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
 
     def finish(self) -> None:
-        """Call it once DDP has written the means back."""
+        """Complete the ``local`` and ``reduced`` sketches. Call this once DDP has written the means back."""
         versions, self._versions = self._versions, []
         self.overwritten = any(gradient._version > version + 1 for gradient, version in versions)
         self.local = self._total()

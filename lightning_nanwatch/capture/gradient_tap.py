@@ -20,7 +20,6 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from lightning_nanwatch.capture.fsdp import unsharded_parameters
 from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.records.internal_errors import Tolerance
@@ -33,10 +32,20 @@ def _reduces_copies(ddp: DistributedDataParallel) -> bool:
     return not (sparse or any(getattr(ddp, name, None) for name in unusual))
 
 
+def _unsharded_parameters(model: nn.Module) -> dict[int, Tensor]:
+    """Map the id of each FSDP2 shard to the gathered parameter that receives this rank's own gradient."""
+    found = {}
+    for layer in model.modules():
+        state = layer._get_fsdp_state() if hasattr(layer, "_get_fsdp_state") else None  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for entry in (entry for group in groups if group is not None for entry in group.fsdp_params):
+            if hasattr(entry, "_unsharded_param"):
+                found[id(entry.sharded_param)] = entry._unsharded_param
+    return found
+
+
 class GradientTap:
-    """Args:
-    measuring: The context for each measurement, so that one which fails does not end the backward pass.
-    """
+    """Measures inside the context ``measuring``, so that a failed measurement does not end the backward pass."""
 
     def __init__(self, model: nn.Module, device: torch.device, sharded: bool, measuring: Tolerance) -> None:
         self._measuring = measuring
@@ -48,9 +57,9 @@ class GradientTap:
         self._handles: dict[int, RemovableHandle] = {}
         self._hooked: dict[int, Tensor] | None = None
         self._passes: set[int] = set()
-        #: While one is set, each synchronised backward pass fills it.
+        #: While a sketch is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
-        #: Where the user's code may change the averaged gradients, they are also read before it can.
+        #: If this is true, the averaged gradients are also read before the user's code can change them.
         self.reads_reduced = False
         self.reduced_norm: Tensor | None = None
 
@@ -77,16 +86,15 @@ class GradientTap:
         return None
 
     def _has_users_hook(self, parameter: Any) -> bool:
-        if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > (
-            id(parameter) in self._handles
-        ):
+        own_hooks = int(id(parameter) in self._handles)
+        if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > own_hooks:
             return True
         # All Python hooks on the node that accumulates the gradient share one dict, which a new handle leads to.
         with torch.enable_grad(), get_gradient_edge(parameter).node.register_hook(lambda *_: None) as handle:
             return len(handle.hooks_dict_ref() or ()) > 1
 
     def has_reduced(self) -> bool:
-        """False if DDP still waits for the gradient of an unused parameter. It says so itself at the next step."""
+        """Return False if DDP still waits for an unused parameter's gradient. DDP reports that at the next step."""
         try:
             self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
         except RuntimeError:
@@ -95,7 +103,7 @@ class GradientTap:
 
     @cached_property
     def averaged_parameters(self) -> list[Tensor]:
-        """Those that DDP averages over all ranks: not the ones it ignores, or that were frozen when it wrapped them."""
+        """The parameters that DDP averages over all ranks. It leaves out ignored ones and those frozen at wrapping."""
         ddp = self.ddp
         if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
             return []
@@ -114,7 +122,7 @@ class GradientTap:
         begun: Callable[[], None],
         computed: Callable[[], None],
     ) -> tuple[Any, list[Tensor]]:
-        """Run a backward pass. Returns its result and the norm of this rank's own gradients in each group.
+        """Run a backward pass, and return its result and the norm of this rank's own gradients in each group.
 
         ``begun`` is called as the first gradient is computed. ``computed`` is called when this rank has done its part,
         before it waits for the others.
@@ -127,7 +135,7 @@ class GradientTap:
         if sketch is not None and hooks:
             groups = [*groups, sketch.parameters]
             with self._measuring:
-                sketch.note_all()  # a parameter that this pass does not use contributes what it has
+                sketch.note_all()  # A parameter that this pass does not use contributes its existing gradient.
 
         def on_end() -> None:
             with self._measuring:
@@ -136,7 +144,7 @@ class GradientTap:
                 if sketch is not None and not hooks:
                     sketch.note_all(count_writes=True)
             if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
-                queue(after_reduction)  # behind DDP's own callback, and ahead of Lightning's hooks
+                queue(after_reduction)  # This runs after DDP's own callback and before Lightning's hooks.
 
         def after_reduction() -> None:
             with self._measuring:
@@ -164,8 +172,8 @@ class GradientTap:
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
         with self._measuring:
-            stand_ins = unsharded_parameters(self._model) if self._sharded else {}
-            groups = [[stand_ins.get(id(parameter), parameter) for parameter in group] for group in groups]
+            unsharded = _unsharded_parameters(self._model) if self._sharded else {}
+            groups = [[unsharded.get(id(parameter), parameter) for parameter in group] for group in groups]
             for parameter in (each for group in groups for each in group if each.requires_grad):
                 self._hook(parameter)
         hooked: dict[int, Tensor] = {}
@@ -183,7 +191,7 @@ class GradientTap:
         return result, []
 
     def _hook(self, parameter: Any) -> None:
-        """Keep our hook behind the user's, so that it reads the gradient that goes into the all-reduce."""
+        """Register our hook after the user's hooks, so that it reads the gradient that goes into the all-reduce."""
         handle, hooks = self._handles.get(id(parameter)), parameter._post_accumulate_grad_hooks
         if handle is None or not hooks or next(reversed(hooks)) != handle.id:
             if handle is not None:

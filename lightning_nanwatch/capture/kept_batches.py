@@ -1,4 +1,4 @@
-"""Keeping a step's batches for a rerun, within a bound on memory."""
+"""Keeps a step's batches for a rerun, within a limit on memory."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +13,8 @@ from lightning_nanwatch.capture.step import MicroBatch, changed_in_place
 from lightning_nanwatch.utils.batches import batch_size, leaves, map_leaves, map_tensors
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float
 
-MOST_BYTES = 256 << 20  # the last two batches are kept even if they take more
-MOST_MICRO_BATCHES = 256  # whose batches are kept; manual optimization and SWA can go a whole epoch without an update
+MOST_BYTES = 256 << 20  # The last two batches are kept even if they take more.
+MOST_MICRO_BATCHES = 256  # The limit is needed as manual optimization and SWA can go an epoch without an update.
 
 
 class BatchKeeper:
@@ -28,11 +28,11 @@ class BatchKeeper:
         self._device, self._on_trim = device, on_trim
         self._packer: Packer | None = None
         self._previous: list[tuple[Tensor, int]] = []
-        self._model_writes: bool | None = None  # not known before the first batch
+        self._model_writes: bool | None = None  # This is not known before the first batch.
         self._kept: list[MicroBatch] = []
-        self._memory: list[dict[int, int]] = []  # for the first of those, the size of each block, by its address
+        self._memory: list[dict[int, int]] = []  # These map address to size for the oldest batches in ``_kept``.
 
-    def keep(self, micro: MicroBatch, batch: Any, usual_size: int) -> None:
+    def keep(self, micro: MicroBatch, batch: object, usual_size: int) -> None:
         self._look_for_writes()
         clone, self._model_writes = self._model_writes is not False, bool(self._model_writes)
         self._previous = versions = []
@@ -53,7 +53,7 @@ class BatchKeeper:
         self._model_writes, self._previous = changed_in_place(self._previous) or self._model_writes, []
 
     def _trim(self) -> None:
-        """Release the oldest batches until the rest fit. Each leaves an outline behind."""
+        """Release the oldest batches until the rest fit, and keep only the ``outline`` of each one."""
         self._memory += [_blocks(micro.batch) for micro in self._kept[len(self._memory) :]]
         if len(self._kept) <= MOST_MICRO_BATCHES and sum([sum(each.values()) for each in self._memory]) <= MOST_BYTES:
             return
@@ -75,13 +75,13 @@ class BatchKeeper:
         self._kept, self._memory, self._packer = [], [], None
 
 
-def _blocks(batch: Any) -> dict[int, int]:
+def _blocks(batch: object) -> dict[int, int]:
     found = {}
     for _, leaf in leaves(batch):
         if isinstance(leaf, Tensor):
             try:
                 found[leaf.untyped_storage().data_ptr()] = leaf.untyped_storage().nbytes()
-            except RuntimeError:  # sparse tensors and some subclasses have no storage of their own
+            except RuntimeError:  # Sparse tensors and some subclasses have no storage of their own.
                 found[id(leaf)] = (dense(leaf) if has_values(leaf) else leaf).numel() * leaf.element_size()
         elif isinstance(leaf, np.ndarray):
             found[id(leaf)] = leaf.nbytes
@@ -95,8 +95,8 @@ def _total(memory: list[dict[int, int]]) -> int:
     return sum({address: size for blocks in memory for address, size in blocks.items()}.values())
 
 
-def outline(batch: Any, size: int) -> Any:
-    """The batch with each sample's floats cut down to their least and greatest, and with nothing else in it.
+def outline(batch: object, size: int) -> Any:
+    """Reduce each sample's floats to their minimum and maximum, and replace every other leaf with None.
 
     It still shows which part and which sample held a NaN or an Inf. Making it does not wait for the device.
 
@@ -105,7 +105,7 @@ def outline(batch: Any, size: int) -> Any:
             [0., inf]]), 'y': None}
     """
 
-    def extremes(_: str, leaf: Any) -> Tensor | None:
+    def extremes(_: str, leaf: object) -> Tensor | None:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
             with suppress(TypeError):
                 leaf = torch.tensor(leaf.copy())

@@ -1,11 +1,13 @@
-"""Telling which optimizer a backward pass is for, before any of them has been stepped.
+"""Guesses which optimizer a backward pass is for, before any of them has been stepped.
 
-Each optimizer has its own curves and its own usual loss, as the two of a GAN do. The answer affects nothing else.
+The guess only selects the curves and the usual loss, which are separate for each optimizer, as a GAN needs.
 """
 
 import sys
-from typing import Any
+from types import FrameType
 from weakref import WeakValueDictionary
+
+from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.weights import parameters_of
 
@@ -14,10 +16,10 @@ class NextOptimizer:
     """Expects the optimizer that was stepped the last time that the same line made a backward pass."""
 
     def __init__(self) -> None:
-        self._followed: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-        self._pending: set[Any] = set()  # the backward passes since the last update
+        self._followed: WeakValueDictionary[object, Optimizer] = WeakValueDictionary()
+        self._pending: set[object] = set()  # These are the keys of the backward passes since the last update.
 
-    def guess(self, optimizers: list[Any], updates_so_far: int) -> Any:
+    def guess(self, optimizers: list[Optimizer], updates_so_far: int) -> Optimizer:
         learning = [each for each in optimizers if any(p.requires_grad for p in parameters_of(each))] or optimizers
         key = (_calling_line(), updates_so_far, *map(id, learning))
         self._pending.add(key)
@@ -26,14 +28,14 @@ class NextOptimizer:
         reached = [each for each in learning if any(p.grad is not None for p in parameters_of(each))] or learning
         return reached[min(updates_so_far, len(reached) - 1)]
 
-    def stepped(self, optimizer: Any) -> None:
+    def stepped(self, optimizer: Optimizer) -> None:
         while self._pending:
             self._followed[self._pending.pop()] = optimizer
 
 
 def _calling_line() -> tuple[str, int] | None:
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "manual_backward":
         frame = frame.f_back
-    caller = frame and frame.f_back
-    return caller and (caller.f_code.co_filename, caller.f_lineno)
+    caller = frame.f_back if frame else None
+    return (caller.f_code.co_filename, caller.f_lineno) if caller else None

@@ -1,7 +1,6 @@
-"""Finding the optimizers that update a model, also those that the trainer does not know of."""
+"""Finds the optimizers that update a model, including those that the trainer does not know of."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -43,7 +42,7 @@ class Ownership:
 
     def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
         self._module = module
-        self._shared: set[int] | None = None  # without DDP, every parameter counts as shared
+        self._shared: set[int] | None = None  # Without DDP, every parameter counts as shared.
         if ddp is not None:
             kept = (p for name, p in module.named_parameters() if not {name, f".{name}"} & ddp.parameters_to_ignore)
             self._shared = {id(each) for each in kept if each.requires_grad}
@@ -72,7 +71,7 @@ class Groups:
 
     def __init__(self, training: Training, progress: Progress, with_rest: bool) -> None:
         self._training, self._progress, self._with_rest = training, progress, with_rest
-        self._key: Any = None
+        self._key: tuple[int, ...] | None = None
         self._rest: list[Tensor] = []
 
     def current(self) -> list[list[Tensor]]:
@@ -85,7 +84,7 @@ class Groups:
         return [*groups, self._rest] if self._rest else groups
 
     def index_of(self, optimizer: Optimizer) -> int:
-        """The group of this optimizer's parameters. That of a wrapper's inner optimizer is the wrapper's."""
+        """Return the index of this optimizer's group. An inner optimizer gets the group of its wrapper."""
         if optimizer in self._training.optimizers:
             return int(self._training.optimizers.index(optimizer))
         held = set(map(id, parameters_of(optimizer)))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BLOCK = 1 << 14  # values
+_VALUES_PER_BLOCK = 1 << 14
 
 
 class Packed:
-    """The place of one tensor's values, as float32."""
+    """The location in a block of one tensor's values, which are stored as float32."""
 
     __slots__ = ("block", "shape", "start")
 
@@ -37,10 +37,10 @@ class Packer:
         if not isinstance(value, Tensor):
             return value
         if self._used + value.numel() > len(self._block):
-            self._block, self._used = self._block.new_empty(max(_BLOCK, value.numel())), 0
+            self._block, self._used = self._block.new_empty(max(_VALUES_PER_BLOCK, value.numel())), 0
         packed = Packed(self._block, self._used, value.shape)
         self._used += value.numel()
-        if value.dtype == torch.float64:  # a finite value must stay finite
+        if value.dtype == torch.float64:  # A finite value must stay finite in float32.
             value = value.where(~value.isfinite(), value.clamp(-1e38, 1e38))
         unpacked(packed).copy_(value.detach(), non_blocking=True)
         return packed

@@ -1,4 +1,4 @@
-"""What is kept about the optimizer step under way. None of it outlives the start of the next one."""
+"""The records of the current optimizer step. None of them is kept once the next step starts."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ from lightning_nanwatch.utils.random_state import RandomState
 class Flag(NamedTuple):
     """A measurement within a step that was not finite.
 
-    ``era`` counts the collectives that came before it. What a flag that ``spreads`` saw has reached the other
-    ranks by the next era.
+    If ``spreads`` is true, the measured values went into a collective. They may then have caused any flag, on any rank,
+    that has a greater ``collectives_before``.
     """
 
-    place: str  # forward, loss, backward or buffer
+    place: str  # This is "forward", "loss", "backward" or "buffer".
     micro: int
-    era: int
+    collectives_before: int
     spreads: bool = False
     in_collective: bool = False
 
@@ -33,14 +33,14 @@ class MicroBatch:
 
     batch: Any
     batch_idx: int
-    arguments: tuple[Any, ...]  # those after the batch
+    arguments: tuple[object, ...]  # These are the arguments that follow the batch.
     size: int
     last: bool
     random: RandomState | None
-    drawn: dict[str, list[int]]  # dataset indices, by the path of each loader's part of the batch
+    drawn: dict[str, list[int]]  # This maps the path of each loader's part of the batch to its dataset indices.
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     loss: Tensor | None = None
-    outline: Any = None  # what is left of a batch that was released to save memory
+    outline: Any = None  # This summarises a batch that was released to save memory.
 
     def release(self) -> None:
         self.batch, self.versions, self.random, self.loss = None, [], None, None
@@ -66,30 +66,31 @@ class Step:
 
     number: int
     epoch: int
-    buffers_broadcast: bool  # DDP overwrote this rank's buffers with rank 0's as the step began
+    buffers_broadcast: bool  # DDP overwrote this rank's buffers with rank 0's as the step began.
     micro_batches: list[MicroBatch] = field(default_factory=list)
-    marks: list[tuple[Flag, Tensor | Packed, int | None]] = field(default_factory=list)  # with the optimizer concerned
-    era: int = 0
+    # The int is an optimizer's index.
+    marks: list[tuple[Flag, Tensor | Packed, int | None]] = field(default_factory=list)
+    collectives: int = 0  # This counts the collectives so far that mixed the ranks' values.
     losses: list[Tensor | Packed] = field(default_factory=list)
-    losses_reported: int = 0  # how many of them a row has covered
+    losses_reported: int = 0  # This many of the losses have been sent in a row.
     buffer_norms: list[Tensor] = field(default_factory=list)
-    local_norms: list[Tensor] = field(default_factory=list)  # for each optimizer, after the last backward pass
-    layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # only under watch_layers
+    local_norms: list[Tensor] = field(default_factory=list)  # The last backward pass left one for each optimizer.
+    layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # Only ``watch_layers`` fills this.
     repaired_buffers: dict[str, str] = field(default_factory=dict)
     optimizer: Any = None
     optimizer_index: int = 0
-    is_due: bool = False  # that optimizer is about to step, and is not merely expected to
-    series: int = 0  # rank 0's optimizer_index, by which all ranks file the step's numbers
+    is_due: bool = False  # The optimizer is about to step, and is not merely expected to.
+    series: int = 0  # This is rank 0's optimizer_index, under which all ranks record the step's numbers.
     exchanges: int = 0
-    scaler_follows: bool = False  # a GradScaler has yet to look at the gradients, and leaves out an overflow
-    suspect: bool = False  # the last exchange showed a non-finite value, on which the guard acts at the update
-    averaged: bool = False  # the last backward pass averaged the gradients over the ranks
-    updates: int = 0  # that have moved the weights since the step began
-    moved_midway: bool = False  # the optimizer evaluates the batch again at other weights, as LBFGS does
-    unmeasured: bool = False  # a measurement failed on this rank
+    scaler_follows: bool = False  # A GradScaler has yet to check the gradients, and will skip an overflow.
+    suspect: bool = False  # The last exchange showed a non-finite value, which is acted on at the update.
+    averaged: bool = False  # The last backward pass averaged the gradients over the ranks.
+    updates: int = 0  # This many updates have changed the weights since the step began.
+    moved_midway: bool = False  # The optimizer evaluates the batch again at other weights, as LBFGS does.
+    unmeasured: bool = False  # A measurement failed on this rank.
     decided: bool = False
     dropped: bool = False
-    sound: bool = True  # the gradients that the optimizer gets are finite
+    sound: bool = True  # The gradients that the optimizer gets are finite.
 
     def pack(self, packer: Packer) -> None:
         self.marks = [(flag, packer.pack(value), optimizer) for flag, value, optimizer in self.marks]
@@ -97,7 +98,7 @@ class Step:
         self.buffer_norms = [sum(self.buffer_norms[1:], self.buffer_norms[0])] if self.buffer_norms else []
 
     def forget_measurements(self) -> None:
-        """Let go of what has been shown to be finite, since a step may go on for a whole epoch."""
+        """Free the measurements that are known to be finite, because a step may last a whole epoch."""
         self.marks, self.buffer_norms, self.layer_flags, self.unmeasured = [], [], [], False
         self.losses, self.losses_reported = self.losses[-1:], len(self.losses[-1:])
 
@@ -109,6 +110,5 @@ class Step:
         spreads: bool = False,
         in_collective: bool = False,
     ) -> None:
-        self.marks.append(
-            (Flag(place, len(self.micro_batches) - 1, self.era, spreads, in_collective), value, optimizer)
-        )
+        flag = Flag(place, len(self.micro_batches) - 1, self.collectives, spreads, in_collective)
+        self.marks.append((flag, value, optimizer))

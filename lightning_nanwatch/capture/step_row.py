@@ -1,4 +1,4 @@
-"""This rank's own numbers for the table: those that every check may read."""
+"""Fills the columns of this rank's row that every check may read."""
 
 from functools import reduce
 
@@ -13,14 +13,14 @@ from lightning_nanwatch.utils.tensors import total_norm
 
 COLUMNS = (
     *("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale"),
-    "other_norms",  # this rank's own gradients for the other optimizers
+    "other_norms",  # This sums the norms of this rank's own gradients for the other optimizers.
     *("batch_size", "step_time", "optimizer"),
 )
 SWITCHES = (
-    "last",  # this is the last batch of this rank's epoch
-    "unmeasured",  # a measurement failed on this rank, so its row proves nothing
-    "dropped",  # this rank had dropped its step before the exchange
-    "by_hand",  # this rank has seen its weights change with no optimizer step
+    "last",  # This is the last batch of this rank's epoch.
+    "unmeasured",  # A measurement failed on this rank, so its row cannot be trusted.
+    "dropped",  # This rank had dropped its step before the exchange.
+    "by_hand",  # This rank has seen its weights change with no optimizer step.
 )
 
 
@@ -72,5 +72,5 @@ def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
     if watcher.skips_overflow(step.optimizer):
         row.setdefault("scale", 1.0)
     elif not (at_backward or step.scaler_follows):
-        row.pop("scale", None)  # no scaler stands between these gradients and the update
+        row.pop("scale", None)  # No scaler will check these gradients before the update.
     return row

@@ -37,12 +37,12 @@ from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
 
 class StepListener(Protocol):
     def is_watching(self) -> bool: ...
-    def emit(self, hook: str, *args: Any) -> None: ...
+    def emit(self, hook: str, *args: object) -> None: ...
     def judge_backward(self, step: Step) -> None: ...
 
 
-def loss_of(output: Any) -> Tensor | None:
-    """The loss in what a step returned, as a detached scalar of its own."""
+def loss_of(output: object) -> Tensor | None:
+    """Return the loss in a step's output, as a detached float32 scalar that shares no memory with it."""
     loss = output.get("loss") if not isinstance(output, Tensor) and isinstance(output, Mapping) else output
     if not (isinstance(loss, Tensor) and loss.is_floating_point()):
         return None
@@ -66,14 +66,14 @@ class StepWatcher:
         self.tap = GradientTap(training.wrapped_model, device, training.support.sharded, self.measuring)
         self.scaler = style.scaler
         self.step: Step | None = None
-        self._paused = False  # during a replay
+        self._paused = False  # This is true during a replay.
         self.stopwatch = Stopwatch(device)
         self.automatic = style.automatic
         self.exchanges_at_backward = style.user_steps or not style.has_optimizer
         self.in_batch = self.in_forward = self.in_backward = self._uncounted = False
         self.backward_passes = 0
-        self.awaits_update = False  # a backward pass has been made since the last decision
-        #: Set while an optimizer that has had its decision may evaluate the batch again, as LBFGS does.
+        self.awaits_update = False  # A backward pass has been made since the last decision.
+        #: This is true while an optimizer whose update was judged may evaluate the batch again, as LBFGS does.
         self.repeats_batch = False
         #: Whether the ranks have taken optimizer steps on gradients that were kept local with ``no_sync``.
         self.steps_locally = False
@@ -93,7 +93,7 @@ class StepWatcher:
         if group.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
             if training.support.sharded:
-                collective_tap.hear_functional(patches, self._on_collective)
+                collective_tap.listen_to_functional(patches, self._on_collective)
 
     def _note_failure(self) -> None:
         self._failed = True
@@ -105,7 +105,7 @@ class StepWatcher:
 
     @contextmanager
     def apart_from_model(self) -> Iterator[None]:
-        """The context in which the pack judges: no gradients, and its collectives are not taken for the model's."""
+        """Run the block without gradients, and do not count its collectives as the model's. Judging happens here."""
         in_forward, self.in_forward, recording = self.in_forward, False, torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         try:
@@ -116,7 +116,7 @@ class StepWatcher:
 
     @contextmanager
     def paused_for(self, phase: str) -> Iterator[None]:
-        """Nothing that runs inside is taken for part of the step."""
+        """Enter this phase, and do not treat anything that runs in the block as part of the step."""
         self._paused = True
         self._group.progress.enter(phase)
         try:
@@ -131,7 +131,7 @@ class StepWatcher:
         with self._group.errors.tolerated("restore the buffers", "They are checked again at the next step."):
             self.buffers.restore()
 
-    def aim_at(self, step: Step, optimizer: Optimizer, is_certain: bool = True) -> None:
+    def set_optimizer(self, step: Step, optimizer: Optimizer, is_certain: bool = True) -> None:
         """Say which optimizer's update is to be judged."""
         progress = self._group.progress
         step.optimizer, step.optimizer_index, step.sound = optimizer, self._groups.index_of(optimizer), True
@@ -163,7 +163,7 @@ class StepWatcher:
             self.clear_dropped_gradients()
 
     def watch_layers(self) -> None:
-        """Flag the output of every module, hooks included, at the cost of an op each."""
+        """Measure the output of every submodule after its hooks have run, which costs one op for each."""
         for name, layer in self.training.model.named_modules():
             if name:
                 self._patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
@@ -205,7 +205,7 @@ class StepWatcher:
             if (loss := loss_of(output)) is not None and self.automatic:
                 self._note_loss(step, loss)
         if step.dropped:
-            self.drop(step)  # manual optimization went on after the decision
+            self.drop(step)  # Manual optimization went on after the decision, and may have changed the buffers.
         self._listener.emit("batch_end", step, loss)
         if not self.automatic:
             self.release_batches()
@@ -223,7 +223,7 @@ class StepWatcher:
             micro.random, micro.drawn = RandomState.take(self._group.device), self.training.data.drawn()
         step.micro_batches.append(micro)
         progress.stage, self._uncounted = "train", True
-        if not isinstance(args[0], Iterator):  # a step that fetches its own batch may yet find that there is none
+        if not isinstance(args[0], Iterator):  # A step that fetches its own batch may yet find that there is none.
             self._keep_batch(micro, args[0])
             self._count_batch()
         return step
@@ -239,7 +239,7 @@ class StepWatcher:
         step = Step(progress.step, progress.epoch, buffers_broadcast=False)
         with self.measuring:
             if progress.batches < 2:
-                self.buffers.rescan()  # buffers may be registered in the first forward pass, or between epochs
+                self.buffers.rescan()  # Buffers may be registered in the first forward pass, or between epochs.
             if self.buffers.exist:
                 step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
                 with torch.no_grad():
@@ -272,7 +272,7 @@ class StepWatcher:
         return None
 
     def note_buffers(self, step: Step, norm: Tensor | None = None) -> None:
-        """Flag the buffers by this norm, or as they are now."""
+        """Record the buffers' norm in the step. It is measured now unless it is given."""
         if (norm := self._measure_buffers() if norm is None else norm) is not None:
             step.buffer_norms.append(norm)
             step.mark("buffer", norm)
@@ -285,7 +285,7 @@ class StepWatcher:
             with self.measuring:
                 norm = total_norm(floats, self._group.device)
                 step.mark("backward" if self.in_backward else "forward", norm, spreads=True, in_collective=True)
-            step.era += 1
+            step.collectives += 1
 
     def parameters(self, optimizer: Optimizer) -> list[Tensor]:
         return parameters_of(optimizer) if self.training.support.sees_gradients else []
@@ -304,7 +304,8 @@ class StepWatcher:
         group.progress.enter("backward")
         spreads = self.tap.synchronises
         buffer_norm = None
-        made = [0, 0]  # DDP's collectives, as the backward pass begins and once it has launched its all-reduces
+        # These count DDP's collectives at the start of the pass and after it has launched its all-reduces.
+        made = [0, 0]
 
         def count(index: int) -> None:
             made[index] = group.collectives_made(ddp.process_group) if ddp is not None and not self.automatic else 0
@@ -325,7 +326,7 @@ class StepWatcher:
         for index, norm in enumerate(step.local_norms):
             step.mark("backward", norm, index, spreads=spreads)
         self.note_buffers(step, buffer_norm)
-        step.era += spreads
+        step.collectives += spreads
         self._unsynchronised = ddp is not None and not spreads
         # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
         step.averaged = spreads and (made[1] > made[0] or made == [0, 0])
@@ -348,6 +349,6 @@ class StepWatcher:
         optimizers = self.training.optimizers
         with self.measuring:
             expected = self._next_optimizer.guess(optimizers, step.updates) if optimizers[1:] else optimizers[0]
-            self.aim_at(step, expected, is_certain=False)
+            self.set_optimizer(step, expected, is_certain=False)
         with self.apart_from_model():
             self._listener.judge_backward(step)

@@ -1,4 +1,4 @@
-"""How long a rank spends on a step, without waiting for the device."""
+"""Measures how long a rank spends on a step, without waiting for the device."""
 
 import time
 from collections import deque
@@ -8,7 +8,7 @@ import torch
 
 
 class Stopwatch:
-    """On CUDA the host runs ahead, so events are timed and each reading is that of the step before."""
+    """Times steps. On CUDA the host runs ahead, so it uses events, and each reading is for the previous step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_host = device, device.type != "cuda"
@@ -32,7 +32,7 @@ class Stopwatch:
             self._start = None
 
     def read(self) -> float:
-        """Seconds between each start and stop since the last reading."""
+        """Return the total seconds between each start and stop since the last reading."""
         spans, self._spans = self._spans, []
         if self._on_host:
             return sum(stop - start for start, stop in spans)

@@ -40,7 +40,7 @@ class Data(Protocol):
 
     @property
     def batches_per_epoch(self) -> float:
-        """The number is infinite if it is not known."""
+        """The number of batches in an epoch, which is infinite if it is not known."""
 
     @property
     def batches_per_step(self) -> int: ...
@@ -75,7 +75,7 @@ class Training(Protocol):
         """The optimizers that the loop itself steps."""
 
     def all_optimizers(self) -> list[Optimizer]:
-        """Those, and the ones that the user's code or a wrapping optimizer holds."""
+        """The loop's optimizers, and those that the user's code or a wrapping optimizer holds."""
 
     def unwrap(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer itself, if this one is the loop's proxy for it."""

@@ -1,6 +1,6 @@
 """Holds each optimizer until its update has been judged, and calls off an update that is dropped.
 
-An update is caught at the first of these points, so that the guard rests on no single one:
+An update is caught at the first of these points, so that the guard does not depend on any single one:
 
 - where the loop clips gradients, which is after every ``on_before_optimizer_step`` hook;
 - in the ``step`` of an optimizer that is not torch's own, which is wrapped so that it can be left out whole;
@@ -42,7 +42,7 @@ class _Dropped(BaseException):
 
 
 def _change_closure(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any], Any]) -> Any:
-    """The arguments of a ``step`` with its closure changed, or None if there is no closure."""
+    """Return the arguments of a ``step`` with ``change`` applied to its closure, or None if it has no closure."""
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": change(kwargs["closure"])}
     return ((change(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
@@ -53,12 +53,11 @@ class UpdateGate:
         self._watcher, self._progress, self._judge, self._patches = watcher, progress, judge, patches
         self._training = watcher.training
         self._wrapped: WeakSet[Optimizer] = WeakSet()
-        self._stepping: list[Optimizer] = []  # the optimizers whose step is under way in one of our wrappers
-        self._allowed: tuple[Optimizer, int] | None = (
-            None  # the update under way, and the backward pass that it follows
-        )
-        self._side = False  # whether that is a side update
-        #: How many updates of the model have been caught.
+        self._stepping: list[Optimizer] = []  # These optimizers are in the middle of a step in one of our wrappers.
+        # This is the optimizer whose update is under way, and the number of the backward pass that it follows.
+        self._allowed: tuple[Optimizer, int] | None = None
+        self._side = False  # This is true if that update is a side update (see ``_belongs_to``).
+        #: This counts the updates of the model that have been caught.
         self.updates = 0
         if self._training.support.sees_gradients:
             patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
@@ -78,7 +77,7 @@ class UpdateGate:
         return self._guarded(optimizer, partial(original, optimizer, *args, **kwargs))
 
     def _guarded(self, optimizer: Optimizer, call: Callable[[], Any]) -> Any:
-        """Make a call that steps this optimizer, and that a dropped update may unwind."""
+        """Make a call that steps this optimizer. If the update is dropped, the call is cut short and returns None."""
         watcher, outermost = self._watcher, not self._stepping
         self._stepping.append(optimizer)
         try:
@@ -118,7 +117,7 @@ class UpdateGate:
         )
 
     def _step(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the ``step`` of an optimizer that is not torch's own."""
+        """Replace the ``step`` of an optimizer that is not torch's own."""
         if not self._watches(optimizer):
             return original(*args, **kwargs)
 
@@ -135,13 +134,13 @@ class UpdateGate:
         optimizer = self._training.unwrap(optimizer)
         if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
             return None
-        self._wrap(optimizer)  # for its later steps
+        self._wrap(optimizer)  # The wrapper takes effect from the optimizer's next step.
         arguments = _change_closure(args[1:], kwargs, lambda closure: partial(self._after_closure, optimizer, closure))
         if arguments is None:
             return self._check(optimizer)
         return (args[0], *arguments[0]), arguments[1]
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         optimizer = self._training.unwrap(optimizer)
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
@@ -154,10 +153,8 @@ class UpdateGate:
 
     def _check(self, optimizer: Optimizer) -> None:
         """Call off the update that is about to be made, if it is dropped."""
-        if self._allows(optimizer):
-            return
-        if is_torchs_own(optimizer):
-            return  # it has no gradients now, so its step does nothing
+        if self._allows(optimizer) or is_torchs_own(optimizer):
+            return  # A dropped update has lost its gradients, so torch's own step does nothing.
         if not self._stepping:
             self._judge.stop_unskippable(optimizer)
         raise _Dropped
@@ -168,7 +165,7 @@ class UpdateGate:
         if under_way is not None and (under_way is optimizer or (self._stepping and is_torchs_own(under_way))):
             return True
         self.updates += bool(optimizer.param_groups)
-        inner = under_way is not None and bool(self._stepping)  # its wrapper may have changed the gradients
+        inner = under_way is not None and bool(self._stepping)  # A wrapper may have changed the gradients.
         side = step is None or inner or not self._belongs_to(step, optimizer)
         if step is None or side:
             dropped = step is not None and step.dropped and watcher.in_batch
@@ -202,7 +199,7 @@ class UpdateGate:
         step.decided, watcher.awaits_update = True, False
         if not step.dropped:
             self._progress.enter("optimizer")
-            watcher.aim_at(step, optimizer)
+            watcher.set_optimizer(step, optimizer)
             try:
                 with watcher.apart_from_model():
                     self._judge.judge_update(step, watcher.exchanges_at_update)

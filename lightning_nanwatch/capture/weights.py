@@ -16,7 +16,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
-    """A ``ZeroRedundancyOptimizer`` keeps its state in an inner optimizer."""
+    """Return the optimizer that holds the state, which for a ``ZeroRedundancyOptimizer`` is an inner one."""
     return getattr(optimizer, "optim", optimizer)
 
 
@@ -25,7 +25,7 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
 
 
 class Weights:
-    """Parameters that start with -Inf, like forbidden transitions, or frozen with any Inf, may keep infinities."""
+    """Checks the parameters. One may hold infinities if it starts with -Inf, as a mask does, or is frozen with Inf."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
@@ -37,7 +37,7 @@ class Weights:
         self._lenient_ids = {id(named[name]) for name in self._lenient}
         self._broken_at_start = bool(found.keys() - self._lenient)
         self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
-        # For each optimizer, the norm of its weights after its last update, and when that was.
+        # This holds the norm of each optimizer's weights after its last update, and the step, epoch and batch of that.
         self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
 
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
@@ -55,7 +55,7 @@ class Weights:
         self._updates.clear()
 
     def measure(self) -> Tensor | float:
-        """Not finite if the weights may be damaged."""
+        """Return a number that is not finite if the weights may be damaged."""
         if norms := [norm for norm, _ in self._updates.values()]:
             return reduce(torch.add, norms)
         return float("nan") if self._broken_at_start else 0.0
