@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +34,7 @@ def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
 class CurveCollector(Check):
     judges_every_table = True
 
-    def __init__(self, context: Context, names: tuple[str, ...], most_runs: int) -> None:
+    def __init__(self, context: Context, names: tuple[str, ...], max_rank_runs: int) -> None:
         super().__init__(context)
         group, model, self._names = self.group, self.loop.model, names
         self._manual = not self.loop.style.automatic
@@ -47,18 +46,19 @@ class CurveCollector(Check):
         self._weight, self._loader = 1, 0
         self._returned: Tensor | None = None
         self._awaiting_loss: Point | None = None
-        self._latest: tuple[Step, int, Point, int] | None = None  # with its series, and the exchanges that it covers
+        # This is the latest point with its step, its series and the number of exchanges that it covers.
+        self._latest: tuple[Step, int, Point, int] | None = None
         for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
             group.mailbox.subscribe(topic, self._write_results)
-        self._curves = Curves(self.loop.logging.folder, group.world_size, most_runs) if group.rank == 0 else None
+        self._curves = Curves(self.loop.logging.folder, group.world_size, max_rank_runs) if group.rank == 0 else None
         self.loop.logging.listen(self._logged_in_evaluation, in_training=False)
         if names and self.loop.stage == "fit":
             self.loop.logging.listen(self._logged_in_training, in_training=True)
 
-    def _logged_in_training(self, name: str, value: Any, size: int | None) -> None:
+    def _logged_in_training(self, name: str, value: object, size: int | None) -> None:
         self._training.logged(name, value, size or self._weight)
 
-    def _logged_in_evaluation(self, name: str, value: Any, size: int | None) -> None:
+    def _logged_in_evaluation(self, name: str, value: object, size: int | None) -> None:
         self._evaluation.logged(name, value, size or self._weight, self._suffix)
         if isinstance(value, Tensor) and "loss" in name.lower():
             self._logged_losses[name] = value.detach().clone()
@@ -109,17 +109,20 @@ class CurveCollector(Check):
             if table.high(f"has {name}"):
                 values[name] = np.ma.array(table[name], mask=table[f"has {name}"] == 0)
         self._amend_loss(values.pop("returned", None))
-        if self._latest is not None and self._merged(step, values, suffix, *self._latest):
+        if self._latest is not None and self._merge(step, values, suffix, *self._latest):
             return
         point = Point(step.number, values, self.loop.logging.is_due())
         self._latest = (step, step.series, point, 1) if self._manual else None
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
 
-    def _merged(
+    def _merge(
         self, step: Step, values: Values, suffix: str, earlier: Step, series: int, point: Point, count: int
     ) -> bool:
-        """Several backward passes before one update make one point, with their mean loss and their total time."""
+        """Merge a further backward pass of the same update into its point, and return whether there was one.
+
+        The point gets the mean loss and the total time of its backward passes.
+        """
         if step is not earlier or (step.series, step.number) != (series, point.step):
             return False
         loss, seconds = "train_loss" + suffix, "step_time" + suffix
@@ -130,7 +133,7 @@ class CurveCollector(Check):
         return True
 
     def _amend_loss(self, returned: np.ndarray | None) -> None:
-        """Under manual optimization ``training_step`` returns after the update, so its loss comes an exchange late."""
+        """Fill in the last point's loss, which under manual optimization is returned only after the update."""
         if returned is not None and self._awaiting_loss is not None:
             self._awaiting_loss.values = self._awaiting_loss.values | {"train_loss": returned}
             self._awaiting_loss = None
@@ -154,15 +157,15 @@ class CurveCollector(Check):
         self._evaluation.begin()
 
     @override
-    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+    def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
         self._weight, self._loader, self._logged_losses = 1, dataloader_idx, {}
         with suppress(UnreadableBatchError):
             leaves(batch)
             self._weight = batch_size(batch) or 1
 
     @override
-    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        """The loss is what is named so among the outputs and logged values, or else a scalar output."""
+    def evaluation_batch_end(self, output: object, batch: object) -> None:
+        """Record the batch's loss: an output or logged value that is named like one, or else a scalar output."""
         named = self._logged_losses | (dict(output) if isinstance(output, Mapping) else {})
         found = [value for key, value in named.items() if _LOSS_KEY.fullmatch(str(key))]
         for loss in [*found, output, *self._logged_losses.values()]:
@@ -187,9 +190,10 @@ class CurveCollector(Check):
         self.group.mailbox.post(topic, lambda: (self.loop.logging.step(), results()))
 
     def _write_results(self, seen: dict[int, tuple[int, dict[str, float]]], places: dict[int, Progress]) -> None:
-        """Ranks whose epochs differ in length have their results at different steps."""
-        for step in sorted({step for step, _ in seen.values()}) if self._curves is not None else ():
-            assert self._curves is not None
+        """Write one point for each step, since ranks whose epochs differ in length post at different steps."""
+        if self._curves is None:
+            return
+        for step in sorted({step for step, _ in seen.values()}):
             values = _by_tag({rank: each for rank, (at, each) in seen.items() if at == step}, self.group.world_size)
             self._amend_loss(values.pop("returned", None))
             self._curves.write(Point(step, values, wanted=True))

@@ -1,21 +1,20 @@
-"""This rank's own result of a torchmetrics ``Metric``, leaving the user's object as it is."""
+"""Computes this rank's own result of a torchmetrics ``Metric``, without changing the user's object."""
 
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, MetricCollection
 
-_MOST_VALUES = 32  # curves drawn for one metric with a value for each class
+_MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
 def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tensor]:
-    """Compute a copy with syncing off. Gives nothing for a metric that has had no update."""
-    twin = copy.deepcopy(metric, {id(g): g for m in metric.modules() if (g := getattr(m, "process_group", None))})
-    parts = [each for each in twin.modules() if isinstance(each, Metric)]
+    """Compute a copy of the metric with syncing off. The result is empty if the metric has had no update."""
+    local = copy.deepcopy(metric, {id(g): g for m in metric.modules() if (g := getattr(m, "process_group", None))})
+    parts = [each for each in local.modules() if isinstance(each, Metric)]
     if not any(each.update_called for each in parts):
         return {}
     for each in parts:
@@ -23,10 +22,10 @@ def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tens
         each._computed = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _scalars(name, twin.compute())
+        return _scalars(name, local.compute())
 
 
-def _scalars(name: str, result: Any) -> dict[str, Tensor]:
+def _scalars(name: str, result: object) -> dict[str, Tensor]:
     if isinstance(result, Mapping):
         return {k: v for key, part in result.items() for k, v in _scalars(f"{name}/{key}", part).items()}
     if not isinstance(result, Tensor) or result.numel() > _MOST_VALUES:
@@ -36,7 +35,7 @@ def _scalars(name: str, result: Any) -> dict[str, Tensor]:
 
 
 class Means:
-    """Weighted means by name, on this rank alone. Adding a value does not wait for the device."""
+    """Keeps this rank's weighted means by name. It waits for the device only once in 1,024 values of a name."""
 
     def __init__(self) -> None:
         self._pending: dict[str, list[tuple[Tensor, float]]] = {}
@@ -57,7 +56,7 @@ class Means:
             self._metrics[name].update(stacked, torch.tensor(weights, dtype=torch.float32))
 
     def take(self) -> dict[str, float]:
-        """The means so far, after which they start again."""
+        """Return the means so far, and reset them."""
         for name in list(self._pending):
             self._fold(name)
         metrics, self._metrics = self._metrics, {}

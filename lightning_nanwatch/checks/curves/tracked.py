@@ -1,4 +1,4 @@
-"""This rank's own copy of the logged values and metrics that the user has asked to see for each rank."""
+"""Keeps this rank's unsynced copy of the logged values and metrics that ``track`` names."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from lightning_nanwatch.checks.curves.metrics import Means, local_values
 
 
 class Tracked:
-    """For one loop. A name is a key of ``self.log``, or the attribute path of a metric on the module."""
+    """Tracks either training or evaluation. A name is a key of ``self.log``, or the attribute path of a metric."""
 
     def __init__(self, names: Sequence[str], module: nn.Module) -> None:
         self._names = names
@@ -42,7 +42,7 @@ class Tracked:
             self._means.add(name, own, weight)
 
     def begin(self) -> None:
-        """Metrics that are not updated from here on belong to another loop."""
+        """Note each metric's update count, so that the metrics which only another loop updates are left out."""
         self._updates = {name: _update_count(metric) for name, metric in self._metrics.items()}
 
     def _metric_values(self) -> dict[str, Tensor]:
@@ -50,17 +50,17 @@ class Tracked:
         return {key: value for name, metric in fresh.items() for key, value in local_values(name, metric).items()}
 
     def step_values(self, with_metrics: bool) -> dict[str, Tensor]:
-        """The mean of what was logged since the last call, and each metric's value so far."""
+        """Return the mean of what was logged since the last call, and each metric's value so far."""
         recent, self._recent = self._recent, {}
         values = {name: torch.stack([v.to(each[0].device) for v in each]).mean() for name, each in recent.items()}
         return values | (self._metric_values() if with_metrics else {})
 
     def read_metrics(self) -> None:
-        """Call it before the user or Lightning resets them."""
+        """Read the metrics. Call this before the user or Lightning resets them."""
         self._results = {name: float(value) for name, value in self._metric_values().items()}
 
     def take(self) -> dict[str, float]:
-        """The results for a whole pass over the data."""
+        """Return the results for a whole pass over the data, and reset them."""
         results, self._results, self._recent = self._results, {}, {}
         return results | self._means.take()
 

@@ -1,4 +1,4 @@
-"""Checks that the ranks get different data, in batches of like form and size, and equally many of them."""
+"""Checks that the ranks get different data, in batches of the same form and size, and equally many of them."""
 
 from lightning_nanwatch.checks.data_split.batches import BatchCheck
 from lightning_nanwatch.checks.data_split.epoch_lengths import EpochLengths

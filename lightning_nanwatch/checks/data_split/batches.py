@@ -1,6 +1,7 @@
 """Compares the contents, form and size of the ranks' batches."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from typing_extensions import override
 
@@ -16,7 +17,8 @@ from lightning_nanwatch.reporting.message import split_table
 from lightning_nanwatch.utils.batches import structure
 from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
 
-_SAMPLED, _PERIOD = 6, 500  # the contents of 6 steps in every 500 are compared for each loader, from each epoch's start
+# Each loader's contents are compared at 6 steps in every 500, counted from the start of the epoch.
+_SAMPLED, _PERIOD = 6, 500
 
 
 class BatchCheck(Check):
@@ -28,10 +30,9 @@ class BatchCheck(Check):
         self._minimum, self._shard_ranks = min_batch_size, self.group.shard_ranks()
         self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
-        self._steps = self._mismatches = 0
-        self._introduced = False
+        self._steps = self._mismatches = self._tiny_steps = 0
+        self._has_logged_split = False
         self._unsynced: list[str] = []
-        self._tiny_steps = 0
 
     @override
     def epoch_start(self) -> None:
@@ -45,7 +46,7 @@ class BatchCheck(Check):
         batch = step.micro_batches[-1].batch
         row["smallest"] = min([micro.size for micro in step.micro_batches])
         loaders = self.loop.data.loaders
-        turn = self._steps % _PERIOD // _SAMPLED  # each of several loaders has one
+        turn = self._steps % _PERIOD // _SAMPLED  # Several loaders take turns.
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
@@ -56,8 +57,8 @@ class BatchCheck(Check):
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         self._steps += 1
-        if not self._introduced:
-            self._introduce(table)
+        if not self._has_logged_split:
+            self._log_split(table)
         if self.group.world_size == 1:
             return
         yield from findings(self._duplicates.judge(table))
@@ -66,7 +67,8 @@ class BatchCheck(Check):
             yield from self._judge_structure(step, table)
             yield from findings(judge_samplers.shared_rng({rank: table["random"][rank] for rank in self._shard_ranks}))
         if tiny := judge_batches.tiny_batches(table, self._minimum):
-            if self._tiny_steps % _PERIOD == 0 or table.high("last"):  # layers may be unfrozen as training goes on
+            # The layers are listed again from time to time, because training may unfreeze them.
+            if self._tiny_steps % _PERIOD == 0 or table.high("last"):
                 layers = self.group.gather("BatchNorm layers", lambda: unsynced_layers(self.loop.model)[:1])
                 self._unsynced = layers.get(0, [])
             self._tiny_steps += 1
@@ -75,12 +77,12 @@ class BatchCheck(Check):
 
     def _judge_structure(self, step: Step, table: Table) -> Iterator[Finding]:
         self._mismatches = self._mismatches + 1 if not table.agrees("structure") else 0
-        if self._mismatches == 2:  # once may be an empty sample or an optional field
-            look = lambda: self._structure(step)  # noqa: E731
+        if self._mismatches == 2:  # A single mismatch may be an empty sample or an optional field.
+            look = partial(self._structure, step)
             yield from findings(self.group.agree("the batches' structure", look, judge_batches.structure_mismatch))
 
-    def _introduce(self, table: Table) -> None:
-        self._introduced = True
+    def _log_split(self, table: Table) -> None:
+        self._has_logged_split = True
         members = self.group.members
         lengths = self.group.gather("the loaders' lengths", lambda: self.loop.data.batches_per_epoch)
         if self.group.rank == 0:
@@ -98,10 +100,9 @@ class BatchCheck(Check):
 
     @override
     def failed(self, error: BaseException) -> None:
-        """BatchNorm refuses a single value, so that step never reaches the exchange."""
+        """Report a batch that BatchNorm has refused as too small, since that step never reaches the exchange."""
         step = self.context.watcher.step
         refused = isinstance(error, ValueError) and "more than 1 value per channel" in str(error)
         if refused and step is not None and (layers := unsynced_layers(self.loop.model)):
-            self.responder.tell(
-                judge_batches.small_batch({self.group.rank: step.micro_batches[-1].size or 1}, layers[0])
-            )
+            sizes = {self.group.rank: step.micro_batches[-1].size or 1}
+            self.responder.tell(judge_batches.small_batch(sizes, layers[0]))

@@ -1,9 +1,8 @@
-"""The part of ``BatchSplitCheck`` that finds a rank whose training ends before the others'."""
+"""Finds a rank whose training ends before the others'."""
 
 import threading
 import time
 from dataclasses import replace
-from typing import Any
 
 from typing_extensions import override
 
@@ -18,7 +17,7 @@ from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.table import Table
 
-_PATIENCE = 10.0  # seconds after which a rank makes its collective without knowing where the others are
+_MAX_WAIT = 10.0  # After this many seconds, a rank makes its collective without knowing where the others are.
 
 
 class EpochLengths(Check):
@@ -35,9 +34,9 @@ class EpochLengths(Check):
         super().__init__(context)
         self._early_end, self._thread = EarlyEnd(self.group), threading.get_ident()
         self._ddp = context.watcher.tap.ddp
-        self._table_seen = False  # since this rank went for its latest batch
-        self._ended: dict[int, int] = {}  # the batch counts of the ranks whose epoch the table has shown to end first
-        self._may_be_alone = False  # this rank's epoch or run is over, and the table has not shown the others'
+        self._table_seen = False  # A table has arrived since this rank fetched its latest batch.
+        self._ended: dict[int, int] = {}  # These are the batch counts of the ranks whose epoch ended first.
+        self._may_be_alone = False  # This rank's epoch or run is over, and the others' may not be.
         self._collectives = 0
         self._post_lengths = self.responder.topic("the loaders' lengths", judge_lengths.unequal_lengths)
         self.context.patches.enter_context(collective_tap.before_each(self._before_collective))
@@ -51,17 +50,16 @@ class EpochLengths(Check):
     def fetch(self) -> None:
         progress = self.group.progress
         self._table_seen, self._ended, self._may_be_alone, self._collectives = False, {}, False, 0
-        finished = {
-            rank: each for rank, each in self.group.heartbeat.finished.items() if each.position < progress.position
-        }
+        peers = self.group.heartbeat.finished
+        finished = {rank: each for rank, each in peers.items() if each.position < progress.position}
         if finished and progress.needs_peers:
             self._stop(sorted(finished), next(iter(finished.values())))
 
     @override
     def backward_start(self, step: Step) -> None:
-        """A last batch is synchronised even in the middle of an accumulation window, which the others' is not."""
+        """Check before a last batch's gradients are reduced, since the other ranks may still be accumulating."""
         if step.micro_batches[-1].last and self._ddp is not None and self.loop.window_is_cut_short():
-            self._check("gradients", _PATIENCE)
+            self._check("gradients", _MAX_WAIT)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
@@ -80,8 +78,9 @@ class EpochLengths(Check):
         self._may_be_alone |= last or self.loop.reason_to_end() == "should_stop"
 
     @override
-    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        if self._ddp is not None and self._ddp.will_sync_module_buffers():  # a broadcast that does not pass Python
+    def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
+        # DDP's broadcast of the buffers does not go through Python, so the tap on collectives would miss it.
+        if self._ddp is not None and self._ddp.will_sync_module_buffers():
             self._before_collective(self.group.world_size)
 
     @override
@@ -106,20 +105,20 @@ class EpochLengths(Check):
         self._collectives += 1
         ended, self._ended, self._may_be_alone = self._ended, {}, False
         # Ranks that end apart may make many collectives together, as in a validation that is timed by steps.
-        if self._check(f"collective {self._collectives}", _PATIENCE, ended):
+        if self._check(f"collective {self._collectives}", _MAX_WAIT, ended):
             self._ended = ended
 
     def _check(self, occasion: str, seconds: float, ended: dict[int, int] | None = None) -> bool:
         """Stop the run if this rank is left behind. Otherwise return whether all ranks have come to this point."""
         progress = self.group.progress
         key = "early end/end" if occasion == "end" else f"early end/{progress.position}/{occasion}"
-        if stranded := self._early_end.stranded_ranks(key, seconds):
+        if left_behind := self._early_end.ranks_left_behind(key, seconds):
             if ended:
                 ranks, where = sorted(ended), replace(progress, batches=min(ended.values()))
             else:
-                ranks, where = stranded, replace(progress, ends_on=self.loop.reason_to_end())
+                ranks, where = left_behind, replace(progress, ends_on=self.loop.reason_to_end())
             self._stop(ranks, where)
-        return stranded == []
+        return left_behind == []
 
     def _stop(self, ranks: list[int], progress: Progress) -> None:
         with self.group.alone():

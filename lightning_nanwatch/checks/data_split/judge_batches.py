@@ -1,4 +1,6 @@
-"""Whether the ranks' batches differ in content and agree in form, judged from the per-step table."""
+"""Judges from the table whether the ranks' batches differ in content and agree in form."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -6,13 +8,17 @@ from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, o
 from lightning_nanwatch.records.table import Table
 
 
+def data_incident(kind: str, summary: str, ranks: list[int], found: str, remedy: str) -> Incident:
+    return Incident(kind, summary, ranks, cause="data", details={"Found": found, "Next": remedy})
+
+
 class DuplicateRanks:
-    """Fires when ranks hold the same batch at several steps running, and that batch is not a constant placeholder."""
+    """Fires when ranks hold the same batch at several steps in a row, unless that batch is a constant placeholder."""
 
     STEPS = 3
 
     def __init__(self, shard_ranks: list[int]) -> None:
-        self._ranks = np.array(shard_ranks)  # one for all those that share its data by design
+        self._ranks = np.array(shard_ranks)  # One rank stands for each group that shares its data by design.
         self._recent: list[np.ndarray] = []
 
     def judge(self, table: Table) -> Incident | None:
@@ -22,28 +28,23 @@ class DuplicateRanks:
         if len(self._recent) < self.STEPS or len(np.unique(self._recent[-1])) == len(self._ranks):
             return None
         histories, group, counts = np.unique(np.array(self._recent).T, axis=0, return_inverse=True, return_counts=True)
-        twins = (counts > 1) & (histories != histories[:, :1]).any(axis=1)
-        ranks = sorted(self._ranks[twins[group.ravel()]].tolist())
+        duplicated = (counts > 1) & (histories != histories[:, :1]).any(axis=1)
+        ranks = sorted(self._ranks[duplicated[group.ravel()]].tolist())
         if not ranks:
             return None
-        return Incident(
-            "duplicate_data",
-            "Ranks are training on the same batches",
-            ranks,
-            cause="data",
-            details={
-                "Found": f"{name_ranks(ranks)} held identical batches at {self.STEPS} steps running",
-                "Next": "shard an IterableDataset by rank yourself; for other datasets keep "
-                "use_distributed_sampler=True or pass a DistributedSampler",
-            },
+        found = f"{name_ranks(ranks)} held identical batches at {self.STEPS} steps running"
+        remedy = (
+            "shard an IterableDataset by rank yourself; for other datasets keep "
+            "use_distributed_sampler=True or pass a DistributedSampler"
         )
+        return data_incident("duplicate_data", "Ranks are training on the same batches", ranks, found, remedy)
 
 
 class UnequalSizes:
     """Fires when one rank's batches stay under half the size of another's. An epoch's last batch does not count."""
 
     RATIO = 2.0
-    FIXED_STEPS = 3  # for sizes that do not change
+    FIXED_STEPS = 3  # Fewer steps are needed if the sizes do not change.
     VARYING_STEPS = 20
 
     def __init__(self, world_size: int) -> None:
@@ -65,17 +66,13 @@ class UnequalSizes:
         needed = self.FIXED_STEPS if self._unchanged >= self.FIXED_STEPS else self.VARYING_STEPS
         if self._streak.max() < needed:
             return None
-        return Incident(
-            "batch_mismatch",
-            "Batch sizes are far apart",
-            np.flatnonzero(self._streak >= needed).tolist(),
-            cause="data",
-            details={
-                "Found": f"batch size {by_rank({rank: f'{size:g}' for rank, size in enumerate(sizes)})}",
-                "Next": "DDP gives every rank the same weight, so samples in the smaller batches count for more; "
-                "give all ranks one batch size",
-            },
+        ranks = np.flatnonzero(self._streak >= needed).tolist()
+        found = f"batch size {by_rank({rank: f'{size:g}' for rank, size in enumerate(sizes)})}"
+        remedy = (
+            "DDP gives every rank the same weight, so samples in the smaller batches count for more; "
+            "give all ranks one batch size"
         )
+        return data_incident("batch_mismatch", "Batch sizes are far apart", ranks, found, remedy)
 
 
 def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
@@ -83,17 +80,12 @@ def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
     differences = {rank: ", ".join(sorted(each - common)[:3]) or "no such tensor" for rank, each in structures.items()}
     if not (ranks := odd_ones_out({rank: frozenset(each) for rank, each in structures.items()})):
         return None
-    return Incident(
-        "batch_mismatch",
-        "Batches differ in structure or dtype",
-        ranks,
-        cause="data",
-        details={"Found": by_rank(differences), "Next": "build the dataset and collate_fn the same way on every rank"},
-    )
+    remedy = "build the dataset and collate_fn the same way on every rank"
+    return data_incident("batch_mismatch", "Batches differ in structure or dtype", ranks, by_rank(differences), remedy)
 
 
 def tiny_batches(table: Table, minimum: int) -> dict[int, int]:
-    """The ranks whose batch is too small for BatchNorm. At the end of an epoch only a single sample is."""
+    """Return the batch sizes that are too small for BatchNorm. At an epoch's end, only a size of 1 counts."""
     if table.low("smallest") >= minimum:
         return {}
     sizes = table["smallest"]
@@ -102,14 +94,7 @@ def tiny_batches(table: Table, minimum: int) -> dict[int, int]:
 
 
 def small_batch(sizes: dict[int, int], layer: str) -> Incident:
-    return Incident(
-        "small_batch",
-        "Too few samples for unsynced BatchNorm",
-        sorted(sizes),
-        cause="data",
-        module=layer,
-        details={
-            "Found": f"batch size {by_rank(sizes)}, and {layer} takes its statistics from one rank's batch alone",
-            "Next": "pass NanWatch(sync_batchnorm=True), use larger batches, or set drop_last=True",
-        },
-    )
+    found = f"batch size {by_rank(sizes)}, and {layer} takes its statistics from one rank's batch alone"
+    remedy = "pass NanWatch(sync_batchnorm=True), use larger batches, or set drop_last=True"
+    incident = data_incident("small_batch", "Too few samples for unsynced BatchNorm", sorted(sizes), found, remedy)
+    return replace(incident, module=layer)

@@ -1,4 +1,4 @@
-"""What to say when the ranks' epochs or runs do not end together."""
+"""Words the incidents for ranks whose epochs or runs do not end together."""
 
 import math
 
@@ -12,7 +12,7 @@ _REMEDIES = {
 
 
 def unequal_lengths(lengths: dict[int, float]) -> Incident | None:
-    """A note, since such a run finishes if it is bounded by steps or time and has no collective at an epoch's end."""
+    """Note unequal epoch lengths. Such a run can finish if steps or time end it and no epoch ends in a collective."""
     counts = {rank: int(length) for rank, length in lengths.items() if math.isfinite(length)}
     if len(set(counts.values())) < 2:
         return None
@@ -28,7 +28,7 @@ def unequal_lengths(lengths: dict[int, float]) -> Incident | None:
 
 
 def ended_alone(ranks: list[int], progress: Progress) -> Incident:
-    """These ranks have come to an end, at ``progress``, and the others have gone on to a batch that needs them."""
+    """Report ranks that have ended at ``progress`` while the others went on to a batch that needs them."""
     if progress.ends_on in _REMEDIES:
         what = "trainer.should_stop is set" if progress.ends_on == "should_stop" else "max_steps was reached"
         found = f"{what} on {name_ranks(ranks)}, and the other ranks have gone on"

@@ -1,9 +1,10 @@
-"""Whether the ranks' samplers add up to one pass over one dataset. One rank speaks for each data shard."""
+"""Judges whether the ranks' samplers add up to one pass over one dataset. Each data shard is given by one rank."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_nanwatch.checks.data_split.judge_batches import data_incident
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 
 
@@ -12,8 +13,8 @@ class Contents:
     """A dataset's identity, as far as it shows without loading a sample."""
 
     length: int
-    rows: tuple[int, ...] = ()  # hashes of a few stored rows
-    settings: int = 0  # hash of its plain attributes
+    rows: tuple[int, ...] = ()  # These are the hashes of a few stored rows.
+    settings: int = 0  # This is a hash of its plain attributes.
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,16 @@ class Split:
     """How one loader on one rank chooses its samples."""
 
     dataset: Contents
-    base: Contents  # under any Subset
-    selection: int | None  # hash of the indices that a Subset or an inner sampler picks
-    replicas: int  # of its DistributedSampler; 0 without one
-    seed: int | None  # of that sampler, if it shuffles
+    base: Contents  # This is the dataset under any Subset.
+    selection: int | None  # This is a hash of the indices that a Subset or an inner sampler picks.
+    replicas: int  # This is num_replicas of its DistributedSampler, or 0 without one.
+    seed: int | None  # This is the seed of that sampler, if it shuffles.
     with_replacement: bool
-    reads_all: bool  # of the base dataset, in every epoch
+    reads_all: bool  # The loader reads the whole base dataset in every epoch.
 
 
 def _differ(first: Contents, second: Contents) -> bool:
-    """Most stored rows must differ, since a rank's copy may have a damaged sample or a cache."""
+    """Return whether the lengths or most rows differ. A few rows may, through a damaged sample or a cache."""
     different = sum(a != b for a, b in zip(first.rows, second.rows, strict=False))
     return first.length != second.length or different > len(first.rows) / 2
 
@@ -41,19 +42,17 @@ def _one_base(splits: dict[int, Split]) -> bool:
 
 
 def _mismatch(ranks: list[int], found: str, remedy: str) -> Incident:
-    details = {"Found": found, "Next": remedy}
-    return Incident(
-        "split_mismatch", "The ranks do not split one dataset between them", ranks, cause="data", details=details
-    )
+    return data_incident("split_mismatch", "The ranks do not split one dataset between them", ranks, found, remedy)
 
 
 def judge_splits(splits: dict[int, Split]) -> Incident | None:
-    """From the samplers' settings alone."""
+    """Judge from the samplers' settings alone."""
     if len(splits) < 2:
         return None
     first = next(iter(splits.values()))
     if all(each.reads_all and not each.with_replacement for each in splits.values()):
-        if not (len(set(first.base.rows)) > 1 and _one_base(splits)):  # unseen, or a constant placeholder
+        # Rows that could not be read, or that are all one placeholder, prove nothing.
+        if not (len(set(first.base.rows)) > 1 and _one_base(splits)):
             return None
         return _duplicates(sorted(splits), f"every rank reads all {first.base.length} samples of the same dataset")
     if not all(each.replicas > 1 for each in splits.values()):
@@ -75,12 +74,12 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
 
 
 def _duplicates(ranks: list[int], found: str) -> Incident:
-    details = {"Found": found, "Next": "keep Trainer(use_distributed_sampler=True), or pass a DistributedSampler"}
-    return Incident("duplicate_data", "Ranks are training on the same samples", ranks, cause="data", details=details)
+    remedy = "keep Trainer(use_distributed_sampler=True), or pass a DistributedSampler"
+    return data_incident("duplicate_data", "Ranks are training on the same samples", ranks, found, remedy)
 
 
 def judge_overlap(splits: dict[int, Split], drawn: dict[int, list[int]]) -> Incident | None:
-    """From the indices that were drawn in one epoch. Padding repeats a few, and sampling with replacement many."""
+    """Judge the indices of one epoch, allowing for the repeats from padding and from sampling with replacement."""
     if len(splits) < 2 or not _one_base(splits) or any(s.with_replacement or s.reads_all for s in splits.values()):
         return None
     if any(len(indices) - len(set(indices)) >= len(splits) for indices in drawn.values()):
@@ -98,7 +97,7 @@ def judge_overlap(splits: dict[int, Split], drawn: dict[int, list[int]]) -> Inci
 
 
 def workers_repeat(hashes: Sequence[float], workers: int) -> bool:
-    """Whether the first two workers gave the same batches, twice over. They take turns.
+    """Return whether the first two workers gave the same batches in both of their first two turns.
 
     >>> workers_repeat([7, 7, 3, 3], 2), workers_repeat([7, 1, 3, 2], 2), workers_repeat([7, 7, 7, 7], 2)
     (True, False, False)
@@ -107,31 +106,27 @@ def workers_repeat(hashes: Sequence[float], workers: int) -> bool:
 
 
 def duplicate_workers(ranks: list[int]) -> Incident:
-    details = {
-        "Found": "each worker of the loader yields the same batches of its IterableDataset",
-        "Next": "give each worker its own part in __iter__, with torch.utils.data.get_worker_info()",
-    }
-    return Incident("duplicate_data", "Loader workers repeat each other", ranks, cause="data", details=details)
+    found = "each worker of the loader yields the same batches of its IterableDataset"
+    remedy = "give each worker its own part in __iter__, with torch.utils.data.get_worker_info()"
+    return data_incident("duplicate_data", "Loader workers repeat each other", ranks, found, remedy)
 
 
-def repeated_order(ranks: list[int]) -> Incident:
-    details = {
-        "Found": "the sampler shuffles, but set_epoch does not reach it, so each rank gets the same batches again",
-        "Next": "call sampler.set_epoch(self.current_epoch) in on_train_epoch_start, or expose it as loader.sampler",
-    }
-    return Incident("repeated_order", "Every epoch has the same order", ranks, cause="data", details=details)
+def repeated_order(repeats: dict[int, bool]) -> Incident | None:
+    if not (ranks := [rank for rank, each in repeats.items() if each]):
+        return None
+    found = "the sampler shuffles, but set_epoch does not reach it, so each rank gets the same batches again"
+    remedy = "call sampler.set_epoch(self.current_epoch) in on_train_epoch_start, or expose it as loader.sampler"
+    return data_incident("repeated_order", "Every epoch has the same order", ranks, found, remedy)
 
 
 def padded_eval(repeats: int, total: int, world_size: int) -> Incident:
-    details = {
-        "Found": f"The sampler repeats {repeats} of {total} samples to even out the ranks, so they count twice",
-        "Next": "Evaluate on one device for a figure that you publish",
-    }
-    return Incident("padded_eval", "Padded evaluation", list(range(world_size)), cause="data", details=details)
+    found = f"The sampler repeats {repeats} of {total} samples to even out the ranks, so they count twice"
+    remedy = "Evaluate on one device for a figure that you publish"
+    return data_incident("padded_eval", "Padded evaluation", list(range(world_size)), found, remedy)
 
 
 def shared_rng(states: dict[int, float]) -> Incident | None:
-    """``states`` hashes the random state from which each rank's step drew; it is 0 if the step drew nothing."""
+    """Compare the hashes of the random state that each rank's step drew from. A step that drew nothing has 0."""
     counts = Counter(states.values())
     if not (ranks := sorted(rank for rank, state in states.items() if state and counts[state] > 1)):
         return None

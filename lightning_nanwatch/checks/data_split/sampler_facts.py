@@ -1,4 +1,4 @@
-"""What a loader's sampler and dataset show of themselves. No sample is loaded and no iterator is advanced."""
+"""Inspects a loader's sampler and dataset, without loading a sample or advancing an iterator."""
 
 import os
 import zlib
@@ -18,12 +18,12 @@ from lightning_nanwatch.utils.batches import leaves
 from lightning_nanwatch.utils.fingerprint import text_hash
 
 _ROWS = 8
-_FOLLOWED = 20_000  # indices of a dataset; in a larger one, every n-th
+_COMPARED = 20_000  # About this many indices of a dataset are compared. In a larger dataset they are evenly spaced.
 _STORES = (Tensor, np.ndarray, list, tuple, range)
 
 
-def parts_of(loader: Any, depth: int = 4) -> Iterator[Any]:
-    """The loader, and the samplers and loaders that it wraps."""
+def parts_of(loader: object, depth: int = 4) -> Iterator[object]:
+    """Yield the loader, and the samplers and loaders that it wraps."""
     yield loader
     for value in getattr(loader, "__dict__", {}).values() if depth else ():
         wraps = hasattr(value, "__iter__") or hasattr(value, "_sampler")
@@ -32,12 +32,12 @@ def parts_of(loader: Any, depth: int = 4) -> Iterator[Any]:
             yield from parts_of(value, depth - 1)
 
 
-def distributed_sampler(loader: Any) -> DistributedSampler | None:
+def distributed_sampler(loader: object) -> DistributedSampler | None:
     return next((part for part in parts_of(loader) if isinstance(part, DistributedSampler)), None)
 
 
-def shuffle_epoch(loader: Any) -> tuple[Any, Any] | None:
-    """The seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
+def shuffle_epoch(loader: object) -> tuple[object, int] | None:
+    """Return the seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
     for part in parts_of(loader):
         epoch = getattr(part, "epoch", getattr(part, "_epoch", None))
         shuffles = getattr(part, "shuffle", not isinstance(part, IterableDataset)) is True
@@ -46,30 +46,32 @@ def shuffle_epoch(loader: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def stream_workers(loader: Any) -> int:
-    """How many workers each iterate over their own copy of an ``IterableDataset``."""
-    streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
-    return loader.num_workers if streams else 0
+def stream_workers(loader: object) -> int:
+    """Return how many workers each iterate over their own copy of an ``IterableDataset``."""
+    return loader.num_workers if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) else 0
 
 
-def padding(loader: Any, batches: float) -> tuple[int, int] | None:
-    """How many samples the sampler repeats to even out the ranks, and of how many, if ``batches`` reach them."""
+def padding(loader: object, batches: float) -> tuple[int, int] | None:
+    """Return how many samples the sampler repeats to even out the ranks, and the dataset's length.
+
+    Return None if it repeats none, or if the evaluation stops after ``batches`` before the end of the loader.
+    """
     sampler = distributed_sampler(loader)
     if sampler is None or not isinstance(loader, Sized) or batches < len(loader):
         return None
     total = len(sampler.dataset)  # type: ignore[arg-type]
-    even = len(sampler) * sampler.num_replicas == sampler.total_size  # a subclass may leave the padding out
+    even = len(sampler) * sampler.num_replicas == sampler.total_size  # A subclass may leave the padding out.
     return (sampler.total_size - total, total) if even and sampler.total_size > total else None
 
 
-def followed(dataset: Any, indices: list[int]) -> list[int]:
-    """Those of the indices that the ranks compare, as indices of the underlying dataset."""
-    stride = len(underlying(dataset, 0)[0]) // _FOLLOWED + 1
+def compared_indices(dataset: Any, indices: list[int]) -> list[int]:
+    """Select the indices that the ranks compare, and return them as indices of the underlying dataset."""
+    stride = len(underlying(dataset, 0)[0]) // _COMPARED + 1
     return [base for index in indices if (base := underlying(dataset, index)[1]) % stride == 0]
 
 
-def _oversamples(dataset: Any) -> bool:
-    """Whether a ``Subset`` lists samples more than once, as it does to balance classes."""
+def _oversamples(dataset: object) -> bool:
+    """Return whether a ``Subset`` lists samples more than once, as it does to balance classes."""
     while isinstance(dataset, Subset):
         indices = torch.as_tensor(dataset.indices[:1_000_000])
         if len(indices.unique()) < len(indices):
@@ -78,7 +80,7 @@ def _oversamples(dataset: Any) -> bool:
     return False
 
 
-def _row_hash(row: Any) -> int:
+def _row_hash(row: object) -> int:
     total = 0
     for _, leaf in leaves(row):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel():
@@ -86,7 +88,8 @@ def _row_hash(row: Any) -> int:
         if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
             total = zlib.crc32(leaf.flat[:4096].tobytes(), total)
         for item in leaf[:64] if isinstance(leaf, (list, tuple)) else [leaf]:
-            if isinstance(item, (str, os.PathLike, int, float)):  # nodes may mount the same files in other places
+            # Only a path's last part is hashed, because nodes may mount the same files in different places.
+            if isinstance(item, (str, os.PathLike, int, float)):
                 total = zlib.crc32(os.path.basename(str(item)).encode(errors="replace"), total)
     return total
 
@@ -100,7 +103,7 @@ def _stored_row(dataset: Any, index: int, depth: int = 3) -> list[Any]:
     held += [column for each in held[1:] if isinstance(each, Mapping) and len(each) < 64 for column in each.values()]
     stores = [each for each in held if isinstance(each, _STORES) and getattr(each, "shape", None) != ()]
     row = [store[index] for store in stores if len(store) == len(dataset)]
-    for inner in held[1:] if depth else ():  # as under a wrapper that adds a transform
+    for inner in held[1:] if depth else ():  # A wrapper, such as one that adds a transform, holds an inner dataset.
         if isinstance(inner, Dataset) and isinstance(inner, Sized) and len(inner) == len(dataset):
             row += _stored_row(inner, index, depth - 1) or [underlying(inner, index)[1]] * isinstance(inner, Subset)
     # Failing that, samples may be cut from one long sequence, as a language model's are.
@@ -111,14 +114,14 @@ def _contents(dataset: Any) -> Contents:
     length = len(dataset)
     plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
     hashes: tuple[int, ...] = ()
-    with suppress(Exception):  # a dataset may store anything, and what cannot be read counts as unseen
+    with suppress(Exception):  # A dataset may store anything. Rows that cannot be read are not compared.
         rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)]
         hashes = tuple(map(_row_hash, rows)) if all(rows) else ()
     return Contents(length, hashes, text_hash(repr(plain)))
 
 
 def split_of(loader: object, data: Data) -> Split | None:
-    """None for anything but a ``DataLoader`` over a map-style dataset."""
+    """Describe how a ``DataLoader`` over a map-style dataset chooses its samples. Other loaders give None."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     dataset: Any = loader.dataset

@@ -1,4 +1,4 @@
-"""The parts of ``BatchSplitCheck`` that look at samplers and streams, and not at single batches."""
+"""Checks the samplers and iterable datasets of the loaders."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +17,12 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.utils.fingerprint import batch_hash
 
-_OVERLAP_STEP = 500  # at which an epoch that is still going is judged
-_ORDER = 32  # indices by which two epochs' orders are compared
+_OVERLAP_STEP = 500  # An epoch that is still going at this step has its indices compared then.
+_ORDER = 32  # Two epochs' orders are compared by this many indices.
 
 
 class SamplerCheck(Check):
-    """``split_mismatch``, ``repeated_order``, and ``duplicate_data`` that shows in indices or between workers."""
+    """Reports ``split_mismatch``, ``repeated_order``, and ``duplicate_data`` in indices or between workers."""
 
     switches = ("workers_repeat",)
 
@@ -31,12 +31,12 @@ class SamplerCheck(Check):
         self._steps = 0
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
-        self._last_epoch: Any = None
+        self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
         self._workers, self._stream = 0, ""
         self._hashes: list[Tensor] = []
         self._collects_indices = self.group.world_size > 1
         self._post_indices = self.responder.topic("the indices drawn", self._judge_splits)
-        self._post_order = self.responder.topic("the order", _judge_order)
+        self._post_order = self.responder.topic("the order", judge_samplers.repeated_order)
 
     @property
     def _loaders(self) -> dict[str, Any]:
@@ -64,9 +64,8 @@ class SamplerCheck(Check):
     def measure(self, step: Step, row: Row) -> None:
         if len(self._hashes) >= self._workers + 2:
             hashes, workers, self._hashes, self._workers = self._hashes, self._workers, [], 0
-            row["workers_repeat"] = judge_samplers.workers_repeat(
-                torch.stack(hashes).tolist(), workers
-            )  # one sync a run
+            values = torch.stack(hashes).tolist()  # This host sync happens once in a run.
+            row["workers_repeat"] = judge_samplers.workers_repeat(values, workers)
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
@@ -79,28 +78,29 @@ class SamplerCheck(Check):
             self._compare_indices()
 
     def _compare_indices(self) -> None:
-        """Each rank posts the indices that it has drawn once: early in a long first epoch, or at its end."""
+        """Post the indices that this rank has drawn. This happens once, in the first epoch or at its end."""
         if self._collects_indices and self._steps != 1:
             self._post_indices(self._splits)
         self._collects_indices, self._drawn = False, {}
 
     def _splits(self) -> dict[str, tuple[Split, list[int]]]:
-        """For each loader, its sampler's settings and the indices drawn so far."""
+        """Return each loader's sampler settings, and the indices that it has drawn so far."""
         splits = {path: sampler_facts.split_of(loader, self.loop.data) for path, loader in self._loaders.items()}
         return {
-            path: (split, sampler_facts.followed(self._loaders[path].dataset, self._drawn.get(path, [])))
+            path: (split, sampler_facts.compared_indices(self._loaders[path].dataset, self._drawn.get(path, [])))
             for path, split in splits.items()
             if split is not None
         }
 
-    def _judge_splits(self, seen: dict[int, Any]) -> Incident | None:
+    def _judge_splits(self, seen: dict[int, dict[str, tuple[Split, list[int]]]]) -> Incident | None:
         shard_ranks = self.group.shard_ranks()
         for path in seen.get(0, {}):
             loaders = {rank: seen[rank][path] for rank in shard_ranks if path in seen.get(rank, {})}
-            splits, drawn = ({rank: each[part] for rank, each in loaders.items()} for part in (0, 1))
-            if len(loaders) == len(shard_ranks) and (
-                found := judge_samplers.judge_splits(splits) or judge_samplers.judge_overlap(splits, drawn)
-            ):
+            if len(loaders) < len(shard_ranks):
+                continue
+            splits = {rank: split for rank, (split, _) in loaders.items()}
+            drawn = {rank: indices for rank, (_, indices) in loaders.items()}
+            if found := judge_samplers.judge_splits(splits) or judge_samplers.judge_overlap(splits, drawn):
                 return found
         return None
 
@@ -119,13 +119,8 @@ class SamplerCheck(Check):
         return several or not order or (order == before[1] and order != sorted(order))
 
 
-def _judge_order(repeats: dict[int, bool]) -> Incident | None:
-    ranks = [rank for rank, each in repeats.items() if each]
-    return judge_samplers.repeated_order(ranks) if ranks else None
-
-
 class EvaluationPadding(Check):
-    """``padded_eval``, looked for once."""
+    """Reports ``padded_eval``, from the first evaluation that is not the sanity check."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -142,10 +137,7 @@ class EvaluationPadding(Check):
         found = (sampler_facts.padding(*each) for each in self.loop.data.evaluation_loaders())
         return next(filter(None, found), None)
 
-    def _judge_padding(self, seen: dict[int, Any]) -> Incident | None:
-        padded = seen.get(0)
-        return (
-            judge_samplers.padded_eval(padded[0], padded[1], self.group.world_size)
-            if padded and all(seen.values())
-            else None
-        )
+    def _judge_padding(self, seen: dict[int, tuple[int, int] | None]) -> Incident | None:
+        if (padded := seen.get(0)) and all(seen.values()):
+            return judge_samplers.padded_eval(*padded, self.group.world_size)
+        return None

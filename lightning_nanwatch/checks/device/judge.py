@@ -1,4 +1,4 @@
-"""Whether the gradient that came out of the all-reduce is the mean of those that went in."""
+"""Judges whether the gradient that came out of the all-reduce is the mean of those that went in."""
 
 import re
 
@@ -20,37 +20,41 @@ def is_lossy(comm_hook: str | None) -> bool:
 
 
 def tolerance(epsilon: float, world_size: int) -> float:
-    """The error that rounding can make, as a share of the local gradients' size."""
+    """Return the error that rounding can make, as a share of the local gradients' size."""
     return 1e-3 + 4 * epsilon * world_size**0.5
 
 
 def looks_odd(table: Table) -> bool:
-    """What the norms of any step show for free. The user's hooks can do the same, so it only calls for an audit."""
+    """Return whether the norms suggest a wrong reduction. That only calls for an audit, as a hook may do it."""
     low, high, local = table.low("reduced_norm"), table.high("reduced_norm"), table.high("grad_norm")
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 
 def _unchanged(local: np.ndarray, reduced: np.ndarray, size: float) -> bool:
-    return np.allclose(local, reduced, rtol=0, atol=1e-4 * size)  # the two sketches may be summed in another order
+    # The tolerance allows for the two sketches being summed in different orders.
+    return np.allclose(local, reduced, rtol=0, atol=1e-4 * size)
 
 
 def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: float) -> list[int]:
-    """Each array has one row a rank, and ``size`` is the usual magnitude of a local row's entries."""
+    """Return the ranks whose reduced gradient is not the mean of the local ones.
+
+    Each array has one row for each rank, and ``size`` is the usual magnitude of a local row's entries.
+    """
     if not (np.isfinite(local).all() and np.isfinite(reduced).all()) or _unchanged(local, reduced, size):
-        return []  # the guard's business; or DDP was told not to reduce at all
+        return []  # Non-finite values are left to the guard, and unchanged ones mean that DDP was told not to reduce.
     errors = np.sqrt(np.square(reduced - local.mean(axis=0, dtype=np.float64)).mean(axis=1))
     return np.flatnonzero(errors > allowed * size + 1e-30).tolist()
 
 
 def judge_reduction(sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed: float) -> Incident | None:
-    """From each rank's whole sketch of its local and reduced gradient, with no code of the user's in between."""
+    """Judge each rank's full sketches of its local and reduced gradient. No user code may have run between them."""
     local, reduced = (np.array([each[part] for each in sketches.values()], dtype=np.float64) for part in (0, 1))
     ranks = wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed)
+    if not ranks:
+        return None
     mean = local.mean(axis=0)
     ratios = np.linalg.norm(reduced, axis=1) / (np.linalg.norm(mean) + 1e-300)
     cosines = reduced @ mean / (np.linalg.norm(reduced, axis=1) * np.linalg.norm(mean) + 1e-300)
-    if not ranks:
-        return None
     ratio, cosine = ratios[ranks[0]], cosines[ranks[0]]
     arrived = "all zeros" if ratio == 0 else f"{ratio:.3g} times the size of their mean, at a cosine of {cosine:.2f}"
     cause = f"link: each rank's own gradients were sound, and the reduced ones were not: they are {arrived}"

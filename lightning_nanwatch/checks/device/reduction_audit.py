@@ -18,8 +18,8 @@ from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
-_OPENING = 2  # steps that are all audited
-_FALSE_LEADS = 3  # after which odd norms no longer bring an audit forward
+_FIRST_STEPS = 2  # Each of this many first steps is audited.
+_MAX_EARLY_AUDITS = 3  # After this many early audits, odd norms no longer bring an audit forward.
 _LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name in ("local", "reduced"))
 
 
@@ -32,13 +32,13 @@ class ReductionAudit(Check):
         self._tap, self._interval = context.watcher.tap, every_n_steps
         self._parameters = self._tap.averaged_parameters if self.responder.wants("link_fault") else []
         self._signs = signs(self.group.device)
-        self._steps = self._false_leads = 0
-        self._lead = False
+        self._steps = self._early_audits = 0
+        self._audit_next = False
         self._sketch: Sketch | None = None
 
     @override
     def batch_start(self, step: Step) -> None:
-        due = self._lead or self._steps < _OPENING or self._steps % self._interval == 0
+        due = self._audit_next or self._steps < _FIRST_STEPS or self._steps % self._interval == 0
         if due and self._parameters and not judge.is_lossy(self._tap.comm_hook):
             self._tap.sketch = self._sketch = Sketch(self._parameters, self.group.device)
 
@@ -54,11 +54,11 @@ class ReductionAudit(Check):
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         self._steps += 1
         if table.low("audited"):
-            self._false_leads += self._lead
-            self._lead = False
+            self._early_audits += self._audit_next
+            self._audit_next = False
             yield from self._audit(table)
-        elif self._parameters and self._false_leads < _FALSE_LEADS:
-            self._lead = judge.looks_odd(table)
+        elif self._parameters and self._early_audits < _MAX_EARLY_AUDITS:
+            self._audit_next = judge.looks_odd(table)
 
     def _audit(self, table: Table) -> Iterator[Finding]:
         sketch, hook = self._sketch, self._tap.comm_hook
@@ -69,7 +69,7 @@ class ReductionAudit(Check):
             return
 
         def look() -> tuple[np.ndarray, ...] | None:
-            """None if the user's code may have changed the gradients, so that the sketches prove nothing."""
+            """Return this rank's sketches, or None if the user's code may have changed the gradients."""
             assert sketch is not None
             if sketch.overwritten or self._tap.user_code_in_between():
                 return None

@@ -1,4 +1,4 @@
-"""Finds finite numbers that go wrong: one rank that leaves its peers, or a loss that explodes on all of them."""
+"""Finds faults that stay finite: one rank that departs from the others, or a loss that explodes on all ranks."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
-_MOST_DIAGNOSES = 5  # No more outliers than this are rerun in one run.
+_MOST_DIAGNOSES = 5  # At most this many outliers are rerun in a run.
 
 
 class DivergenceCheck(Check):
@@ -65,7 +65,8 @@ class DivergenceCheck(Check):
         if (incident := self._spikes[step.series].judge(table)) is None:
             return None
         if self._action is Action.ROLL_BACK:  # The steps that led up to a spike have already moved the weights.
-            self._outliers.clear()  # Their gaps are undone with them, but the levels have not learnt the spike.
+            # The rollback undoes the ranks' gaps. The spike judges stay, since a spike moves no level.
+            self._outliers.clear()
             return Finding(incident, harm=Harm.STATE)
         state = "weights and buffers are as before this step"
         if step.updates or step.moved_midway:
@@ -90,7 +91,7 @@ class DivergenceCheck(Check):
         return perhaps_by_design(incident, self._device_failure(incident.ranks)) if outlier.from_start else incident
 
     def _device_failure(self, ranks: list[int]) -> str | None:
-        """What the device of one of these ranks gets wrong in the start-up test, if anything. This is collective."""
+        """Return what a device of these ranks gets wrong in the start-up test, or None. This is collective."""
 
         def test() -> list[ProbeResult]:
             return device_probes.short_test(self.loop.device) if self.group.rank in ranks else []

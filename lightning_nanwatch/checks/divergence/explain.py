@@ -1,7 +1,7 @@
-"""Running an outlier's batch on several ranks, to tell its device from its data.
+"""Reruns an outlier's batch on several ranks, to tell its device from its data.
 
 All ranks take part. The outlier reruns its last micro-batch, and a few peers run it with the same weights, buffers and
-random state. Numbers that follow the batch blame the data, and numbers that stay with the rank blame the device.
+random state. If they get the same numbers, the cause is the data. If only the outlier differs, it is the device.
 """
 
 import math
@@ -17,7 +17,7 @@ from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.replay.peer_replay import MOST_PEERS, case_of, obstacle, rerun_on_peers
 from lightning_nanwatch.replay.replayer import Replayer, Result
 
-_ROUNDING = 0.05  # what two sound devices may differ by, with 16-bit floats and unordered sums
+_ROUNDING = 0.05  # Two healthy devices may differ by this share, with 16-bit floats and unordered sums.
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Rerun:
 
 
 def examine_outlier(context: Context, step: Step, outlier: Outlier, seconds: float) -> Incident:
-    """Collective. The outlier's incident with its cause."""
-    group, watcher, lead, apart = context.group, context.watcher, outlier.ranks[0], set(outlier.ranks)
+    """Return the outlier's incident with its cause. This is collective."""
+    group, watcher, suspect, apart = context.group, context.watcher, outlier.ranks[0], set(outlier.ranks)
     replayer = Replayer(context.loop.step_function, group.device, time.monotonic() + seconds)
     case = case_of(watcher, step, -1)
 
     def rerun() -> Rerun | None:
-        if group.rank != lead:
+        if group.rank != suspect:
             return None
         if reason := obstacle(watcher, step.micro_batches[-1]):
             return Rerun(Result("threw", error=reason))
@@ -43,9 +43,9 @@ def examine_outlier(context: Context, step: Step, outlier: Outlier, seconds: flo
         return Rerun(result, _doubt(watcher, step, outlier, result))
 
     with watcher.paused_for("diagnosis"):
-        own = group.gather("the outlier's rerun", rerun).get(lead) or Rerun(Result("threw", error="no answer"))
+        own = group.gather("the outlier's rerun", rerun).get(suspect) or Rerun(Result("threw", error="no answer"))
         others = [rank for rank in range(group.world_size) if rank not in apart][:MOST_PEERS]
-        peers = {} if own.result.status == "threw" else rerun_on_peers(group, replayer, lead, case, others)
+        peers = {} if own.result.status == "threw" else rerun_on_peers(group, replayer, suspect, case, others)
     return conclude(outlier, own, peers, group.world_size)
 
 
@@ -73,7 +73,7 @@ def _alike(first: Result, second: Result) -> bool:
 
 
 def unexplained(outlier: Outlier, reason: str) -> Incident:
-    return _with(outlier.incident(), "unknown", reason)
+    return _with_cause(outlier.incident(), "unknown", reason)
 
 
 def perhaps_by_design(incident: Incident, device_failure: str | None) -> Incident:
@@ -85,56 +85,57 @@ def perhaps_by_design(incident: Incident, device_failure: str | None) -> Inciden
     if device_failure is not None:
         advice = f"run `nanwatch doctor`, and train without the device of {name_ranks(incident.ranks)}"
         why = f"it also fails a test with known answers ({device_failure})"
-        return _with(incident, "device", why, Next=advice)
-    lead = "the ranks may train different tasks or data by design, since they have been apart from the first step"
+        return _with_cause(incident, "device", why, Next=advice)
+    by_design = "the ranks may train different tasks or data by design, since they have been apart from the first step"
     advice = 'if that is intended, pass silence=["rank_outlier"]; if not, '
     if incident.cause == "device":
         why = "The same batch gives other numbers on this rank, and its device passes a short test with known answers"
         advice += "look for code that depends on the rank, and run `nanwatch doctor`"
-        return _with(incident, "unknown", f"{lead}. {why}", Next=advice)
+        return _with_cause(incident, "unknown", f"{by_design}. {why}", Next=advice)
     why = incident.details.get("Cause", "").partition(": ")[2]
-    reasons = f"{lead}. {why[:1].upper()}{why[1:]}" if why else lead
-    return _with(incident, incident.cause, reasons, Next=advice + incident.details["Next"])
+    reasons = f"{by_design}. {why[:1].upper()}{why[1:]}" if why else by_design
+    return _with_cause(incident, incident.cause, reasons, Next=advice + incident.details["Next"])
 
 
-def _with(incident: Incident, cause: str, why: str, **details: str) -> Incident:
-    return replace(incident, cause=cause, details=incident.details | {"Cause": f"{cause}: {why}"} | details)
+def _with_cause(incident: Incident, cause: str, why: str, **details: str) -> Incident:
+    return replace(incident, cause=cause).with_details(Cause=f"{cause}: {why}", **details)
 
 
 def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size: int) -> Incident:
-    """What the reruns show."""
-    lead = outlier.ranks[0]
-    heard = {rank: result for rank, result in peers.items() if result.status != "threw"}
-    if not heard:
+    """Return the outlier's incident with the cause that the reruns show."""
+    suspect = outlier.ranks[0]
+    completed = {rank: result for rank, result in peers.items() if result.status != "threw"}
+    if not completed:
         error = next(iter(peers.values()), own.result).error
         return unexplained(outlier, f"the batch could not be rerun on other ranks ({error})")
-    results = {lead: own.result} | heard
+    results = {suspect: own.result} | completed
     numbers = by_rank({rank: f"loss {r.loss:.4g} and gradient norm {r.grad_norm:.4g}" for rank, r in results.items()})
-    incident, tested = outlier.incident(), f"rank {lead}'s batch gives {numbers}"
-    peer, other = next(iter(heard.items()))
+    incident, tested = outlier.incident(), f"rank {suspect}'s batch gives {numbers}"
+    peer, other = next(iter(completed.items()))
 
-    if all(_alike(own.result, each) for each in heard.values()):
+    if all(_alike(own.result, each) for each in completed.values()):
         if own.doubt:
-            return _with(incident, "unknown", f"the reruns agree, but {own.doubt}", Tested=tested)
-        advice = f"look at the shard, preprocessing and labels of rank {lead}"
-        return _with(incident, "data", "other ranks get the same numbers from this batch", Tested=tested, Next=advice)
+            return _with_cause(incident, "unknown", f"the reruns agree, but {own.doubt}", Tested=tested)
+        advice = f"look at the shard, preprocessing and labels of rank {suspect}"
+        why = "other ranks get the same numbers from this batch"
+        return _with_cause(incident, "data", why, Tested=tested, Next=advice)
     if own.result.own_generator:
-        return _with(incident, "unknown", "the model has a random generator of its own", Tested=tested)
-    if not all(_alike(other, each) for each in heard.values()):
-        return _with(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
+        return _with_cause(incident, "unknown", "the model has a random generator of its own", Tested=tested)
+    if not all(_alike(other, each) for each in completed.values()):
+        return _with_cause(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
 
-    guilty, why = lead, "the same batch and weights give other numbers on this rank"
+    faulty, why = suspect, "the same batch and weights give other numbers on this rank"
     if world_size == 2 and not outlier.settled:
         if _is_worse(other, own.result):
-            guilty = peer
-            incident = replace(outlier, ranks=[guilty], own=outlier.peers, peers=outlier.own).incident()
+            faulty = peer
+            incident = replace(outlier, ranks=[faulty], own=outlier.peers, peers=outlier.own).incident()
         why += "; with two ranks and no healthy past, the one with the worse numbers is named"
-    advice = f"run without rank {guilty}'s device, or swap devices; also look for code that depends on the rank"
-    return _with(incident, "device", why, Tested=tested, Next=advice)
+    advice = f"run without rank {faulty}'s device, or swap devices; also look for code that depends on the rank"
+    return _with_cause(incident, "device", why, Tested=tested, Next=advice)
 
 
 def _is_worse(result: Result, than: Result) -> bool:
-    """Broken arithmetic seldom fits the labels better, and sound arithmetic seldom gives no gradient at all."""
+    """Return whether ``result`` looks like the faulty one: it alone fails, has no gradient, or has more loss."""
     if (result.status == "failed") != (than.status == "failed"):
         return result.status == "failed"
     if (result.grad_norm == 0) != (than.grad_norm == 0):

@@ -1,10 +1,10 @@
-"""Whether one rank's loss or local gradient norm has left its peers', judged from the per-step table.
+"""Judges from the table whether one rank's loss or local gradient norm has departed from the other ranks'.
 
 Values are compared on a scale that is logarithmic away from zero, so a gap stands for a ratio. A gap counts when it
 keeps its sign for several steps, is wide, and is far beyond the noise. The noise is taken from how the gaps change
 between steps: a lasting fault does not inflate that, so no healthy past is needed.
 
-Not covered: a fault on more than half of the ranks, or one that comes and goes from step to step.
+It does not cover a fault on more than half of the ranks, or one that comes and goes from step to step.
 """
 
 import math
@@ -23,14 +23,14 @@ NAMES = ("loss", "gradient norm")
 
 _HUGE = float(np.finfo(np.float32).max)
 _RATIO = 1.4
-_EACH_STEP, _ON_AVERAGE = math.log(_RATIO), math.log(2)  # the least gaps
+_EACH_STEP, _ON_AVERAGE = math.log(_RATIO), math.log(2)  # These are the smallest gaps that count.
 _SIGMAS = 6.5
-_SPAN = 10  # steps over which a gap is averaged
-_MEMORY = 64  # steps over which the noise is taken
+_SPAN = 10  # A gap is averaged over this many steps.
+_MEMORY = 64  # The noise is measured over this many steps.
 
 
 def readings(table: Table) -> np.ndarray:
-    """The losses and the norms, as two rows. What cannot be judged is NaN; a norm that only overflowed is huge.
+    """Return the losses and norms as two rows. A norm that only overflowed is huge, and other bad values are NaN.
 
     >>> readings(Table.of(loss=[1, math.inf], grad_norm=[math.inf, 2], scale=[0, 0])).tolist()
     [[1.0, nan], [3.4028234663852886e+38, 2.0]]
@@ -46,15 +46,16 @@ def readings(table: Table) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Outlier:
-    """``settled`` is False where there are two ranks and their past does not show which of them moved.
+    """The ranks that have departed from the others.
 
+    ``settled`` is False where there are two ranks and their past does not show which of them moved.
     ``from_start`` is True where the ranks have been apart since the run's first step.
     """
 
     ranks: list[int]
     quantity: int
     steps: int
-    own: float  # the latest value on the first of the ranks
+    own: float  # This is the latest value on the first of the ranks.
     peers: float
     settled: bool = True
     from_start: bool = False
@@ -76,7 +77,7 @@ class Outlier:
 
 
 class RankOutliers:
-    """The judge for one optimizer.
+    """Finds the outliers of one optimizer.
 
     Args:
         compare_norms: False where ranks hold different parameters, so that their norms differ by design.
@@ -87,22 +88,22 @@ class RankOutliers:
         self._quantities = (LOSS, NORM) if compare_norms else (LOSS,)
         # More ranks have more chances of a streak by luck.
         self._needed = 5 + (world_size > 16) + (world_size > 128)
-        self._size = np.zeros((2, 1))  # the usual magnitude of each quantity
-        self._linear = np.full((2, 1), 1e-3)  # below this share of it, the scale is no longer logarithmic
-        self._streaks = np.zeros((2, world_size))  # negative while below the peers
+        self._size = np.zeros((2, 1))  # This is the usual magnitude of each quantity.
+        self._linear = np.full((2, 1), 1e-3)  # Below this share of that magnitude, the scale is linear.
+        self._streaks = np.zeros((2, world_size))  # A streak is negative while the rank is below the others.
         self._gaps: deque[np.ndarray] = deque(maxlen=_SPAN)
         self._noise: deque[list[float]] = deque(maxlen=_MEMORY)
-        self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # past readings, when there are two ranks
-        self._wide = [0, 0]  # for each quantity, an upper bound on the streaks
+        self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # These past readings are kept only with two ranks.
+        self._wide = [0, 0]  # This is an upper bound on each quantity's streaks.
         self._unrecorded: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=2 * _MEMORY)
-        self._opening: list[np.ndarray] = []  # the readings of the first steps
+        self._first_readings: list[np.ndarray] = []  # These are the readings of the first steps.
         self._steps = 0
         self._blamed: tuple[int, bool] | None = None
         self._blamed_at = 0
 
     def judge(self, table: Table) -> Outlier | None:
-        if len(self._opening) < self._needed and table.finite(*COLUMNS):
-            self._opening.append(readings(table))
+        if len(self._first_readings) < self._needed and table.finite(*COLUMNS):
+            self._first_readings.append(readings(table))
         if self._world < 2 or self._put_off(table):
             return None
         while self._unrecorded:
@@ -120,27 +121,27 @@ class RankOutliers:
             if self._world > 2:
                 return Outlier(ranks, quantity, steps, values[quantity, ranks[0]], middle[quantity, 0], True, early)
             if self._blamed is None or self._steps - self._blamed_at > _MEMORY:
-                self._blamed = self._who_moved(quantity, steps)
+                self._blamed = self._rank_that_moved(quantity, steps)
             (rank, settled), self._blamed_at = self._blamed, self._steps
             return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled, early)
         return None
 
     def _apart_from_start(self, rank: int) -> bool:
-        """Whether this rank's loss or norm was well to one side of its peers' at every one of the first steps."""
-        opening = np.array(self._opening).reshape(-1, 2, self._world)[:, self._quantities]
-        own, peers = opening[..., rank], np.median(np.delete(opening, rank, axis=2), axis=2)
+        """Return whether this rank's loss or norm was well to one side of its peers' at each of the first steps."""
+        first = np.array(self._first_readings).reshape(-1, 2, self._world)[:, self._quantities]
+        own, peers = first[..., rank], np.median(np.delete(first, rank, axis=2), axis=2)
         wide = np.abs(own - peers) > (1 - 1 / _RATIO) * np.maximum(np.abs(own), np.abs(peers))
         return bool((np.abs((np.sign(own - peers) * wide).sum(axis=0)) == self._needed).any())
 
     def _put_off(self, table: Table) -> bool:
-        """While the extremes show that no streak is long enough, steps are only kept, to be recorded when one is."""
+        """Queue the step and return True if the table's extremes show that no streak is long enough yet."""
         ordinary = table.finite(*COLUMNS) and table.low("loss") >= 0
         for quantity in self._quantities:
             close = ordinary and table.high(COLUMNS[quantity]) <= _RATIO * table.low(COLUMNS[quantity])
             self._wide[quantity] = 0 if close else self._wide[quantity] + 1
         if not ordinary or max(self._wide) >= self._needed:
             return False
-        self._steps += len(self._unrecorded) == self._unrecorded.maxlen  # the oldest is too old to matter
+        self._steps += len(self._unrecorded) == self._unrecorded.maxlen  # The oldest step is dropped.
         self._unrecorded.append((table["loss"], table["grad_norm"]))
         return True
 
@@ -154,7 +155,7 @@ class RankOutliers:
             half = (self._world - 1) // 2
             middle = np.partition(values, half, axis=1)[:, half : half + 1]
         if middle[LOSS, 0] < 0:
-            self._linear[LOSS] = 0.5  # ratios mean nothing where a loss crosses zero
+            self._linear[LOSS] = 0.5  # Ratios mean nothing where a loss crosses zero.
         self._size += (np.abs(middle) - self._size) * max(0.1, 1 / self._steps)
         unit = self._size * self._linear + 1e-20
         gaps = np.arcsinh(values / unit) - np.arcsinh(middle / unit)
@@ -172,7 +173,7 @@ class RankOutliers:
         spans = np.minimum(lengths[ranks], _SPAN)
         newest_first = np.array([gaps[quantity] for gaps in reversed(self._gaps)])[:, ranks]
         widths = np.abs(newest_first.cumsum(axis=0)[spans.astype(int) - 1, np.arange(len(ranks))]) / spans
-        clear = widths * np.sqrt(spans) > self._least_evidence(quantity)
+        clear = widths * np.sqrt(spans) > self._noise_threshold(quantity)
         if not clear.any():
             return []
         # A summed loss grows with the batch, and the norm of a mean shrinks with it.
@@ -180,15 +181,15 @@ class RankOutliers:
         excused = np.abs(np.log(np.maximum(sizes[ranks], 1) / max(usual, 1)))
         return ranks[clear & (widths > _ON_AVERAGE + excused)].tolist()
 
-    def _least_evidence(self, quantity: int) -> float:
+    def _noise_threshold(self, quantity: int) -> float:
         changes = [each[quantity] for each in self._noise]
         # The largest recent change is left out, since the start of the fault is one.
         recent = sorted(changes[-_SPAN - 2 :])[:-1]
         variance = max(fmean(recent), fmean(changes[: -_SPAN - 2] + recent)) / (2 * (self._world - 1))
         return (_SIGMAS + 20 / (len(changes) * (self._world - 1))) * math.sqrt(variance)
 
-    def _who_moved(self, quantity: int, steps: int) -> tuple[int, bool]:
-        """Which of two ranks to blame, and whether their past shows it."""
+    def _rank_that_moved(self, quantity: int, steps: int) -> tuple[int, bool]:
+        """Return which of two ranks is the outlier, and whether their history shows it."""
         past = np.array(self._pair)
         levels = np.arcsinh(past / (self._size * self._linear + 1e-20))
         before, since = levels[:-steps, quantity][-6:], levels[-steps:]

@@ -1,4 +1,4 @@
-"""Whether the loss or the gradient norm is exploding on all ranks, judged from the per-step table.
+"""Judges from the table whether the loss or the gradient norm is exploding on all ranks.
 
 A value is a spike when it is many times its recent level, far beyond its usual swings, and well above the highest
 level that the run has held. The level follows slowly, so that a climb over several steps leaves it behind. The last
@@ -12,7 +12,6 @@ lasts without climbing, as when a loss term is switched on, and it becomes the n
 import math
 from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -21,35 +20,36 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
 _TINY = 1e-12
-_PACE = 0.03  # the weight of a new step in the level
-_OPENING = 3  # steps that give the starting level
-_YOUNG = 20  # steps before the swings are known
+_SMOOTHING = 0.03  # This is the weight of a new step in the level.
+_FIRST_STEPS = 3  # This many steps give the starting level.
+_WARM_UP = 20  # The usual variation is not known before this many steps.
 _SIGMAS = 6.0
-_MEMORY = 500  # steps for which a peak is remembered
-_RECURS = ((2, 40), (4, _MEMORY))  # a height recurs once this many peaks have reached it within this many steps
-PATIENCE = 5  # spikes in a row after which a steady size is taken for the new level
-_STEADY, _CLIMBING = 1.15, 1.35  # growth a step; a size between the two is watched for as long as the limit allows
-_MOST_RISES = 3  # new levels within 100 steps; one more is a climb in stages
-_HOLD = 40  # steps for which a warning waits to see whether the size lasts or recurs
+_MEMORY = 500  # A peak is remembered for this many steps.
+_RECURS = ((2, 40), (4, _MEMORY))  # A height recurs once this many peaks reach it within this many steps.
+_PATIENCE = 5  # After this many spikes in a row, a steady size becomes the new level.
+# These are factors of growth a step. A size between them is watched until the skip limit.
+_STEADY, _CLIMBING = 1.15, 1.35
+_MOST_RISES = 3  # One more new level than this within 100 steps counts as a climb.
+_HOLD = 40  # A warning waits this many steps to see whether the size lasts or recurs.
 
 
 @dataclass
 class _Level:
-    """One quantity's past, in logarithms."""
+    """The history of one quantity. Its levels and peaks are kept as logarithms."""
 
     over_level: float
     over_start: float
-    harmless: float  # a size that is no explosion, for when the past says little
+    harmless: float  # A size below this is not a spike while the history is unreliable.
     steps: int = 0
     mean: float = 0.0
-    start: float = 0.0  # the level of the first steps, or the highest that was held since
+    start: float = 0.0  # This is the level of the first steps, or the highest level since.
     variance: float = 0.0
     previous: float = 0.0
     signed: bool = False
-    resumed: bool = False  # so the starting level is not that of an untrained model
-    #: The step, height above the level and value of each peak that the quantity has come back from.
+    resumed: bool = False  # After a resume, the starting level is not that of an untrained model.
+    #: These are the step, the height above the level and the value of each peak that is over.
     peaks: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_MEMORY // 2))
-    rise: tuple[int, float, float] | None = None  # the peak that it has not yet come back from
+    rise: tuple[int, float, float] | None = None  # This is the peak that is not over yet.
 
     def is_spike(self, size: float) -> bool:
         return size > self._limit() and size > self._recurring_limit()
@@ -60,13 +60,13 @@ class _Level:
         level, swing = math.exp(self.mean), math.sqrt(self.variance)
         above_start = math.exp(self.start) * self.over_start
         above_level = level * self.over_level * (3 if self.signed else 1)
-        # No swing excuses a value far beyond the untrained model's.
+        # Even a noisy quantity may not go far beyond the untrained model's value.
         above_swings = min(level * math.exp(_SIGMAS * swing), 10 * above_start)
-        doubtful = self.signed or self.resumed or self.steps < _YOUNG or swing > 0.7
+        doubtful = self.signed or self.resumed or self.steps < _WARM_UP or swing > 0.7
         return max(above_start, above_level, above_swings, self.harmless * doubtful)
 
     def _recurring_limit(self) -> float:
-        """How high the peaks that keep coming back may be expected to reach.
+        """Return how high the peaks that keep coming back may be expected to reach.
 
         A heavy tail goes on setting records, so this is three times the height that recurs, in logarithms, up to 30
         times the highest peak.
@@ -87,13 +87,13 @@ class _Level:
             return
         if self.steps:
             change = min((value - self.previous) ** 2 / 2, 9.0)
-            self.variance += (change - self.variance) * max(_PACE, 1 / (self.steps + _OPENING))
+            self.variance += (change - self.variance) * max(_SMOOTHING, 1 / (self.steps + _FIRST_STEPS))
         self.steps += 1
         self.previous = value
-        if self.steps <= _OPENING:
+        if self.steps <= _FIRST_STEPS:
             self.start = self.mean = self.mean + (value - self.mean) / self.steps
         else:
-            self.mean += max(value - self.mean, -3.0) * _PACE  # an exact zero must not drag the level down
+            self.mean += max(value - self.mean, -3.0) * _SMOOTHING  # An exact zero must not drag the level down.
             self.start = max(self.start, self.mean)
 
     def _note_peak(self, value: float) -> None:
@@ -112,24 +112,24 @@ class _Level:
 
 
 class Spikes:
-    """The judge for one optimizer.
+    """Finds the spikes of one optimizer.
 
     Args:
         resumed: The run goes on from an earlier one, whose levels are not known.
         limit: How many spikes in a row the caller can pass over. A steady size is accepted before there are more.
     """
 
-    def __init__(self, resumed: bool = False, limit: int = 2 * PATIENCE) -> None:
+    def __init__(self, resumed: bool = False, limit: int = 2 * _PATIENCE) -> None:
         self._levels = (_Level(8.0, 3.0, 5.0, resumed=resumed), _Level(30.0, 10.0, 50.0, resumed=resumed))
         self._limit = limit
         self._batch_size = 0.0
-        self._run_length = 0  # spikes in a row
-        self._latest: deque[dict[int, float]] = deque(maxlen=PATIENCE + 1)  # the sizes of the last of them
-        self._weights: deque[float] = deque(maxlen=40)  # their norm at recent steps that were no spike
-        self._rises: deque[int] = deque(maxlen=_MOST_RISES)  # the steps at which a new level was accepted
-        #: The quantity and the size of the first of the latest spikes in a row.
+        self._run_length = 0  # This counts the spikes in a row.
+        self._latest: deque[dict[int, float]] = deque(maxlen=_PATIENCE + 1)  # These are the latest spikes' sizes.
+        self._weights: deque[float] = deque(maxlen=40)  # These are the weights' norms at recent steps with no spike.
+        self._rises: deque[int] = deque(maxlen=_MOST_RISES)  # A new level was accepted at each of these steps.
+        #: This is the quantity and the size of the first spike in the current series.
         self.first = LOSS, 0.0
-        #: Whether the latest step was a spike that is known to be more than a new level.
+        #: This is True if the latest step was a spike that cannot be a new level.
         self.exploding = False
 
     def judge(self, table: Table) -> Incident | None:
@@ -143,7 +143,7 @@ class Spikes:
                 continue
             if spike is None and level.is_spike(low / slack):
                 spike = quantity, low
-            if middle or level.steps:  # a term that is still switched off gives no level
+            if middle or level.steps:  # A term that is still switched off gives no level.
                 typical[quantity] = middle
         weights = table.high("weights") if "weights" in table.columns else 0.0
         if spike is not None and self._is_new_level(spike, typical, weights):
@@ -157,7 +157,7 @@ class Spikes:
         return spike and _incident(*spike, math.exp(self._levels[spike[0]].mean), world)
 
     def is_spike(self, quantity: int, size: float) -> bool:
-        """Whether this size would be a spike, given all that has been seen by now."""
+        """Return whether this size would be a spike, given all that has been seen by now."""
         return self._levels[quantity].is_spike(size)
 
     def _is_new_level(self, spike: tuple[int, float], typical: dict[int, float], weights: float) -> bool:
@@ -177,7 +177,7 @@ class Spikes:
         in_stages = len(self._rises) == _MOST_RISES and steps - self._rises[0] < 100
         far_beyond = quantity == self.first[0] and size > 1000 * self.first[1]
         self.exploding = weights_grew or in_stages or far_beyond or (at_limit and growth >= _CLIMBING)
-        if self.exploding or not (at_limit or (self._run_length > PATIENCE and growth < _STEADY)):
+        if self.exploding or not (at_limit or (self._run_length > _PATIENCE and growth < _STEADY)):
             return False
         for each in typical:
             self._levels[each].adopt([sizes[each] for sizes in self._latest if each in sizes])
@@ -185,7 +185,7 @@ class Spikes:
         return True
 
     def _slack(self, table: Table) -> float:
-        """One hard sample weighs that much more in a short last batch."""
+        """Return the factor by which a short last batch raises the limits, since each sample weighs more in it."""
         size = table.high("batch_size")
         if table.high("last") and 0 < size < self._batch_size:
             return self._batch_size / size
@@ -194,7 +194,7 @@ class Spikes:
 
 
 class SpikeWarnings:
-    """The judge for a run that only warns of spikes.
+    """Judges the spikes of a run that only warns of spikes.
 
     Nothing has to be decided at once there, so the first spike is held back until the next steps have shown what it
     was. It becomes a note if its size turns out to last or to recur.
@@ -216,7 +216,7 @@ class SpikeWarnings:
         return self.release() if self._spikes.exploding or (spike is None and self._age > _HOLD) else None
 
     def release(self) -> Incident | None:
-        """The spike that is being held back, if there is one, judged by what is known now."""
+        """Return the spike that is held back, if any, as a warning or a note according to the steps since."""
         held, self._held = self._held, None
         if held is None:
             return None
@@ -229,7 +229,7 @@ class SpikeWarnings:
 
 
 def _growth(sizes: list[float]) -> float:
-    """The factor by which these sizes grow at each step.
+    """Return the factor by which these sizes grow at each step.
 
     >>> round(_growth([1, 2, 4]), 3), _growth([5])
     (2.0, inf)
@@ -239,8 +239,8 @@ def _growth(sizes: list[float]) -> float:
     return math.exp(np.polyfit(range(len(sizes)), np.log(np.array(sizes) + _TINY), 1)[0])
 
 
-def _ordered_sizes(table: Table) -> Any:
-    """For each quantity, the ranks' magnitudes in rising order, with NaN last. For few ranks, lists are quicker."""
+def _ordered_sizes(table: Table) -> list[list[float]] | np.ndarray:
+    """Sort each quantity's magnitudes in rising order, with NaN last. For a few ranks, lists are quicker."""
     if table.world_size <= 32 and table.finite(*COLUMNS):
         return [sorted(map(abs, table[name].tolist())) for name in COLUMNS]
     return np.sort(np.abs(readings(table)))

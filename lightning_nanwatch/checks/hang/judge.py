@@ -1,8 +1,7 @@
-"""Which rank the others are waiting for."""
+"""Judges which rank the others are waiting for."""
 
 import linecache
 from dataclasses import dataclass
-from typing import Any
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.progress import Progress
@@ -20,19 +19,19 @@ class RankStatus:
     """A rank in a run that has stopped moving. ``stack`` is ``(file, line, function)``, innermost first."""
 
     progress: Progress
-    state: str = "alive"  # or "silent", with no heartbeat, or "dead", or "finished"
+    state: str = "alive"  # The other states are "silent" (with no heartbeat), "dead" and "finished".
     stack: tuple[tuple[str, int, str], ...] = ()
     collectives: int = 0
 
 
-def _position(rank: RankStatus) -> tuple[Any, ...]:
+def _position(rank: RankStatus) -> tuple[object, ...]:
     progress = rank.progress
     waits_for_peers = any(file.endswith("channel.py") and name == "wait" for file, _, name in rank.stack)
     return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives, waits_for_peers
 
 
 def furthest_behind(ranks: dict[int, RankStatus]) -> list[int]:
-    """A dead or silent rank, and otherwise the last by batch, phase and collectives issued."""
+    """Return the dead ranks, or else the silent ones, or else the last by batch, phase and collectives made."""
     for state in ("dead", "silent"):
         if found := [rank for rank, each in ranks.items() if each.state == state]:
             return found
@@ -56,7 +55,7 @@ def _place(rank: RankStatus) -> str:
 
 
 def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool) -> Incident:
-    """``seconds`` without progress, or None if a rank's death showed before any time-out."""
+    """Report ``seconds`` without progress. That is None if a rank's death showed before any time-out."""
     behind = furthest_behind(ranks)
     first = ranks[behind[0]]
     groups: dict[str, list[int]] = {}
@@ -67,9 +66,8 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool) -> In
     frame = user_line((file, line) for file, line, _ in first.stack)
     details = {}
     if frame is not None:
-        details["Origin"] = (
-            f"furthest behind, at {short(*frame)}\n    {linecache.getline(*frame).strip()[:200]}".rstrip()
-        )
+        code = linecache.getline(*frame).strip()[:200]
+        details["Origin"] = f"furthest behind, at {short(*frame)}\n    {code}".rstrip()
     if first.state == "dead":
         summary = "A rank has died"
         remedy = (

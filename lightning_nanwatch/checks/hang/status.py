@@ -1,4 +1,4 @@
-"""Collecting every rank's stack when the run has stopped moving. All of it runs on the heartbeat thread."""
+"""Collects every rank's stack when the run has stopped moving. Most of it runs on the heartbeat thread."""
 
 import faulthandler
 import re
@@ -17,16 +17,17 @@ from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.progress import Progress
 
-_HEARTBEAT_BUSY = 15.0  # seconds for which a live heartbeat may be too busy with a report to arm the timer again
+_HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat from arming the timer for this many seconds.
 _ENTRY = Session.run_loop.__name__  # The frames above this one are the same for every hang.
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class StatusCollector:
-    """Create it on the training thread.
+    """Reads each rank's progress and stack. It must be created on the training thread.
 
-    A hang that holds the GIL silences this rank's heartbeat too. For that, ``faulthandler`` is kept armed to dump the
-    stack where a rank on the same host can read it; with no such rank, to print it and, if ``ends``, to exit.
+    A hang that holds the GIL silences this rank's heartbeat too. So ``faulthandler`` is kept armed to dump the stack
+    into a file that another rank on this host can read. If there is no such rank, it prints the stack, and exits if
+    ``ends`` is set.
     """
 
     def __init__(self, context: Context, timeout: float, ends: bool) -> None:
@@ -44,19 +45,18 @@ class StatusCollector:
     def keep_armed(self) -> None:
         if time.monotonic() >= self._next_arming and self._armed.acquire(blocking=False):
             self._next_arming = time.monotonic() + self._timeout / 10
-            delay = (
-                0.8 * self._timeout if self._dump else 1.1 * self._timeout + _HEARTBEAT_BUSY
-            ) + self._group.heartbeat.interval
+            delay = 0.8 * self._timeout if self._dump else 1.1 * self._timeout + _HEARTBEAT_BUSY
+            delay += self._group.heartbeat.interval
             with suppress(RuntimeError, ValueError, OSError):
                 faulthandler.dump_traceback_later(delay, file=self._dump or 2, exit=self._exits)
             self._armed.release()
 
     def close(self) -> None:
-        self._armed.acquire()  # for good
+        self._armed.acquire()  # It is never released, so that the timer cannot be armed again.
         faulthandler.cancel_dump_traceback_later()
 
     def own(self, error: BaseException | None = None) -> RankStatus:
-        """Where the training thread is, or where it was when ``error`` was raised."""
+        """Return where the training thread is, or where it was when ``error`` was raised."""
         top = sys._current_frames().get(self._thread)
         frames = reversed(list(walk_tb(error.__traceback__))) if error else walk_stack(top) if top else ()
         inside = takewhile(lambda each: each[0].f_code.co_name != _ENTRY, frames)
@@ -67,13 +67,13 @@ class StatusCollector:
         self._group.heartbeat.channel.put(f"status/{self._group.rank}", self.own(error))
 
     def stuck_on_sigterm(self) -> bool:
-        """Lightning's handler makes a broadcast of its own, which the other ranks need not be about to join."""
+        """Return whether this rank is in the broadcast of Lightning's SIGTERM handler, which others may not join."""
         stack = self.own().stack
         in_collective = any(Path(file).match("torch/distributed/*") for file, _, _ in stack[:1])
         return in_collective and self._loop.got_sigterm(name for _, _, name in stack)
 
     def someone_died(self) -> bool:
-        """Whether a rank on this host has gone without finishing its run."""
+        """Return whether a rank on this host has gone without finishing its run."""
         with suppress(RuntimeError):
             last = (self._group.heartbeat.channel.peek(f"progress/{rank}") for rank in self._group.dead_local_peers())
             return any(not (each and each.finished) for each in last)
@@ -83,13 +83,13 @@ class StatusCollector:
         return [each or Progress() for each in self._group.heartbeat.channel.peek_ranks("progress")]
 
     def collect(self) -> dict[int, RankStatus]:
-        """Every rank as it is now. It takes a few heartbeats, to tell which ranks have none."""
+        """Return every rank's status. This takes a few heartbeat intervals, to tell which ranks are silent."""
         group = self._group
         try:
             before = self.heartbeats()
             time.sleep(0 if group.world_size == 1 or group.dead_local_peers() else 4 * group.heartbeat.interval)
             after, stacks = self.heartbeats(), group.heartbeat.channel.peek_ranks("status")
-        except RuntimeError:  # the store has gone with its host
+        except RuntimeError:  # The store has gone with its host.
             gone = RankStatus(group.progress, "dead")
             if group.heartbeat.host is not None and group.heartbeat.host.finished:
                 return {0: RankStatus(group.heartbeat.host, "finished"), group.rank: self.own()}
@@ -117,7 +117,6 @@ class StatusCollector:
                 descriptor, thread = self._group.heartbeat.channel.peek(f"dump/{rank}")
                 dump = Path(f"/proc/{member.pid}/fd/{descriptor}").read_text(errors="replace")
                 frames = _FRAME.findall(dump.rpartition(f"{thread:016x}")[2].partition("\n\n")[0])
-                return tuple(
-                    (file, int(line), name) for file, line, name in takewhile(lambda f: f[2] != _ENTRY, frames)
-                )
+                inside = takewhile(lambda frame: frame[2] != _ENTRY, frames)
+                return tuple((file, int(line), name) for file, line, name in inside)
         return ()

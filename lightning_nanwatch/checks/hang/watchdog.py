@@ -15,10 +15,10 @@ from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.progress import Progress
 
-_DEFAULT = 600.0  # seconds
-_DIAGNOSIS = 300.0  # seconds more for a run that is replaying a failed step
-_AFTER_SIGTERM = 10.0  # seconds
-_JUDGES = 3  # ranks that take turns to report, in case those before them are the ones that hang
+_DEFAULT = 600.0  # This and the next two are in seconds.
+_DIAGNOSIS = 300.0  # A run that is replaying a failed step gets this much longer.
+_AFTER_SIGTERM = 10.0
+_REPORTERS = 3  # This many ranks take turns to report, because the first of them may be the ones that hang.
 
 
 class Watchdog(Check):
@@ -27,16 +27,15 @@ class Watchdog(Check):
         self._ends = timeout is not None or "hang" in context.settings.rules.fatal
         self._timeout = timeout or min(_DEFAULT, self.group.timeout / 2)
         self._collector = StatusCollector(context, self._timeout, self._ends)
-        self._reported_at = -1  # the move after which a hang has been reported
+        self._reported_at = -1  # This is the value of ``progress.moves`` at the last hang that was reported.
         self.group.heartbeat.tasks.append(self._on_heartbeat)
 
     def _on_heartbeat(self) -> None:
-        """On the heartbeat thread."""
         group, heartbeat = self.group, self.group.heartbeat
         self._collector.keep_armed()
         if group.progress.idle > 0.5 and not heartbeat.over:
             with group.errors.tolerated("watch for hangs"):
-                self._look_for_an_end()
+                self._check_for_exits()
         if group.progress.idle < self._timeout / 2:
             return
         with group.errors.tolerated("watch for hangs"):
@@ -46,13 +45,16 @@ class Watchdog(Check):
                 return
             if heartbeat.lost is None:
                 self._collector.publish()
-            turn = min(group.rank, _JUDGES) * (2 + 8 * heartbeat.interval)
+            turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
             overdue = self._overdue(replace(group.progress, idle=group.progress.idle - turn))
-            if overdue and self._reported_at != group.progress.moves and (group.rank < _JUDGES or heartbeat.lost):
+            if overdue and self._reported_at != group.progress.moves and (group.rank < _REPORTERS or heartbeat.lost):
                 self._investigate()
 
-    def _look_for_an_end(self) -> None:
-        """Two cases in which no time-out need pass. A dead rank's loader workers keep its connections open."""
+    def _check_for_exits(self) -> None:
+        """Handle a rank that is stuck after SIGTERM, or has died, without waiting for the time-out.
+
+        A death may raise no error on the other ranks, because the dead rank's loader workers keep its connections open.
+        """
         group = self.group
         if group.progress.idle > _AFTER_SIGTERM and self._collector.stuck_on_sigterm():
             logger.error(f"NanWatch: rank {group.rank} got SIGTERM and is stuck in a collective, so it exits.")
@@ -80,30 +82,28 @@ class Watchdog(Check):
 
     @override
     def failed(self, error: BaseException) -> None:
-        """A peer that was killed shows as a broken connection, long before any time-out."""
+        """Report a peer that was killed, which shows as a broken connection long before any time-out."""
         group = self.group
         if self.loop.got_sigterm():
-            return  # the ranks were asked to go
+            return  # The ranks were asked to exit.
         if group.world_size == 1 or not shutdown.is_communication_error(error) or group.heartbeat.peer_has_left:
             return
         with suppress(RuntimeError):
             self._collector.publish(error)
-        time.sleep(0.2)  # its sockets close a moment before it is gone, and the other survivors publish too
-        ranks = {
-            r: replace(e, state="dead") if e.state == "silent" else e for r, e in self._collector.collect().items()
-        }
+        # The peer's sockets close just before it is gone, and the other ranks need time to publish their stacks.
+        time.sleep(0.2)
+        seen = self._collector.collect()
+        ranks = {rank: replace(each, state="dead") if each.state == "silent" else each for rank, each in seen.items()}
         ranks[group.rank] = self._collector.own(error)
         if any(each.state == "dead" for each in ranks.values()) and not group.heartbeat.peer_has_left:
             self._report(ranks, None, stops=True, once="death")
-            group.channel.wait(
-                lambda: group.heartbeat.over, BRIEF_WAIT, interruptible=False
-            )  # until whoever reports it has
+            # Another rank may be the one that reports, so this one waits for it.
+            group.channel.wait(lambda: group.heartbeat.over, BRIEF_WAIT, interruptible=False)
 
     @override
     def close(self, error: BaseException | None) -> None:
         self.group.heartbeat.tasks.remove(self._on_heartbeat)
         self._collector.close()
         if self._ends and isinstance(error, NanWatchError) and error.incident.kind == "hang":
-            shutdown.end_processes(
-                self.group, also=error.incident.ranks
-            )  # a peer's exit has freed this rank, which must end too
+            # A peer's exit has unblocked this rank, which must exit too.
+            shutdown.end_processes(self.group, also=error.incident.ranks)

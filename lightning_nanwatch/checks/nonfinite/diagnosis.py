@@ -1,4 +1,4 @@
-"""How much diagnosis a failure gets, and whether a replay bundle is kept of it."""
+"""Decides how far a failure is diagnosed, and whether a replay bundle is written for it."""
 
 import time
 from collections import Counter
@@ -23,7 +23,8 @@ class Diagnosis:
     def __init__(self, context: Context, settings: DiagnosisSettings) -> None:
         self._loop, self._group, self._watcher = context.loop, context.group, context.watcher
         self._responder, self._settings = context.responder, settings
-        self._counts: Counter[bool] = Counter()  # Those made alone are counted apart, so that all ranks count alike.
+        # Diagnoses that a rank makes alone are counted separately, so that the shared count is equal on all ranks.
+        self._counts: Counter[bool] = Counter()
         self._bundles = 0
         self._first_numbers = numbers_of(context.loop.model)
 
@@ -40,10 +41,8 @@ class Diagnosis:
         if reason := self._why_not_rerun(failure):
             return verdict.undiagnosed(incident, reason)
         self._counts[group.is_alone] += 1
-        thorough, deadline = (
-            is_final or self._counts[group.is_alone] <= THOROUGH,
-            time.monotonic() + self._settings.seconds,
-        )
+        thorough = is_final or self._counts[group.is_alone] <= THOROUGH
+        deadline = time.monotonic() + self._settings.seconds
         replayer = Replayer(loop.step_function, loop.device, deadline, loss_suffices=failure.is_harmless)
         replay = PeerReplay(group, watcher, replayer, step, incident, failure.failed_at, thorough)
         if self._settings.enabled:
@@ -71,14 +70,14 @@ class Diagnosis:
         self._bundles += 1
 
         def own_case() -> Case:
-            # Attributes that are still as they began are left to the model's code, where a fix may change them.
+            # Only the attributes that training changed are saved, so that a fix in the code can set the others.
             return replace(replay.case.on_host(), numbers=changed(self._first_numbers, numbers_of(self._loop.model)))
 
         def write(_: object) -> Incident | None:
             if case is None or case.batch is None:
                 return None
             complete = self._responder.complete(incident)
-            return write_bundle(self._loop.step_function, case, complete, replay.lead, self._responder.folder)
+            return write_bundle(self._loop.step_function, case, complete, replay.source_rank, self._responder.folder)
 
-        case = self._group.share("the replay bundle", replay.lead, own_case, [0])
+        case = self._group.share("the replay bundle", replay.source_rank, own_case, [0])
         return self._group.agree("the replay bundle", lambda: None, write) or incident

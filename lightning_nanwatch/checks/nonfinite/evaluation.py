@@ -1,9 +1,8 @@
-"""Non-finite outputs and logged values in validation and test, noted on this rank with no collective."""
+"""Finds non-finite outputs and logged values in validation and test, without a collective."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +17,11 @@ from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
 
-_READ_EVERY = 1024  # flags held on the device between host syncs
+_READ_EVERY = 1024  # This many flags are kept on the device between host syncs.
 _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 
 
-def _float_tensors(value: Any) -> list[tuple[str, Tensor]]:
+def _float_tensors(value: object) -> list[tuple[str, Tensor]]:
     try:
         return [
             (path, dense(each)) for path, each in tensors_of(value) if each.is_floating_point() and has_values(each)
@@ -36,8 +35,8 @@ def _resembles(path: str, output: Tensor, given: Tensor) -> bool:
     return given.numel() > 0 and (output.numel() == given.numel() or shared or bool(_TARGETS.search(path)))
 
 
-def _tensor_states(value: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """A metric's running float sums, and its other float states, which may start infinite. Else nothing."""
+def _tensor_states(value: object) -> tuple[list[Tensor], list[Tensor]]:
+    """Return a metric's running float sums and its other float states, which may start out infinite."""
     metrics = [each for each in value.modules() if isinstance(each, Metric)] if isinstance(value, Metric) else []
     sums: list[Tensor] = []
     others: list[Tensor] = []
@@ -62,7 +61,7 @@ class EvaluationCheck(Check):
         self._where: tuple[int | None, int] = None, 0
 
     @override
-    def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+    def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
         self._where = batch_idx, dataloader_idx
 
     @override
@@ -76,25 +75,25 @@ class EvaluationCheck(Check):
     def _logged(self, name: str, value: object, batch_size: int | None) -> None:
         if isinstance(value, Tensor) and value.is_floating_point():
             self._note(f"logged value {name!r}", dense(value).sum())
-        elif isinstance(value, Metric):  # computing it would be a collective
+        elif isinstance(value, Metric):  # Only its state is checked, because computing it would be a collective.
             self._metrics.add(name)
             if any(states := _tensor_states(value)):
                 self._note(f"logged metric {name!r}", screening_norm(*states, self._device))
 
     def _computed(self, results: Mapping[str, Tensor]) -> None:
-        """What Lightning made of the logged metrics at the end. It can be NaN though every state was finite."""
+        """Check the final values of the logged metrics, which can be NaN even though every state was finite."""
         names, self._metrics = self._metrics, set()
         for key, value in results.items():
             if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
                 self._note(f"logged metric {key!r}", value.sum())
 
     @override
-    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        """What resembles a tensor of the batch that holds a NaN is taken for targets with "no label" in them."""
+    def evaluation_batch_end(self, output: object, batch: object) -> None:
+        """Check the outputs, except any that resembles a batch tensor with a NaN, as targets with no label have."""
         outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
         given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
         for path, tensor in filter(lambda each: each[1].numel(), outputs):
-            flag = tensor.max().to(self._device, non_blocking=True)  # a masked logit's -Inf does not show in it
+            flag = tensor.max().to(self._device, non_blocking=True)  # The maximum ignores the -Inf of a masked logit.
             for target in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
                 flag = flag.masked_fill(target.max().isnan().to(self._device, non_blocking=True), 0)
             self._note(f"output{path}", flag)
@@ -112,7 +111,7 @@ class EvaluationCheck(Check):
             self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
 
     def _take(self) -> tuple[list[EvaluationFault], dict[str, str]]:
-        """The first fault of each key in this pass, in order, and if there are any, the buffers that are not finite."""
+        """Return this pass's first fault for each key, in order, and the non-finite buffers if there was a fault."""
         self._computed(self.loop.logging.results())
         self._read()
         faults, self._faults = list(self._faults.values()), {}

@@ -1,4 +1,4 @@
-"""The close look at one rank that follows a raised flag. Unlike the flags it is exact, and it waits for the device."""
+"""Checks this rank's tensors exactly after a non-finite norm. Unlike the norms, this waits for the device."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from lightning_nanwatch.utils.tensors import dense, has_values, is_float, nonfin
 
 
 def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
-    """The weights and buffers as they are now."""
+    """Examine the weights and buffers as they are now."""
     parameters = watcher.weights.damage()
     between_steps = not in_step and (watcher.step is None or watcher.step.decided)
     return Evidence(
@@ -31,8 +31,8 @@ def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
 
 
 def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
-    """All that this rank knows of the step. Until an optimizer steps, the gradients of every parameter count."""
-    buffers_before = watcher.buffers.damage(before=True)  # first, since it may excuse some
+    """Collect this rank's evidence. Until an optimizer is due to step, every parameter's gradient counts."""
+    buffers_before = watcher.buffers.damage(before=True)  # This comes first, because it may excuse some buffers.
     state = examine_state(watcher, in_step=True)
     buffers = state.buffers | step.repaired_buffers
     marks = [
@@ -61,7 +61,7 @@ def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
 
 
 def named_gradients(training: Training, optimizer: Optimizer | None) -> dict[str, Tensor]:
-    """The gradients that this optimizer would apply, or with None those of the whole model."""
+    """Return the gradients that this optimizer would apply, or with None those of the whole model."""
     names = {id(parameter): name for name, parameter in training.model.named_parameters()}
     parameters = training.model.parameters() if optimizer is None else parameters_of(optimizer)
     held = enumerate(parameters if training.support.sees_gradients else [])
@@ -69,7 +69,7 @@ def named_gradients(training: Training, optimizer: Optimizer | None) -> dict[str
 
 
 def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
-    """The gradients and running statistics, read with torch's simplest ops, for when ``examine_step`` has failed."""
+    """Read the gradients and running statistics with torch's simplest ops, after ``examine_step`` has failed."""
 
     def nonfinite(named: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
         values = {name: dense(tensor) for name, tensor in named if is_float(tensor) and has_values(tensor)}
@@ -84,7 +84,7 @@ def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
 
 
 def overflowed_moments(training: Training) -> list[str]:
-    """The entries of the optimizers' state, of their parameter's shape, that hold an infinity."""
+    """Name the entries of the optimizers' state that have their parameter's shape and hold an infinity."""
     names = {id(parameter): name for name, parameter in training.model.named_parameters()}
     moments = [
         (f"{key} of {names[id(parameter)]}", value)

@@ -1,4 +1,4 @@
-"""From every rank's evidence to where a NaN or Inf began."""
+"""Works out from every rank's evidence where a NaN or an Inf began."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ class Failure(Finding):
     """A finding, with what its diagnosis needs."""
 
     harm: Harm = Harm.UPDATE
-    #: For each rank that failed, whether the failure began there or not, the micro-batch at which it did.
+    #: This gives the first failing micro-batch of each rank that failed, even if the failure began elsewhere.
     failed_at: dict[int, int] = field(default_factory=dict)
     is_harmless: bool = False  # Only the loss is not finite.
     largest_norm: float = 0.0  # This is the largest of the ranks' own gradient norms, before any unscaling.
@@ -31,7 +31,7 @@ def _kind(found: dict[str, str]) -> str:
 
 
 def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Failure | None:
-    """Weights, or buffers, that were broken before the step under way or outside any step."""
+    """Find weights or buffers that were damaged before the current step or outside any step."""
     if broken := {rank: each for rank, each in evidence.items() if each.parameters}:
         return _broken_weights(broken)
     buffers = {r: found for r, e in evidence.items() if (found := e.buffers_before if before_step else e.buffers)}
@@ -86,7 +86,7 @@ def _broken_weights(broken: dict[int, Evidence]) -> Failure:
 
 
 def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
-    """A warning, since the weights stay finite and the others go on learning."""
+    """Report Inf in the optimizer's state. It is only a warning, since the weights stay finite."""
     if not (found := {rank: names for rank, names in overflowed.items() if names}):
         return None
     details = {
@@ -102,16 +102,16 @@ def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
 
 
 def first_failures(flags: dict[int, list[Flag]]) -> tuple[dict[int, Flag], bool]:
-    """The ranks that failed before any other rank's failure could reach them, and whether it then spread."""
+    """Return the ranks that failed before any other rank's failure could reach them, and whether it then spread."""
     failed = {rank: each for rank, each in flags.items() if any(not flag.in_collective for flag in each)}
-    eras = [flag.era for each in failed.values() for flag in each if flag.spreads]
+    eras = [flag.collectives_before for each in failed.values() for flag in each if flag.spreads]
     first = {rank: each[0] for rank, each in failed.items()}
-    began = {rank: flag for rank, flag in first.items() if not eras or flag.era <= min(eras)}
+    began = {rank: flag for rank, flag in first.items() if not eras or flag.collectives_before <= min(eras)}
     return began, any(flag.in_collective for each in failed.values() for flag in each)
 
 
 def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Failure | None:
-    """None if the flags were raised only by values too large to square.
+    """Find where the step failed. Return None if the norms overflowed while every value was finite.
 
     Args:
         scaled: A ``GradScaler`` is in use, so gradients may also overflow on ranks that have no fault.
@@ -129,18 +129,18 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Failure | None:
         own = [each for each in evidence.values() if each.loss and any(f.place == "backward" for f in each.flags)]
         bad_gradients = bad_gradients if own else {}
         flags = {rank: [flag for flag in each if flag.place != "backward"] for rank, each in flags.items()}
-    elif bad_gradients and not bad_buffers:  # a harmless NaN loss elsewhere is not where this began
+    elif bad_gradients and not bad_buffers:  # A harmless NaN loss on another rank is not the origin.
         flags = {rank: each for rank, each in flags.items() if any(flag.place == "backward" for flag in each)}
     began, _ = first_failures(flags)
     if not began and any(each.unmeasured for each in evidence.values()):
-        return _unplaced(evidence) if bad_gradients or bad_buffers else None
+        return _unmeasured_failure(evidence) if bad_gradients or bad_buffers else None
     if not began:
         return _failed_reduction(evidence) if bad_gradients else None
     failed_at = {rank: each[0].micro for rank, each in flags.items() if each}
 
-    rank, flag = min(began.items(), key=lambda item: (item[1].micro, item[1].era, item[0]))
+    rank, flag = min(began.items(), key=lambda item: (item[1].micro, item[1].collectives_before, item[0]))
     own_evidence = evidence[rank]
-    # What the batches of innocent ranks hold too, such as a mask's -Inf, is there by design.
+    # A non-finite input that healthy ranks also hold, such as a mask's -Inf, is there by design.
     usual = {path for other, each in evidence.items() if other not in began for found in each.inputs for path in found}
     usual |= {path for found in own_evidence.inputs[: flag.micro] for path in found}
     inputs = {path: kind for path, kind in own_evidence.inputs[flag.micro].items() if path not in usual}
@@ -179,7 +179,7 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Failure | None:
 def _origin(
     flag: Flag, evidence: Evidence, inputs: dict[str, str], gradients: dict[str, str]
 ) -> tuple[str, str | None, str]:
-    """The earliest place that the flags show, the tensor concerned, and both in words."""
+    """Return the earliest place that the flags show, the tensor concerned, and a description of both."""
     if suspects := {path: kind for path, kind in inputs.items() if gradients or evidence.buffers}:
         path = next((path for path, kind in suspects.items() if kind != "-Inf"), next(iter(suspects)))
         return "input", path, f"{suspects[path]} in {_some({path: '', **suspects})}"
@@ -211,8 +211,8 @@ def _failed_reduction(evidence: dict[int, Evidence]) -> Failure:
     return Failure(incident)
 
 
-def _unplaced(evidence: dict[int, Evidence]) -> Failure:
-    """The ranks that measured their step were sound, so it began on one that could not."""
+def _unmeasured_failure(evidence: dict[int, Evidence]) -> Failure:
+    """Name the ranks that could not measure their step, since those that could were healthy."""
     unmeasured = {rank: each for rank, each in evidence.items() if each.unmeasured}
     ranks = [rank for rank, each in unmeasured.items() if each.buffers or any(each.inputs)] or list(unmeasured)
     gradients = next((each.gradients for each in evidence.values() if each.gradients), {})
@@ -226,7 +226,7 @@ def _unplaced(evidence: dict[int, Evidence]) -> Failure:
 
 
 def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> Incident:
-    """An optimizer other than the training step's own was about to apply these gradients."""
+    """Report the non-finite gradients of an optimizer that is not the training step's own."""
     details = {
         "Reached": f"the gradient of {_some(gradients)}",
         "Cause": f"unknown: this update of {optimizer} is apart from the step's own, so it was not traced or rerun",
@@ -236,7 +236,7 @@ def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> 
 
 
 def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
-    """A note on buffers that turned non-finite outside the training step, such as a statistic that a hook keeps."""
+    """Note the buffers that turned non-finite outside the training step, such as a statistic that a hook keeps."""
     if not (found := {rank: each for rank, each in buffers.items() if each}):
         return None
     first = next(iter(found.values()))
@@ -249,7 +249,7 @@ def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
 
 
 def from_table(table: Table, present: list[int]) -> Failure:
-    """What the rows of these ranks show, for when some rank could not look closer."""
+    """Judge from the table alone, for when some rank could not check its tensors exactly."""
     own = ~(np.isfinite(table["loss"]) & np.isfinite(table["grad_norm"]) & np.isfinite(table["buffers"]))
     rows = np.flatnonzero(own).tolist() or np.flatnonzero(table["unmeasured"]).tolist() or range(table.world_size)
     ranks = [present[row] for row in rows]
@@ -259,7 +259,7 @@ def from_table(table: Table, present: list[int]) -> Failure:
 
 
 def unjudged_step(table: Table | None, present: list[int]) -> Incident:
-    """The checks themselves have failed, at a step that is not known to be finite."""
+    """Report a step that is not known to be finite, because the checks themselves raised an exception."""
     details = {
         "Cause": "unknown: NanWatch failed while it judged this step, as the warning above says",
         "Limit": "not skipped: the ranks could not agree on it",
@@ -270,7 +270,7 @@ def unjudged_step(table: Table | None, present: list[int]) -> Incident:
 
 
 def judge_evaluation(faults: dict[int, tuple[list[EvaluationFault], dict[str, str]]]) -> Incident | None:
-    """One warning for a pass over the data, from each rank's faults and its damaged buffers.
+    """Make one warning for a pass over the data, from each rank's faults and its damaged buffers.
 
     What is logged after the last batch has often been gathered from all ranks, so it counts only if no batch failed.
     """

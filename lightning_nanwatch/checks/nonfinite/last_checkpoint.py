@@ -1,4 +1,4 @@
-"""The checkpoint that a stopped run leaves behind, if its state is sound."""
+"""Writes a checkpoint when a run is stopped, if its state is sound."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.utils.files import shown, unused
 
-_UNTRUSTED = {"link_fault", "device_fault", "replica_drift"}  # finite weights prove nothing after these
+_UNTRUSTED = {"link_fault", "device_fault", "replica_drift"}  # After these, even finite weights may be wrong.
 
 
 def leave_checkpoint(context: Context, incident: Incident) -> Incident:

@@ -1,4 +1,4 @@
-"""Telling a ``GradScaler`` that is finding its scale from one that never will."""
+"""Tells the ordinary overflows of a ``GradScaler`` from those that no loss scale will cure."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ HOPELESS_SCALE = 2.0**-10
 
 
 def is_ordinary_overflow(table: Table, compressed: bool) -> bool:
-    """Whether only scaled gradients are non-finite, so that the scaler will leave out the step on every rank.
+    """Return whether only scaled gradients are non-finite, so that the scaler will skip the step on every rank.
 
     Args:
         compressed: A communication hook may narrow the gradients, so finite ones can overflow on the way.
@@ -28,6 +28,5 @@ def collapsing(incident: Incident, scale: float, overflows: int, stops: bool) ->
     """Reword the incident of an overflow at a loss scale that is already too small."""
     found = f"gradients overflow even at a loss scale of {scale:g}, after {overflows} overflows in all"
     severity, action = ("error", "raise") if stops else ("warning", "warn")
-    return replace(incident, summary="Collapsing loss scale", severity=severity, action=action).with_details(
-        Scale=found
-    )
+    reworded = replace(incident, summary="Collapsing loss scale", severity=severity, action=action)
+    return reworded.with_details(Scale=found)

@@ -1,4 +1,4 @@
-"""Noticing weights that are updated with no ``optimizer.step``, which is the one thing that the pack can hold back."""
+"""Notices weights that change without ``optimizer.step``. The pack cannot hold back such an update."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from lightning_nanwatch.utils.tensors import has_values, total_norm
 
 
 class UnseenUpdates:
-    """It looks only until the first optimizer step is seen, and at ever longer intervals."""
+    """Compares the weights' norms after batches 1, 2, 4, 8 and so on, until an optimizer step is seen."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
@@ -15,7 +15,7 @@ class UnseenUpdates:
         self._norms: Tensor | None = None
 
     def after_batch(self) -> bool:
-        """Call it after each batch until an optimizer has stepped. Returns whether the weights move all the same."""
+        """Return whether the weights are being updated. Call this after each batch until an optimizer has stepped."""
         self._batches += 1
         if self._changes < 2 and self._batches.bit_count() == 1:
             learning = [each for each in self._module.parameters() if each.requires_grad and has_values(each)]

@@ -13,7 +13,7 @@ from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.table import EXACT, Table
 
-_EARLY = 2  # updates after which the first comparison is made
+_FIRST_COMPARISON = 2  # The weights are first compared after this many updates.
 
 
 class ReplicaComparison(Check):
@@ -29,15 +29,15 @@ class ReplicaComparison(Check):
     @override
     def measure(self, step: Step, row: Row) -> None:
         row["rates"] = hash(tuple(learning_rates(self.context.watcher))) % EXACT
-        if self._steps == _EARLY or (self._steps and self._steps % self._interval == 0):
+        if self._steps == _FIRST_COMPARISON or (self._steps and self._steps % self._interval == 0):
             row["weights_high"], row["weights_low"] = checksum(self.context.watcher)
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         self._steps += 1
-        # Rates are followed up a step later, when they have shown which weights they move.
+        # Unequal learning rates are examined one step later, when it shows which weights they have changed.
         if self._rates_differed or not table.agrees("weights_high") or not table.agrees("weights_low"):
-            yield from self._look_closer()
+            yield from self._compare_exactly()
         self._rates_differed = not self._reported and not table.agrees("rates")
 
     @override
@@ -45,7 +45,7 @@ class ReplicaComparison(Check):
         if not self.context.awaits_rollback:
             self._post(self._describe, round=self.group.progress.point)
 
-    def _look_closer(self) -> Iterator[Finding]:
+    def _compare_exactly(self) -> Iterator[Finding]:
         if self.responder.has_seen("replica_drift"):
             return
         if incident := self.group.agree("the replicas", self._describe, replica_drift):

@@ -1,4 +1,4 @@
-"""Whether the ranks still hold one model."""
+"""Judges whether the ranks still hold the same model."""
 
 from dataclasses import dataclass, field
 
@@ -7,35 +7,31 @@ from lightning_nanwatch.records.incident import Incident, by_rank, listed, odd_o
 
 @dataclass(frozen=True)
 class Replica:
-    hashes: dict[str, int]  # of each parameter that should be the same on every rank
+    hashes: dict[str, int]  # There is one hash for each parameter that should be the same on every rank.
     learning_rates: list[float]
-    unreduced: list[str] = field(default_factory=list)  # parameters that learn, unknown to DDP
-    update_times: int = 0  # a hash of the batches at which it has stepped an optimizer
-    local_updates: bool = False  # some of them were on gradients that were meant to stay this rank's own
+    unreduced: list[str] = field(default_factory=list)  # These parameters are trained, but DDP does not average them.
+    update_times: int = 0  # This is a hash of the batches at which the rank has stepped an optimizer.
+    local_updates: bool = False  # Some updates used gradients that were deliberately not averaged.
 
 
 def drifted(replicas: dict[int, Replica]) -> list[str]:
-    """The parameters that differ, in the model's order. One that only some ranks have is no replica."""
+    """Return the parameters that differ, in the model's order. Those that only some ranks have are left out."""
     first, *others = replicas.values()
     names = [name for name in first.hashes if all(name in each.hashes for each in others)]
-    return [name for name in names if len({each.hashes.get(name) for each in replicas.values()}) > 1]
+    return [name for name in names if len({each.hashes[name] for each in replicas.values()}) > 1]
 
 
 def _apart_by_design(replicas: dict[int, Replica]) -> str | None:
     if len({each.update_times for each in replicas.values()}) > 1:
         return "The ranks step their optimizers at different times"
-    return (
-        "The ranks step on gradients that are not averaged"
-        if any(each.local_updates for each in replicas.values())
-        else None
-    )
+    if any(each.local_updates for each in replicas.values()):
+        return "The ranks step on gradients that are not averaged"
+    return None
 
 
 def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
     names = drifted(replicas)
-    rates: dict[int, object] = {
-        rank: listed([f"{r:.6g}" for r in each.learning_rates], 4) for rank, each in replicas.items()
-    }
+    rates = {rank: listed([f"{r:.6g}" for r in each.learning_rates], 4) for rank, each in replicas.items()}
     odd_rates = odd_ones_out({rank: tuple(each.learning_rates) for rank, each in replicas.items()})
     if not (names or odd_rates):
         return None

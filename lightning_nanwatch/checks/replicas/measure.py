@@ -1,4 +1,4 @@
-"""What should be the same on every rank of a data-parallel run."""
+"""Measures what should be the same on every rank of a data-parallel run."""
 
 import torch
 from torch import Tensor
@@ -10,20 +10,20 @@ from lightning_nanwatch.utils.tensors import has_values
 
 
 def learning_rates(watcher: StepWatcher) -> list[float]:
-    """Those of the weights that the ranks share. A rate on an accelerator is left out, since reading it would wait."""
+    """Return the shared weights' learning rates, except those on an accelerator, which would need a host sync."""
     optimizers = watcher.training.optimizers
     shared = filter(watcher.ownership.updates_shared, optimizers) if optimizers[1:] else optimizers
     rates = [group.get("lr") for optimizer in shared for group in optimizer.param_groups]
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
 
-def _averages_only_at_times(watcher: StepWatcher) -> bool:
+def _uses_local_sgd(watcher: StepWatcher) -> bool:
     names = [watcher.tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in watcher.training.optimizers)]
     return any("localsgd" in name.lower() for name in names)
 
 
 def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
-    if watcher.tap.ddp is None or watcher.training.support.sharded or _averages_only_at_times(watcher):
+    if watcher.tap.ddp is None or watcher.training.support.sharded or _uses_local_sgd(watcher):
         return {}
     ignored = watcher.tap.ddp.parameters_to_ignore
     return {
@@ -34,7 +34,7 @@ def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
 
 
 def checksum(watcher: StepWatcher) -> tuple[Tensor, Tensor]:
-    """The two halves of a 32-bit hash of the replicated parameters, without waiting for the device."""
+    """Return the two halves of a 32-bit hash of the replicated parameters, without waiting for the device."""
     hashes = [tensor_hash(each).to(watcher.training.device) for each in replicated_parameters(watcher).values()]
     total = tensor_hash(torch.stack(hashes) if hashes else torch.zeros(1, device=watcher.training.device))
     return (total >> 16).float(), (total & 0xFFFF).float()
