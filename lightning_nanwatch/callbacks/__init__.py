@@ -1,1 +1,1 @@
-"""The public callbacks, and the session through which they share one exchange."""
+"""The public callbacks, their options and the list of checks."""

@@ -1,4 +1,4 @@
-"""What the pack's callbacks have in common: finding each other, and starting one session between them."""
+"""The base classes, through which the pack's callbacks find each other and share one session."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from lightning_nanwatch.utils.patches import Patches
 
 
 class PackCallback(EitherCallback):
-    """Of the pack's callbacks in a trainer, the first connects to it, and the others only contribute settings."""
+    """The first of the pack's callbacks in a trainer connects to it, and the others only contribute settings."""
 
     _connection: Connection | None = None
     _has_said_so = False
@@ -60,7 +60,7 @@ class PackCallback(EitherCallback):
             self._cannot_guard("it was added after the trainer's set-up, or its `setup` was not called")
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
-        """Fabric calls this, and a ``Trainer`` never does."""
+        """Warn that Fabric is not supported. Only Fabric calls this hook."""
         self._cannot_guard("it needs a Lightning Trainer, and does not work under Fabric")
 
     on_after_optimizer_step = on_after_setup  # Fabric calls this one even if no module was set up.
@@ -84,7 +84,7 @@ class PackCallback(EitherCallback):
         self._emit("train_end")
 
     def _evaluation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._running is not None:
             self._running.evaluation_batch_start(batch, batch_idx, dataloader_idx)
@@ -93,8 +93,8 @@ class PackCallback(EitherCallback):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
+        outputs: object,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
@@ -119,11 +119,11 @@ class Part(PackCallback):
         return [self]
 
     def _options(self) -> dict[str, Any]:
-        """The arguments for the folder's ``build``."""
+        """Return the arguments for the folder's ``build``."""
         return {}
 
     def _prepare(self, trainer: Trainer, patches: Patches) -> None:
-        """This is called before the strategy wraps the model."""
+        """Change the trainer or the model, before the strategy wraps the model."""
 
     def _adjust(self, settings: Settings, stage: str) -> Settings:
         """Contribute to the settings that all checks share. Any checkpoint has been restored by now."""
@@ -135,7 +135,7 @@ def _pack_in(trainer: Trainer) -> list[PackCallback]:
 
 
 def _choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
-    """One part for each concern. A part that the user has listed takes the place of ``NanWatch``'s own."""
+    """Choose one part of each type. A part that the user has listed replaces ``NanWatch``'s own."""
     chosen: dict[str, Part] = {}
     for alone in (False, True):
         parts = [part for each in callbacks if isinstance(each, Part) == alone for part in each._parts()]
@@ -154,7 +154,7 @@ def _shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
 
 
 def _plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:
-    """With ``has_all``, which ``NanWatch`` asks for, a check that has no callback of its own is on too."""
+    """Return the run's settings and checks. ``NanWatch`` sets ``has_all``, which adds those that have no callback."""
     by_check, specs = {part._check: part for part in parts}, []
     for check in CHECKS:
         if (part := by_check.get(check)) is not None:

@@ -6,19 +6,19 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, is_count, require
+from lightning_nanwatch.callbacks.options import PathLike, require_count
 
 
 class BatchSplitCheck(Part):
-    """Checks that ranks get different data, in batches of like form and size, and equally many of them.
+    """Checks that ranks get different data, in batches of the same form and size, and equally many of them.
 
-    It prints who trains on how much at the first step, and reports ``duplicate_data``, ``batch_mismatch``,
-    ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval`` and ``shared_rng``.
-    It uses up none of the user's iterators or random numbers.
+    At the first step it logs each rank's device, batch size and number of batches. It reports ``duplicate_data``,
+    ``batch_mismatch``, ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval``
+    and ``shared_rng``. It consumes none of your iterators or random numbers.
 
     Args:
-        min_batch_size: Fewer samples than this on a rank, ahead of unsynced BatchNorm, draw a warning.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        min_batch_size: A rank with fewer samples than this draws a warning, if the model has unsynced BatchNorm.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
@@ -38,7 +38,7 @@ class BatchSplitCheck(Part):
         fatal: Sequence[str] = (),
     ) -> None:
         super().__init__(dirpath, silence, fatal)
-        require(is_count(min_batch_size, 1), "min_batch_size", min_batch_size, "1 or more")
+        require_count("min_batch_size", min_batch_size, 1)
         self.min_batch_size = min_batch_size
 
     @override

@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, is_count, require
+from lightning_nanwatch.callbacks.options import PathLike, require_count
 
 
 class DeviceCheck(Part):
@@ -18,7 +18,7 @@ class DeviceCheck(Part):
 
     Args:
         every_n_steps: The interval between checksums of the reduced gradient.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run. Their start-up test is left out.
         fatal: Kinds of incident that stop the run, even as warnings.
 
@@ -41,7 +41,7 @@ class DeviceCheck(Part):
         fatal: Sequence[str] = (),
     ) -> None:
         super().__init__(dirpath, silence, fatal)
-        require(is_count(every_n_steps, 1), "every_n_steps", every_n_steps, "1 or more")
+        require_count("every_n_steps", every_n_steps, 1)
         self.every_n_steps = every_n_steps
 
     @override

@@ -1,4 +1,4 @@
-"""Watches for finite numbers that go wrong: one rank leaving its peers, or all of them exploding."""
+"""Watches for faults that stay finite: one rank departs from the others, or the loss explodes on all ranks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,9 +20,9 @@ class DivergenceMonitor(Part):
         diagnose: Rerun an outlier's batch on several ranks, to tell its device from its data. Turn it off if
             ``training_step`` has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
-        max_consecutive_skips: One more spike in a row than this stops the run, if the loss is still climbing.
+        max_consecutive_skips: More spikes in a row than this stop the run, if the loss is still climbing.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, is_count, require, require_action, require_limits
+from lightning_nanwatch.callbacks.options import PathLike, require_action, require_count, require_limits
 from lightning_nanwatch.checks.nonfinite.settings import DiagnosisSettings, GuardSettings
 from lightning_nanwatch.engine.settings import RollbackSettings, Settings
 from lightning_nanwatch.records.tally import Tally
@@ -18,20 +18,20 @@ class FiniteGuard(Part):
 
     Args:
         on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
-            every rank and goes on. ``"rollback"`` also does, and goes back to a snapshot where state is already
+            every rank and goes on. ``"rollback"`` skips too, and restores a snapshot if the state is already
             damaged. ``"warn"`` only reports.
-        max_consecutive_skips: One more failing step in a row than this stops the run.
+        max_consecutive_skips: More failing steps in a row than this stop the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
-        snapshot_every_n_steps: How often a rollback's snapshot is taken. It lives in host memory.
+        snapshot_every_n_steps: The interval between the snapshots for a rollback, which are kept in host memory.
         max_rollbacks: How often the run may go back to one snapshot before it stops.
         checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
         diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
             the step has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
-        watch_layers: Also flag every module's output, to name the layer of a NaN that does not come again. This
+        watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
             costs an op for each module at every step.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
@@ -66,10 +66,10 @@ class FiniteGuard(Part):
         super().__init__(dirpath, silence, fatal)
         require_action("on_nonfinite", on_nonfinite, ("raise", "skip", "rollback", "warn"))
         require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
-        require(is_count(max_bundles, 0), "max_bundles", max_bundles, "0 or more")
+        require_count("max_bundles", max_bundles, 0)
         diagnosis = DiagnosisSettings(bool(diagnose), diagnosis_timeout, max_bundles)
-        require(is_count(snapshot_every_n_steps, 1), "snapshot_every_n_steps", snapshot_every_n_steps, "1 or more")
-        require(is_count(max_rollbacks, 1), "max_rollbacks", max_rollbacks, "1 or more")
+        require_count("snapshot_every_n_steps", snapshot_every_n_steps, 1)
+        require_count("max_rollbacks", max_rollbacks, 1)
         rollback = RollbackSettings(snapshot_every_n_steps, max_rollbacks)
         self.settings = GuardSettings(
             on_nonfinite, max_consecutive_skips, max_skip_share, diagnosis, rollback, checkpoint_on_stop

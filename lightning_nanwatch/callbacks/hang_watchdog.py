@@ -12,12 +12,12 @@ from lightning_nanwatch.callbacks.options import PathLike, is_number, require
 class HangWatchdog(Part):
     """Reports each rank's step, phase and stack when no rank has moved for a while, and names the one furthest behind.
 
-    It talks through the c10d store, outside the stuck process group, and also names a rank that has died.
+    It uses the c10d store, which still works when the process group is stuck. It also names a rank that has died.
 
     Args:
         hang_timeout: Seconds without progress after which it reports, and then ends every rank with exit code 1.
             By default it reports after 10 minutes, or half the backend's time-out if that is less, and ends nothing.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

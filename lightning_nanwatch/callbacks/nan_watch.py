@@ -18,33 +18,33 @@ from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
 
 
 class NanWatch(PackCallback):
-    """Runs every check of the pack, with one small all-reduce a step between them.
+    """Runs every check of the pack, with one small all-reduce at each step.
 
-    A part that is listed beside it, such as ``BatchSplitCheck(min_batch_size=8)``, takes the place of its own.
+    A callback that is listed beside it, such as ``BatchSplitCheck(min_batch_size=8)``, replaces the built-in one.
 
     Args:
         on_nonfinite: ``"raise"`` stops every rank with the state as before the step. ``"skip"`` drops the step on
-            every rank and goes on. ``"rollback"`` also does, and goes back to a snapshot where state is already
+            every rank and goes on. ``"rollback"`` skips too, and restores a snapshot if the state is already
             damaged. ``"warn"`` only reports.
         sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
         hang_timeout: Seconds without progress after which the run is reported and ended. By default a hang is
             reported after 10 minutes, and nothing is ended.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         on_spike: What to do when loss or gradients explode while still finite: ``"warn"``, ``"skip"``,
             ``"rollback"`` or ``"raise"``.
-        track: More to draw for each rank: keys of ``self.log``, or attribute names of torchmetrics metrics.
+        track: Keys of ``self.log``, or attribute names of torchmetrics metrics, to draw for each rank.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
-        max_consecutive_skips: One more failing step in a row than this stops the run.
+        max_consecutive_skips: More failing steps in a row than this stop the run.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
-        snapshot_every_n_steps: How often a rollback's snapshot is taken. It lives in host memory.
+        snapshot_every_n_steps: The interval between the snapshots for a rollback, which are kept in host memory.
         max_rollbacks: How often the run may go back to one snapshot before it stops.
         checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
         diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
             the step has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
-        watch_layers: Also flag every module's output, to name the layer of a NaN that does not come again. This
+        watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
             costs an op for each module at every step.
 
     Raises:

@@ -1,4 +1,4 @@
-"""Which checks exist, and which kinds of incident they report."""
+"""Lists the checks, and the kinds of incident that they report."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -23,7 +23,7 @@ def package_of(check: str) -> ModuleType:
 
 
 def severities() -> dict[str, str]:
-    """Every kind of incident, with its usual severity."""
+    """Return every kind of incident, with its usual severity."""
     return {kind: severity for check in CHECKS for kind, severity in package_of(check).KINDS.items()}
 
 

@@ -6,18 +6,20 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, is_count, require
+from lightning_nanwatch.callbacks.options import PathLike, require_count
 
 
 class ReplicaCheck(Part):
-    """Compares parameters and learning rates across ranks, and reports ``replica_drift`` with the first module.
+    """Compares parameters and learning rates across ranks, and reports a difference as ``replica_drift``.
 
-    Parameters are compared after two updates, at an interval, and at each epoch's end; learning rates at every step.
+    Parameters are compared after two updates, at an interval, and at each epoch's end, and the incident names the
+    first that differs. Learning rates are compared at every step.
+
     Buffers, shards, parameters that DDP ignores, and post-local SGD differ by design and are left out.
 
     Args:
-        every_n_steps: The interval. A comparison reads the weights a few times over.
-        dirpath: Where incidents go. By default ``nanwatch/`` in the trainer's log folder.
+        every_n_steps: The interval between comparisons. A comparison reads the weights a few times over.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
@@ -37,7 +39,7 @@ class ReplicaCheck(Part):
         fatal: Sequence[str] = (),
     ) -> None:
         super().__init__(dirpath, silence, fatal)
-        require(is_count(every_n_steps, 1), "every_n_steps", every_n_steps, "1 or more")
+        require_count("every_n_steps", every_n_steps, 1)
         self.every_n_steps = every_n_steps
 
     @override

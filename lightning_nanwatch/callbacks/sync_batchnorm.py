@@ -1,4 +1,4 @@
-"""BatchNorm statistics from the whole global batch."""
+"""Takes BatchNorm statistics from the whole global batch."""
 
 from lightning.pytorch import Trainer
 from typing_extensions import override
@@ -11,8 +11,8 @@ from lightning_nanwatch.utils.patches import Patches
 class SyncBatchNorm(Part):
     """Makes N ranks normalise as one device would on the whole batch, on the CPU as well as on CUDA.
 
-    No layer is replaced: subclasses keep their behaviour, checkpoint keys stay, and the model is plain after ``fit``.
-    This changes the maths, so ``NanWatch()`` leaves it off.
+    No layer is replaced, so subclasses keep their behaviour and checkpoints keep their keys. The model is back to
+    normal after ``fit``. This changes the maths, so ``NanWatch()`` leaves it off.
 
     Example:
         >>> callbacks = [SyncBatchNorm()]

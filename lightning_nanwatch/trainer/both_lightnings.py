@@ -1,4 +1,4 @@
-"""Lightning ships under two names, and each trainer knows only its own ``Callback`` class."""
+"""Defines a callback for both of Lightning's packages, since each trainer knows only its own ``Callback``."""
 
 import sys
 from importlib import import_module
@@ -9,7 +9,7 @@ from lightning_utilities.core import rank_zero
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as EitherCallback
 else:
-    # Importing either one points their shared console logger at itself. It stays with the one that the user chose.
+    # Importing either package takes over their shared console logger, so the user's choice is put back.
     _chosen = rank_zero.log if sys.modules.keys() & {"lightning", "pytorch_lightning"} else None
     _standalone, _unified = import_module("pytorch_lightning"), import_module("lightning.pytorch")
     rank_zero.log = _chosen or rank_zero.log

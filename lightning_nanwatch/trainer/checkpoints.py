@@ -1,4 +1,4 @@
-"""A good checkpoint is never replaced by a bad one."""
+"""Keeps a good checkpoint from being replaced by a bad one."""
 
 import shutil
 from collections.abc import Callable
@@ -25,9 +25,11 @@ class CheckpointGuard:
         self.damaged = self.in_doubt = False
         self._running = True
         self._bad_files: set[str] = set()
-        self._copies: dict[str, Path | None] = {}  # None for a file that did not exist
+        self._copies: dict[str, Path | None] = {}  # A file that did not exist has None.
 
-    def save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def save(
+        self, original: Callable[..., None], checkpoint: object, filepath: object, *args: Any, **kwargs: Any
+    ) -> None:
         if self.damaged:
             if not self._running or self._holds_good_file(str(filepath)):
                 return self._explain(f"{filepath} was not written")
@@ -42,10 +44,10 @@ class CheckpointGuard:
             system, name = fsspec.url_to_fs(path)
             return path not in self._bad_files and system.exists(name)
 
-        with self._group.alone(not self._sharded):  # sharded ranks must all save, or none
+        with self._group.alone(not self._sharded):  # Sharded ranks must all save, or none may.
             return bool(self._group.gather("a checkpoint's path", exists).get(self._group.present[0]))
 
-    def remove(self, original: Callable[..., None], filepath: Any) -> None:
+    def remove(self, original: Callable[..., None], filepath: object) -> None:
         if self.damaged and str(filepath) not in self._bad_files:
             return self._explain(f"{filepath} was kept")
         self._keep_copy(str(filepath))

@@ -1,4 +1,4 @@
-"""What cannot work under some strategies. The rest of the pack runs as usual."""
+"""Lists what cannot work under some strategies. The rest of the pack runs as usual."""
 
 from lightning.pytorch import Trainer
 
@@ -28,7 +28,7 @@ _SHARDED = Support(f"the model is sharded, so there is {_NO_REPLAY}", sharded=Tr
 
 
 def support_for(trainer: Trainer, connected: bool, has_shards: bool) -> Support:
-    """Strategies are known by name, which is the same under both of Lightning's import paths."""
+    """Look up the strategy by its class name, which is the same under both of Lightning's import paths."""
     names = [each.__name__ for each in type(trainer.strategy).__mro__]
     if any("XLA" in name for name in names) or (trainer.world_size > 1 and not connected):
         return _ALONE
