@@ -29,7 +29,7 @@ def write_bundle(function: StepFunction, case: Case, incident: Incident, rank: i
 
 
 def _import_name(kind: type) -> str | None:
-    """How ``nanwatch replay --model`` finds this class; None for one that was defined in a notebook."""
+    """The name by which ``nanwatch replay --model`` finds this class, or None if a notebook defined it."""
     if kind.__module__ in ("__main__", "__mp_main__"):
         file = getattr(sys.modules[kind.__module__], "__file__", None)
         return file and f"{file}:{kind.__name__}"

@@ -1,4 +1,4 @@
-"""Placing a NaN that does not come again, from what it left behind."""
+"""Finds the layers in which a NaN began when a rerun does not reproduce it."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -14,10 +14,10 @@ class LayerRange:
 
 
 def locate(step: Step, buffers: Buffers, order: list[str]) -> LayerRange | None:
-    """Use the layers' own flags if they were watched, and otherwise BatchNorm's running statistics.
+    """Locate the fault from the layers' own flags if they were watched, or else from BatchNorm's statistics.
 
-    Statistics are damaged from the first norm layer after the fault onwards. If only some of that layer's channels
-    are, no layer that mixes channels lies in between. ``order`` is the modules as they ran in a replay.
+    A fault damages the running statistics of every norm layer after it. If the first such layer still has finite
+    channels, then no layer between it and the fault mixes channels. ``order`` lists the modules as a rerun ran them.
     """
     if first := next((name for name, flag in step.layer_flags if not flag.isfinite()), None):
         return LayerRange(first, f"the output of {first}")

@@ -1,4 +1,4 @@
-"""Answers to collectives that involve no other rank: as if every rank held this rank's values."""
+"""Answers collectives without communicating, as if every rank held this rank's values."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def answer(op: Any, args: tuple[Any, ...]) -> Any:
     return [None, work, (args[0], work)][len(op._schema.returns)]
 
 
-def _in_place(name: str, args: tuple[Any, ...], group: Any, reduce_op: Any) -> None:
+def _in_place(name: str, args: tuple[Any, ...], group: dist.ProcessGroup, reduce_op: Any) -> None:
     rank, size = group.rank(), group.size()
     # Older releases of torch do not show which reduction it is, and a sum is by far the most common.
     summed = reduce_op is not None and (not hasattr(reduce_op, "op") or reduce_op.op() == dist.ReduceOp.SUM.value)
@@ -47,7 +47,7 @@ def _in_place(name: str, args: tuple[Any, ...], group: Any, reduce_op: Any) -> N
             output.copy_(parts[rank] * factor)
     elif name == "_reduce_scatter_base_":
         args[0].view(-1).copy_(args[1].reshape(size, -1)[rank] * factor)
-    elif name == "scatter_":  # what another rank would have sent is a gradient for this one, and is left out
+    elif name == "scatter_":  # What another rank would send is a gradient for this one, and is left out.
         args[0][0].copy_(args[1][0][rank]) if args[1] else args[0][0].zero_()
     elif name == "alltoall_" and all(out.shape == own.shape for out, own in zip(args[0], args[1], strict=True)):
         torch._foreach_copy_(args[0], args[1])

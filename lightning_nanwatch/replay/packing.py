@@ -1,10 +1,10 @@
-"""Between a step's Python objects and the plain containers that a bundle may hold."""
+"""Converts between a step's Python objects and the plain containers that a bundle may hold."""
 
 import dataclasses
 import platform
 import sys
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +25,7 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 def layout_of(node: Any, path: str | None = None) -> Any:
-    """``node`` as nested lists that start with a tag. With a ``path``, tensors are left out and referred to by it."""
+    """Encode ``node`` as nested lists that start with a tag. Given a ``path``, tensors are stored as paths."""
     if isinstance(node, Tensor):
         return ["value", node.detach().cpu()] if path is None else ["tensor", path]
     if isinstance(node, np.ndarray):
@@ -38,16 +38,15 @@ def layout_of(node: Any, path: str | None = None) -> Any:
     if parts is None:
         return ["value", node if type(node) in _PLAIN else None]
     tag = "fields" if hasattr(node, "_fields") else "dict" if isinstance(node, Mapping) else "object"
-    tag = (
-        ("list" if isinstance(node, list) else "tuple") if tag == "object" and isinstance(node, (list, tuple)) else tag
-    )
+    if tag == "object" and isinstance(node, (list, tuple)):
+        tag = "list" if isinstance(node, list) else "tuple"
     names = getattr(node, "_fields", None) or [key if type(key) in _PLAIN else str(key) for key, _ in parts]
     inner = [layout_of(child, None if path is None else path + label(node, key)) for key, child in parts]
     return [tag, list(names), inner, type(node).__module__, type(node).__qualname__]
 
 
 def _loaded_class(module: str, name: str) -> Any:
-    """The class, if the user's model has imported it. Nothing is imported on a bundle's word."""
+    """Find a class among the modules already imported. A bundle must never be able to cause an import."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if found is not None else None
@@ -85,7 +84,7 @@ def from_layout(layout: Any, tensors: Mapping[str, Tensor]) -> Any:
     return instance
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, (list, tuple, dict)) and type(value) in (list, tuple, dict):
         return all(map(_is_plain, [*value, *value.values()] if isinstance(value, dict) else value))
     return type(value) in _PLAIN
@@ -101,12 +100,12 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _size(tensors: Any) -> int:
+def _size(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def pack(function: StepFunction, case: Case, incident: Incident, rank: int, limit: int) -> Bundle | None:
-    """None if the batch and buffers alone exceed ``limit`` bytes. If the weights do, they are left out."""
+    """Build a bundle of at most ``limit`` bytes, without the weights if need be. Return None if it cannot fit."""
     module, batch = function.model, dict(tensors_of(case.batch))
     weights = {name: each for name, each in module.named_parameters() if has_values(each)}
     room = limit - _size(batch.values()) - _size(case.state.values())

@@ -15,7 +15,8 @@ def is_softmax(name: str) -> bool:
 
 
 def describe(tensor: Tensor) -> str:
-    """
+    """Summarise a tensor's dtype, shape and range.
+
     >>> describe(torch.tensor([0.0, 2.0, float("-inf")]))
     'float32[3] from 0 to 2, 1 zero, 1 not finite'
     """
@@ -31,7 +32,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def explain(op: Op, name: str) -> tuple[str, str] | None:
-    """What went wrong in the op called ``name``, or in its derivative, and what to do about it."""
+    """Say what went wrong in the op called ``name``, or in its derivative, and what to do about it."""
     inputs = [dense(tensor) for tensor in op.inputs if not tensor.is_complex()]
     has_zero = [bool(tensor.eq(0).any()) for tensor in inputs]
     negative = bool(inputs) and bool(inputs[0].lt(0).any())
@@ -52,10 +53,8 @@ def explain(op: Op, name: str) -> tuple[str, str] | None:
         return f"{name} at or beyond the edge of its domain", "clamp the argument to just inside the domain"
     by_zero = 0 in op.scalars or (bool(has_zero) and has_zero[-1] and (len(inputs) > 1 or name == "reciprocal"))
     if name in ("div", "reciprocal") and by_zero:
-        return (
-            "a division by zero, such as 0/0 over an empty mask",
-            "keep the denominator above 0, as in mask.sum().clamp(min=1)",
-        )
+        remedy = "keep the denominator above 0, as in mask.sum().clamp(min=1)"
+        return "a division by zero, such as 0/0 over an empty mask", remedy
     if (name == "mean" and inputs and not inputs[0].numel()) or "nll_loss" in name:
         return "a mean over no items", "sum, and divide by a count that is clamped to at least 1"
     if op.outputs[0].dtype == torch.float16 and all(tensor.isfinite().all() for tensor in inputs):

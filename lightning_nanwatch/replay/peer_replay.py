@@ -1,8 +1,8 @@
-"""Rerunning a failed step to learn its cause.
+"""Reruns a failed step to learn its cause.
 
-All ranks take part, in three rounds: each failed rank reruns its own batch; a few peers rerun the first guilty rank's;
-the guilty ranks try float32 and look for the samples. Within a round a rank works alone, and between rounds the ranks
-talk through the store, so one that throws strands no other.
+All ranks take part, in three rounds. First, each failed rank reruns its own batch. Then a few peers rerun the batch of
+the first rank at fault. Last, the ranks at fault try float32 and search for the samples. A rank works alone within a
+round, and the ranks talk through the store between rounds, so an exception on one rank cannot hang the others.
 """
 
 import math
@@ -14,11 +14,9 @@ from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
-from lightning_nanwatch.replay import layer_range as layer_range
-from lightning_nanwatch.replay import sample_search as samples
-from lightning_nanwatch.replay import verdict
+from lightning_nanwatch.replay import layer_range, sample_search, verdict
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_finder import MOST_OF_A_RANK, SampleFinder, samples_at
+from lightning_nanwatch.replay.sample_finder import MOST_SAMPLES_PER_RANK, SampleFinder, samples_at
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 from lightning_nanwatch.replay.verdict import Experiments, Sample
 from lightning_nanwatch.utils.fingerprint import weights_hash
@@ -26,7 +24,7 @@ from lightning_nanwatch.utils.random_state import RandomState
 
 MOST_PEERS = 3
 SHARDED = "a sharded model cannot be rerun on one rank"
-_MOST_SAMPLES = 256  # named in one incident
+_MOST_SAMPLES = 256  # One incident names at most this many.
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,11 @@ class _RankRerun:
     size: int
     doubt: str | None
     layers: layer_range.LayerRange | None
-    released: list[Sample] | None = None  # if only the batch's outline was kept, the samples that are not finite
+    released: list[Sample] | None = None  # The non-finite samples, if only the batch's outline was kept.
 
 
 def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
-    """Why this micro-batch cannot be rerun, if it cannot."""
+    """The reason why this micro-batch cannot be rerun, or None if it can."""
     if watcher.training.support.sharded:
         return SHARDED
     if micro.batch is None:
@@ -49,20 +47,20 @@ def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
 
 def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
     micro = step.micro_batches[index]
-    random = micro.random or RandomState.take(torch.device("cpu"))  # such a case is never rerun
+    random = micro.random or RandomState.take(torch.device("cpu"))  # A case with no state is never rerun.
     return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved)
 
 
 def rerun_on_peers(
-    group: RankGroup, replayer: Replayer, lead: int, case: Case | None, peers: list[int]
+    group: RankGroup, replayer: Replayer, source_rank: int, case: Case | None, peers: list[int]
 ) -> dict[int, Result]:
-    """Collective. The results of the lead's case on these other ranks, provided that they hold the same weights."""
+    """Rerun the case of ``source_rank`` on each of ``peers`` that holds the same weights. This is collective."""
 
     def case_and_weights() -> tuple[Case, int]:
         assert case is not None
         return case.on_host(), weights_hash(replayer.function.model, group.device)
 
-    received = group.share("the batch", lead, case_and_weights, peers)
+    received = group.share("the batch", source_rank, case_and_weights, peers)
 
     def rerun() -> Result | None:
         if group.rank not in peers:
@@ -98,69 +96,69 @@ class PeerReplay:
         self._group, self._watcher, self._replayer, self._step = group, watcher, replayer, step
         self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
         self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
-        #: This rank's step as it began. ``_case`` may be cleaned of harmless NaN.
+        #: ``case`` is this rank's step as it began. ``_case`` is the same, but may have had harmless NaNs removed.
         self.case = self._case = case_of(watcher, step, self._index)
         self._own, self._caught_up = Result("threw"), True
-        self.lead = incident.ranks[0]  # the rank whose batch the verdict is about
+        self.source_rank = incident.ranks[0]  # The verdict is about this rank's batch.
 
     def diagnose(self) -> Incident:
-        group, incident = self._group, self._incident
-        failed = self._failed
+        group, incident, failed = self._group, self._incident, self._failed
         if self._step.buffers_broadcast:
             state = group.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
             self.case = self._case = replace(self.case, state=state or self.case.state)
-        heard = group.gather("a rerun", lambda: self._rerun_own() if group.rank in failed else None)
-        reruns = {rank: each for rank, each in heard.items() if each is not None}
-        ranks = self._guilty(incident.ranks, reruns)
-        lead = next(
+        answers = group.gather("a rerun", lambda: self._rerun_own() if group.rank in failed else None)
+        reruns = {rank: each for rank, each in answers.items() if each is not None}
+        ranks = self._ranks_at_fault(incident.ranks, reruns)
+        source_rank = next(
             (rank for rank in ranks if rank in reruns and reruns[rank].result.status == "failed"),
             group.rank if group.is_alone else ranks[0],
         )
-        if lead not in reruns:
+        if source_rank not in reruns:
             return verdict.undiagnosed(incident, "the step could not be rerun")
-        self.lead, first = lead, reruns[lead]
+        self.source_rank, first = source_rank, reruns[source_rank]
         if first.released is not None:
-            return verdict.released_batch(incident, lead, first.released)
+            return verdict.released_batch(incident, source_rank, first.released)
         doubt = first.doubt
         if first.result.collectives and len(ranks) == group.world_size > 1:
             doubt = doubt or "all ranks failed alike, and their collectives cannot be repeated"
-        if first.result.writes and len(ranks) > 1:  # too much of a coincidence for hardware
+        if first.result.writes and len(ranks) > 1:  # Hardware is unlikely to fail on several ranks at once.
             doubt = doubt or f"the step had already changed {listed(first.result.writes, 3)}"
-        tried = Experiments(lead, first.result, first.size, doubt)
+        tried = Experiments(source_rank, first.result, first.size, doubt)
 
         if first.result.status == "failed" and not tried.from_input:
-            others = sorted(set(group.present) - {lead}, key=lambda rank: (rank in ranks, rank))
+            others = sorted(set(group.present) - {source_rank}, key=lambda rank: (rank in ranks, rank))
             peers = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:MOST_PEERS]
-            tried = replace(tried, peers=rerun_on_peers(group, self._replayer, lead, self._case, peers))
+            tried = replace(tried, peers=rerun_on_peers(group, self._replayer, source_rank, self._case, peers))
         if first.result.status == "failed" and tried.fails_on_peers and not tried.from_buffer:
-            found = group.gather("the samples", lambda: self._look_closer(lead) if group.rank in ranks else None)
-            if (own := found.get(lead)) is not None:
+            found = group.gather("the samples", lambda: self._isolate_cause() if group.rank in ranks else None)
+            if (own := found.get(source_rank)) is not None:
                 named = [sample for each in found.values() if each is not None for sample in each.samples]
                 tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone_index=own.lone_index)
                 tried = replace(tried, samples=named[:_MOST_SAMPLES])
 
         incident = verdict.conclude(replace(incident, ranks=ranks), tried)
         if first.layers is not None:
-            details = incident.details | {"Origin": first.layers.words}
-            incident = replace(incident, origin="forward", module=first.layers.module, path=None, details=details)
+            incident = replace(incident, origin="forward", module=first.layers.module, path=None)
+            incident = incident.with_details(Origin=first.layers.words)
         return incident
 
     @staticmethod
-    def _guilty(suspects: list[int], reruns: dict[int, _RankRerun]) -> list[int]:
-        """A rank that passes once its collectives are answered locally only caught the failure from another."""
+    def _ranks_at_fault(candidates: list[int], reruns: dict[int, _RankRerun]) -> list[int]:
+        """Drop the ranks that pass when collectives are answered locally, as they only received the bad value."""
         again = [rank for rank, each in reruns.items() if each.result.status == "failed"]
         if not again or not any(each.result.collectives for each in reruns.values()):
-            return suspects
-        return [rank for rank in again if rank in suspects] or again
+            return candidates
+        return [rank for rank in again if rank in candidates] or again
 
     def _rerun_own(self) -> _RankRerun:
         step, buffers = self._step, self._watcher.buffers
         micro, path = step.micro_batches[self._index], self._incident.path
         if micro.outline is not None:
             paths = [path.removeprefix("batch")] if path and self._incident.origin == "input" else []
-            positions = samples.holders(replace(self._case, batch=micro.remains), paths) if paths else []
+            case = replace(self._case, batch=micro.remains) if paths else None
+            positions = sample_search.nonfinite_positions(case, paths) if case else []
             group, data = self._group, self._watcher.training.data
-            named = samples_at(group.rank, data, group.device, micro, positions[:MOST_OF_A_RANK], paths)
+            named = samples_at(group.rank, data, group.device, micro, positions[:MOST_SAMPLES_PER_RANK], paths)
             return _RankRerun(Result("threw"), 0, None, None, named)
         if reason := obstacle(self._watcher, micro):
             return _RankRerun(Result("threw", error=reason), 0, None, None)
@@ -170,15 +168,14 @@ class PeerReplay:
         return _RankRerun(replace(result, modules=[]), self._case.size, self._doubt(result), layers)
 
     def _catch_up(self) -> None:
-        """Buffers were saved when the window began, so a queue or the like needs the earlier micro-batches again."""
+        """Rerun the earlier micro-batches if they changed a buffer, since buffers are saved before the first."""
         buffers = self._watcher.buffers
         moving = (n for n, t in buffers.named() if n not in buffers.statistics and n in buffers.saved)
         current = dict(buffers.named())
         if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
             state = self._case.state
-            kept = [
-                index for index in range(self._index) if not obstacle(self._watcher, self._step.micro_batches[index])
-            ]
+            before = self._step.micro_batches[: self._index]
+            kept = [index for index, micro in enumerate(before) if not obstacle(self._watcher, micro)]
             self._caught_up = len(kept) == self._index
             for index in kept:
                 earlier = replace(case_of(self._watcher, self._step, index), state=state)
@@ -187,33 +184,32 @@ class PeerReplay:
             self.case = self._case = replace(self._case, state=state)
 
     def _follow_outside(self, result: Result) -> Result:
-        """The trace ends where a value enters torch. Its source is whichever makes the step pass when cleaned."""
-        if not any(birth.foreign for birth in result.births):
+        """Trace a bad value that came from outside torch, by cleaning each possible source until the step passes."""
+        if not any(each.foreign for each in result.nonfinite):
             return result
-        for path, value in [each for each in samples.nonfinite_parts(self._case.batch).items() if each[1] != "-Inf"][
-            :3
-        ]:
-            if self._replayer.run(samples.cleaned(self._case, [path])).status == "passed":
-                return replace(result, births=[FirstNonFinite(0, "input", path, value)])
+        parts = sample_search.nonfinite_parts(self._case.batch)
+        for path, value in [each for each in parts.items() if each[1] != "-Inf"][:3]:
+            if self._replayer.run(sample_search.cleaned(self._case, [path])).status == "passed":
+                return replace(result, nonfinite=[FirstNonFinite(0, "input", path, value)])
         numbers = {path: 1.0 for path, value in result.writes.items() if not math.isfinite(value)}
         if numbers and self._replayer.run(replace(self._case, numbers=numbers)).status == "passed":
-            return replace(result, births=[FirstNonFinite(0, "attribute", next(iter(numbers)))])
+            return replace(result, nonfinite=[FirstNonFinite(0, "attribute", next(iter(numbers)))])
         return result
 
     def _separate_inputs(self, result: Result) -> Result:
-        """A masked NaN in the batch can mingle with the real failure. Cleaning inputs shows which of them matter."""
-        inputs = [birth for birth in result.births if birth.kind == "input"]
-        paths = [birth.name for birth in inputs]
-        if inputs and len(inputs) < len(result.births):
-            without = self._replayer.run(clean := samples.cleaned(self._case, paths))
+        """Find which non-finite inputs matter by cleaning them. A NaN that is masked later may be harmless."""
+        inputs = [each for each in result.nonfinite if each.kind == "input"]
+        paths = [each.name for each in inputs]
+        if inputs and len(inputs) < len(result.nonfinite):
+            without = self._replayer.run(clean := sample_search.cleaned(self._case, paths))
             # What an attribute holds now may have come from these very inputs.
-            if without.status == "failed" and any(birth.kind != "attribute" for birth in without.births):
+            if without.status == "failed" and any(each.kind != "attribute" for each in without.nonfinite):
                 self._case = clean
                 return without
         if 1 < len(inputs) <= 3 and self._thorough:
-            alone = [samples.cleaned(self._case, [path for path in paths if path != each]) for each in paths]
-            inputs = [b for b, case in zip(inputs, alone, strict=True) if self._replayer.run(case).births] or inputs
-        return replace(result, births=inputs or result.births)
+            alone = [sample_search.cleaned(self._case, [path for path in paths if path != each]) for each in paths]
+            inputs = [b for b, case in zip(inputs, alone, strict=True) if self._replayer.run(case).nonfinite] or inputs
+        return replace(result, nonfinite=inputs or result.nonfinite)
 
     def _doubt(self, result: Result) -> str | None:
         step = self._step
@@ -234,15 +230,15 @@ class PeerReplay:
                 return f"its loss was {was:.4g} and is now {result.loss:.4g}"
         return None
 
-    def _look_closer(self, lead: int) -> Experiments:
+    def _isolate_cause(self) -> Experiments:
         own, group = self._own, self._group
         tried = Experiments(group.rank, own)
-        if own.birth is None:
+        if own.first_nonfinite is None:
             return tried
-        if self._thorough and own.narrow and not tried.from_input and group.rank == lead:
+        if self._thorough and own.narrow and not tried.from_input and group.rank == self.source_rank:
             tried = replace(tried, float32=self._replayer.run(self._case, float32=True))
         micro, data = self._step.micro_batches[self._index], self._watcher.training.data
-        suspects = SampleFinder(group.rank, self._replayer, data, micro, self._case, own)
-        named, confirmed = suspects.find(self._thorough)
-        lone = suspects.at([0])[0].index if self._case.size == 1 else None
+        finder = SampleFinder(group.rank, self._replayer, data, micro, self._case, own)
+        named, confirmed = finder.find(self._thorough)
+        lone = finder.at([0])[0].index if self._case.size == 1 else None
         return replace(tried, samples=named, confirmed=confirmed, lone_index=lone)

@@ -20,7 +20,7 @@ _ONLY_SHAPE = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", 
 
 
 class OutOfTime(BaseException):
-    """Not an ``Exception``, so that the user's step cannot swallow it."""
+    """Ends a rerun at its deadline. It is not an ``Exception``, so that the user's step cannot swallow it."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Op:
     scalars: list[float]
     outputs: list[Tensor]
     in_place: bool
-    node: int  # links an op of the backward pass to the forward op that it differentiates
+    node: int  # This links a backward op to the forward op that it differentiates.
     backward_of: str | None
 
 
@@ -42,17 +42,17 @@ class Observer(Protocol):
 
 
 def storage_key(tensor: Tensor) -> int | None:
-    """The same for a tensor and its views."""
+    """A key that a tensor shares with its views, or None for a layout without plain storage."""
     if tensor.is_sparse:
         tensor = tensor._values()
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: object) -> Iterator[Tensor]:
     return (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
 
 
-def _floats(value: Any) -> Iterator[Tensor]:
+def _floats(value: object) -> Iterator[Tensor]:
     return filter(is_float, _tensors(value))
 
 
@@ -96,14 +96,14 @@ class ReplayMode(TorchDispatchMode):
         in_place = func._schema.is_mutable
         written = list(_floats(kwargs.get("out", args[0]))) if in_place and args else []
         if "batch_norm" in name and "backward" not in name and len(args) > 5 and args[5] is True:
-            written = list(_floats(args[3:5]))  # the running statistics, which the schema does not declare
+            written = list(_floats(args[3:5]))  # The schema omits that the running statistics are written.
         read = args[1:] if name in _OVERWRITES | _ONLY_SHAPE else () if name == "lift_fresh" else args
         sources = [*_tensors(read), *_tensors({key: value for key, value in kwargs.items() if key != "out"})]
         inputs = [each.clone() if any(each is target for target in written) else each for each in sources]
         result = func(*args, **kwargs)
         outputs = [*_floats(result), *written]
         if name in _UNINITIALISED and result.layout == torch.strided:
-            result.zero_()  # leftovers in memory must not look like a fault
+            result.zero_()  # Uninitialised memory must not look like a fault.
         self.saw_narrow |= any(tensor.dtype in NARROW for tensor in outputs)
         node: Any = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
         number = node._sequence_nr() if node is not None else torch._C._autograd._get_sequence_nr() - 1

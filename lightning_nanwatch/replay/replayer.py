@@ -1,4 +1,4 @@
-"""Running one micro-batch again, on this rank alone, and seeing whether and where it fails."""
+"""Reruns one micro-batch on this rank alone, to see whether and where it fails."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,10 +22,11 @@ from lightning_nanwatch.utils.tensors import is_mask, nonfinite_kind, total_norm
 
 @dataclass(frozen=True)
 class Case:
-    """All that a step depends on besides the model. ``state`` overrides buffers or parameters, by name.
+    """Everything that a step depends on besides the model.
 
-    ``numbers`` does so for plain attributes. The ``size`` samples are those at the path ``part``, which is one
-    loader's of several. ``time_first`` is as for ``select``.
+    ``state`` overrides buffers and parameters by name, and ``numbers`` overrides plain attributes. ``size`` counts the
+    samples under the path ``part``, which picks one loader's share of a combined batch. ``time_first`` goes to
+    ``select``.
     """
 
     batch: Any
@@ -41,7 +42,7 @@ class Case:
         return change_part(self.batch, self.part, lambda part: select(part, positions, self.size, self.time_first))
 
     def only(self, positions: list[int], make_batch: Callable[[list[int]], Any] | None = None) -> "Case":
-        """With just these samples, cut or made anew. A lone one is doubled, since BatchNorm refuses a batch of one."""
+        """The case with only these samples. A single sample is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
         return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions))
 
@@ -55,21 +56,21 @@ class Case:
 
 @dataclass(frozen=True)
 class Result:
-    status: str  # passed, failed or threw
-    reached: str = ""  # what was not finite: loss, gradient or buffer
-    births: list[FirstNonFinite] = field(default_factory=list)
+    status: str  # One of "passed", "failed" and "threw".
+    reached: str = ""  # What was not finite: "loss", "gradient" or "buffer".
+    nonfinite: list[FirstNonFinite] = field(default_factory=list)  # Where the bad values began, earliest first.
     error: str = ""
     loss: float = math.nan
     grad_norm: float = math.nan
-    modules: list[str] = field(default_factory=list)  # in the order in which they ran
-    narrow: bool = False  # some of it ran in a 16-bit float
+    modules: list[str] = field(default_factory=list)  # The modules, in the order in which they ran.
+    narrow: bool = False  # Whether any op gave a 16-bit float.
     collectives: bool = False
-    own_generator: bool = False  # it may have drawn random numbers that were not saved
-    writes: Numbers = field(default_factory=dict)  # the plain attributes that it changed, as they were before
+    own_generator: bool = False  # Whether the step may have used a generator whose state was not saved.
+    writes: Numbers = field(default_factory=dict)  # The earlier values of the plain attributes that it changed.
 
     @property
-    def birth(self) -> FirstNonFinite | None:
-        return self.births[0] if self.births else None
+    def first_nonfinite(self) -> FirstNonFinite | None:
+        return self.nonfinite[0] if self.nonfinite else None
 
 
 class _Failed(BaseException):
@@ -112,7 +113,7 @@ class Replayer:
         for name, tensor in box.attributes.items():
             tracer.seed("attribute", name, tensor)
         extreme = {name: kind for name, buffer in module.named_buffers() if (kind := nonfinite_kind(buffer))}
-        for name in (name for name, kind in extreme.items() if kind == "NaN"):  # an infinity may be there by design
+        for name in (name for name, kind in extreme.items() if kind == "NaN"):  # An infinity may be deliberate.
             tracer.seed("buffer", name, module.get_buffer(name))
         losses: list[Tensor] = []
 
@@ -136,13 +137,13 @@ class Replayer:
             if name not in extreme and not (nonfinite_kind(each) and is_mask(each))
         ]
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
-        bad = {what: spoiled for what, tensors in found.items() if (spoiled := list(filter(nonfinite_kind, tensors)))}
+        bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
         failed = bool(bad) and (self._loss_suffices or set(bad) != {"loss"})
         with torch.no_grad():
             return Result(
                 "failed" if failed else "passed",
                 next(iter(bad)) if failed else "",
-                tracer.births(next(iter(bad.values()))) if failed else [],
+                tracer.trace(next(iter(bad.values()))) if failed else [],
                 loss=float(losses[0].float().mean()) if losses else math.nan,
                 grad_norm=float(total_norm(gradients, device)),
                 modules=list(tracer.modules),

@@ -1,4 +1,4 @@
-"""Naming the samples behind a failure that comes again, with their dataset indices. This rank works alone."""
+"""Finds the samples behind a reproducible failure, and their dataset indices. This rank works alone."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,27 +9,25 @@ import torch
 from lightning_nanwatch.capture.dataset_index import dataset_indices, reloaded, under_subset
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.capture.training import Data
-from lightning_nanwatch.replay import sample_search as samples
+from lightning_nanwatch.replay import sample_search
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
 from lightning_nanwatch.replay.verdict import Sample
 from lightning_nanwatch.utils.batches import tensors_of
 
-MOST_OF_A_RANK = 64  # named for one rank
+MOST_SAMPLES_PER_RANK = 64
 
 
 class SampleFinder:
-    """Args:
-    failure: The result of rerunning ``case``, which has a birth.
-    """
+    """Searches one case. ``failure`` is the result of rerunning it, and must have a ``first_nonfinite``."""
 
     def __init__(
         self, rank: int, replayer: Replayer, data: Data, micro: MicroBatch, case: Case, failure: Result
     ) -> None:
         self._rank, self._replayer, self._data, self._failure = rank, replayer, data, failure
-        self._paths = [birth.name for birth in failure.births if birth.kind == "input"]
-        paired = len(set(map(len, micro.drawn.values()))) == 1  # the step may match their samples one to one
+        self._paths = [first.name for first in failure.nonfinite if first.kind == "input"]
+        paired = len(set(map(len, micro.drawn.values()))) == 1  # The step may pair the loaders' samples up.
         for prefix, drawn in micro.drawn.items():
-            if prefix and self._paths and self._paths[0].startswith(prefix):  # each loader has its own batch size
+            if prefix and self._paths and self._paths[0].startswith(prefix):  # Each loader has its own batch size.
                 case = replace(case, size=len(drawn), part="" if paired else prefix)
                 micro = replace(micro, size=len(drawn))
         self._case, self._micro = case, micro
@@ -37,21 +35,25 @@ class SampleFinder:
         self._threw = False
 
     def find(self, thorough: bool) -> tuple[list[Sample], bool]:
-        """The samples, and whether the batch was seen to pass without them. Only a ``thorough`` search looks."""
+        """Return the samples, and whether the batch passed without them. Only a ``thorough`` search reruns it."""
         found: list[int] = []
         hint: list[int] = []
         if (case := self._with_sample_axis()) is not None:
-            hint = samples.holders(case, self._paths) if self._paths else list(self._failure.births[0].rows)
+            hint = (
+                sample_search.nonfinite_positions(case, self._paths)
+                if self._paths
+                else list(self._failure.nonfinite[0].rows)
+            )
             found = self._search(case.only, hint) if thorough and case.size > 1 else []
         if not (found or (self._paths and hint)) and thorough and self._threw and (named := self._by_collating()):
             return named, True
-        return self.at((found or (hint if self._paths else []))[:MOST_OF_A_RANK]), bool(found)
+        return self.at((found or (hint if self._paths else []))[:MOST_SAMPLES_PER_RANK]), bool(found)
 
     def at(self, positions: list[int]) -> list[Sample]:
         return samples_at(self._rank, self._data, self._replayer.device, self._micro, positions, self._paths)
 
     def _with_sample_axis(self) -> Case | None:
-        """A second axis may be as long as the batch by chance. Then the step must accept a cut along the axis."""
+        """Choose the sample axis. If the second axis also has the batch's length, try a cut along each."""
         case = self._case
         shapes = [each.shape for path, each in tensors_of(case.batch) if path in self._paths and not each.is_nested]
         if case.size < 3 or not any(shape[1:2] == (case.size,) for shape in shapes):
@@ -68,17 +70,17 @@ class SampleFinder:
         return result
 
     def _fails_alike(self, case: Case) -> bool | None:
-        result, birth = self._rerun(case), self._failure.births[0]
+        result, first = self._rerun(case), self._failure.nonfinite[0]
         if result.status == "passed":
             return False
-        return any(each.place == birth.place or each.kind == birth.kind == "input" for each in result.births) or None
+        return any(each.place == first.place or each.kind == first.kind == "input" for each in result.nonfinite) or None
 
     def _search(self, only: Callable[[list[int]], Case], hint: list[int]) -> list[int]:
-        budget = samples.BUDGET - self._trials
-        return samples.search(self._case.size, lambda kept: self._fails_alike(only(kept)), hint, budget)
+        budget = sample_search.BUDGET - self._trials
+        return sample_search.search(self._case.size, lambda kept: self._fails_alike(only(kept)), hint, budget)
 
     def _by_collating(self) -> list[Sample]:
-        """For a batch that cannot be cut, such as joined graphs: make smaller ones from the dataset."""
+        """Search by collating smaller batches from the dataset, for a batch that cannot be cut (joined graphs)."""
         with suppress(Exception), reloaded(self._data, self._replayer.device, self._micro) as (loader, drawn, items):
             self._case = replace(self._case, size=len(items))
 
@@ -86,10 +88,10 @@ class SampleFinder:
                 return self._case.only(kept, lambda positions: loader.collate_fn([items[each] for each in positions]))
 
             if self._fails_alike(only(list(range(len(items))))):
-                hint = [position for position, item in enumerate(items) if samples.nonfinite_parts(item)]
+                hint = [position for position, item in enumerate(items) if sample_search.nonfinite_parts(item)]
                 return [
                     Sample(self._rank, position, drawn[position], under_subset(loader.dataset, drawn[position]))
-                    for position in self._search(only, hint)[:MOST_OF_A_RANK]
+                    for position in self._search(only, hint)[:MOST_SAMPLES_PER_RANK]
                 ]
         return []
 

@@ -1,4 +1,4 @@
-"""Which samples of a batch make it fail. A sample is named only if the batch passes without it."""
+"""Finds the samples that make a batch fail. The search returns samples only if the batch passes without them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,8 +19,8 @@ Trial = Callable[[list[int]], bool | None]
 BUDGET = 22
 
 
-def _as_tensor(leaf: Any) -> Tensor | None:
-    """Floats also come as NumPy arrays, as Python numbers and as lists of those."""
+def _as_tensor(leaf: object) -> Tensor | None:
+    """View a leaf as a tensor, if it is one or holds floats as a NumPy array, a Python number or a list."""
     if isinstance(leaf, (np.ndarray, np.floating, float, list, tuple)):
         with suppress(ValueError, TypeError):
             if (values := np.array(leaf)).dtype.kind in "fc":
@@ -34,7 +34,7 @@ def nonfinite_parts(batch: Any) -> dict[str, str]:
 
 
 def cleaned(case: Case, paths: Sequence[str]) -> Case:
-    """With each non-finite value in these parts replaced by a typical one."""
+    """A copy of the case in which each non-finite value under ``paths`` is replaced by a typical one."""
 
     def clean(path: str, leaf: Any) -> Any:
         if path not in paths or (tensor := _as_tensor(leaf)) is None or tensor.is_sparse:
@@ -48,23 +48,23 @@ def cleaned(case: Case, paths: Sequence[str]) -> Case:
     return replace(case, batch=map_leaves(case.batch, clean))
 
 
-def holders(case: Case, paths: Sequence[str]) -> list[int]:
-    """The positions whose own share of these parts is not finite."""
+def nonfinite_positions(case: Case, paths: Sequence[str]) -> list[int]:
+    """The positions of the samples that hold a non-finite value under ``paths``."""
     others = [path for path in nonfinite_parts(case.batch) if path not in paths or not path.startswith(case.part)]
     case = cleaned(case, others)
 
-    def spoiled(positions: list[int]) -> bool:
+    def has_nonfinite(positions: list[int]) -> bool:
         return bool(nonfinite_parts(case.cut(positions)))
 
-    return [] if spoiled([]) else [position for position in range(case.size) if spoiled([position])]
+    return [] if has_nonfinite([]) else [position for position in range(case.size) if has_nonfinite([position])]
 
 
-class _Spent(Exception):
+class _OutOfTrials(Exception):
     pass
 
 
 def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDGET) -> list[int]:
-    """The guilty positions, or none if the failure is not tied to a few samples. Tries ``hint`` first.
+    """Return the failing positions, or none if the failure is not tied to a few samples. ``hint`` is tried first.
 
     >>> search(256, lambda kept: bool({17, 200} & set(kept)))
     [17, 200]
@@ -73,37 +73,37 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
 
     def fails(kept: list[int]) -> bool | None:
         if next(remaining, None) is None:
-            raise _Spent
+            raise _OutOfTrials
         return trial(kept)
 
-    def without(guilty: Sequence[int]) -> list[int]:
-        return sorted(set(range(size)) - set(guilty))
+    def without(failing: Sequence[int]) -> list[int]:
+        return sorted(set(range(size)) - set(failing))
 
     try:
         if 0 < len(hint) < size and fails(without(hint)) is False:
             return _narrow(sorted(hint), lambda some: trial(sorted([*without(hint), *some])), budget - 1)
-        guilty: list[int] = []
-        while len(rest := without(guilty)) > 1 and (found := _bisect(rest, fails)) is not None:
-            guilty.append(found)
-            if (verdict := fails(rest := without(guilty))) is False:
-                return sorted(guilty)
-            if verdict is None or (len(guilty) == 1 and fails(rest[-1:]) and fails([rest[len(rest) // 2]])):
-                break  # it seems that any sample will do
-    except _Spent:
+        failing: list[int] = []
+        while len(rest := without(failing)) > 1 and (found := _bisect(rest, fails)) is not None:
+            failing.append(found)
+            if (verdict := fails(rest := without(failing))) is False:
+                return sorted(failing)
+            if verdict is None or (len(failing) == 1 and fails(rest[-1:]) and fails([rest[len(rest) // 2]])):
+                break  # The trial was unclear, or the batch seems to fail with any sample.
+    except _OutOfTrials:
         pass
     return []
 
 
-def _narrow(suspects: list[int], trial: Trial, budget: int) -> list[int]:
-    """The batch passes without all of these. Some may be harmless, such as rows with NaN for "no label"."""
-    if len(suspects) <= 6:
-        return [each for each in suspects if len(suspects) > 1 and trial([each])] or suspects
-    found = search(len(suspects), lambda kept: trial([suspects[index] for index in kept]), budget=budget)
-    return [suspects[index] for index in found] or suspects
+def _narrow(candidates: list[int], trial: Trial, budget: int) -> list[int]:
+    """Drop the harmless candidates, such as rows with NaN for "no label". The batch passes without all of them."""
+    if len(candidates) <= 6:
+        return [each for each in candidates if len(candidates) > 1 and trial([each])] or candidates
+    found = search(len(candidates), lambda kept: trial([candidates[index] for index in kept]), budget=budget)
+    return [candidates[index] for index in found] or candidates
 
 
-def _bisect(everyone: list[int], fails: Trial) -> int | None:
-    positions = last_few = everyone
+def _bisect(candidates: list[int], fails: Trial) -> int | None:
+    positions = last_few = candidates
     shown: bool | None = False
     while len(positions) > 1:
         last_few = positions if len(last_few) > 3 else last_few
@@ -112,6 +112,6 @@ def _bisect(everyone: list[int], fails: Trial) -> int | None:
         positions = positions[:half] if shown else positions[half:]
     if shown or (alone := fails(positions)):
         return positions[0]
-    # Some samples fail only in company, as one huge value does in a variance.
-    others = ((each, [other for other in everyone if other != each]) for each in last_few if alone is False)
+    # Some samples fail only together with others, as one huge value does in a variance.
+    others = ((each, [other for other in candidates if other != each]) for each in last_few if alone is False)
     return next((each for each, kept in others if fails(kept) is False), None)

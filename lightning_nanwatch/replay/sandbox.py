@@ -1,8 +1,8 @@
-"""A model's own ``training_step``, run so that it leaves no trace.
+"""Isolates a model, so that rerunning its ``training_step`` changes nothing in it.
 
-For the length of a replay each module holds copies: of its parameters, as new leaves that DDP knows nothing of, of
-its buffers, and of its lists, dicts, tensors and generators, which covers torchmetrics states. Its attributes are
-then put back. Objects that it shares with the outside, globals and files are beyond reach.
+During a rerun, each module holds copies of its parameters, buffers, lists, dicts, tensors and generators, which covers
+torchmetrics states. The copied parameters are new leaves that DDP does not know. Afterwards the original attributes are
+put back. Changes to globals, files and other shared objects are not undone.
 """
 
 import copy
@@ -35,7 +35,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 @dataclass
 class Sandbox:
     parameters: dict[str, Tensor] = field(default_factory=dict)
-    attributes: dict[str, Tensor] = field(default_factory=dict)  # tensors that are neither parameter nor buffer
+    attributes: dict[str, Tensor] = field(default_factory=dict)  # Tensors that are neither parameters nor buffers.
     has_own_generator: bool = False
     on_backward: Callable[[Tensor], None] = lambda loss: None
     on_step: Callable[[list[Tensor]], None] = lambda parameters: None
@@ -57,7 +57,7 @@ def sandbox(
         raise UnfaithfulReplayError("a TorchScript module cannot be isolated")
     box = Sandbox()
     with Patches() as undo:
-        undo.enter_context(signals_deferred())  # a handler that saved a checkpoint now would save the copies
+        undo.enter_context(signals_deferred())  # A signal handler that saved a checkpoint now would save the copies.
         undo.enter_context(random_state_kept(device))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -69,7 +69,7 @@ def sandbox(
         undo.callback(torch.clear_autocast_cache)
         copies = _swap_state(function, box, undo, state, lambda tensor: own_copy(tensor, device, widen))
         _disable_optimizers(function.all_optimizers(), box, undo, copies)
-        # An object cannot be answered op by op, because its size is sent first. Each rank keeps its own.
+        # Each rank keeps its own objects. Their size is sent first, so they cannot be answered op by op.
         undo.set(torch.distributed, "broadcast_object_list", lambda *_, **__: None)
         function.isolate(lambda loss: box.on_backward(loss), undo)
         box.attributes |= held_tensors(module)
@@ -98,7 +98,7 @@ def _swap_state(
             for hook in (parameter._backward_hooks or {}).values() if copied.requires_grad else ():
                 copied.register_hook(hook)
             copies[id(parameter)] = box.parameters[name] = copied
-            undo.callback(setattr, parameter, "grad", parameter.grad)  # in case a closure holds the real one
+            undo.callback(setattr, parameter, "grad", parameter.grad)  # A closure may hold the original.
             parameter.grad = None
 
     def stand_in(name: str, value: Any) -> Any:
@@ -141,7 +141,7 @@ def _disable_optimizers(optimizers: list[Optimizer], box: Sandbox, undo: Patches
             return loss
 
         for tensor in (each for each in parameters_of(optimizer) if id(each) not in copies and each.is_leaf):
-            undo.callback(setattr, tensor, "grad", tensor.grad)  # it is no part of the module, and has no copy
+            undo.callback(setattr, tensor, "grad", tensor.grad)  # It is outside the module, so it has no copy.
             tensor.grad = None
         undo.set(optimizer, "param_groups", groups)
         undo.set(optimizer, "state", defaultdict(dict))

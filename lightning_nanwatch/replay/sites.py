@@ -1,4 +1,4 @@
-"""Where in the user's model an op runs, read from the Python stack. A module's hooks count as that module."""
+"""Finds where in the user's model an op runs, from the Python stack. A module's hooks count as that module."""
 
 import linecache
 import sys
@@ -19,7 +19,7 @@ class Site:
     module: str | None = None
     file: str | None = None
     line: int = 0
-    in_model: bool = False  # within a forward pass, and not in the loss
+    in_model: bool = False  # Whether the op is in a module's forward pass, and not in the loss.
 
     @property
     def source(self) -> str | None:
@@ -31,9 +31,7 @@ class Site:
 
 
 class Sites:
-    """Args:
-    entry: The function that starts the replay. Frames above it belong to the run that failed.
-    """
+    """Reads the stack up to ``entry``, the function that starts the rerun. Outer frames belong to the failed run."""
 
     def __init__(self, module: nn.Module, entry: CodeType) -> None:
         self._names = {id(layer): name for name, layer in module.named_modules()}

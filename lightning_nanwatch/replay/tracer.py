@@ -1,7 +1,8 @@
-"""Follows non-finite values from op to op, so that what reached the loss can be traced to where it was born.
+"""Follows non-finite values from op to op, to trace a bad loss, gradient or buffer back to where it began.
 
-A tensor inherits the births of its non-finite inputs. A finite result inherits nothing, so a NaN that is masked away
-is forgotten. A -Inf that the code writes on purpose is *intended*: the op that makes a NaN of it takes the blame.
+A non-finite result inherits the ``FirstNonFinite`` records of its inputs. A finite result inherits none, so a NaN that
+is masked away is forgotten. A -Inf that the code writes on purpose is *intended*, and the op that turns it into NaN is
+reported instead.
 """
 
 import math
@@ -17,14 +18,17 @@ from lightning_nanwatch.replay.sites import Site, Sites
 from lightning_nanwatch.utils.tensors import dense, is_mask, nonfinite_kind
 
 _FILLS = re.compile(r"full|fill|where|scalar_tensor|lift_fresh|scatter|index_put|pad")
-_NEVER_MASKED = re.compile(r"mm$|convolution|norm")  # no intended infinity is fed to these
+_NEVER_MASKED = re.compile(r"mm$|convolution|norm")  # These ops never receive an intended infinity.
 _FRIENDLY = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "lift_fresh": "a constant"}
-_MOST_BIRTHS = 8
+_MOST_TRACED = 8
 
 
 @dataclass(frozen=True)
 class FirstNonFinite:
-    """``kind`` is ``op`` or ``intended``, or ``input``, ``buffer`` or ``attribute`` with its path as ``name``."""
+    """The place where a non-finite value first appeared.
+
+    ``kind`` is ``op``, ``intended``, ``input``, ``buffer`` or ``attribute``. For the last three, ``name`` is a path.
+    """
 
     order: int
     kind: str
@@ -35,8 +39,8 @@ class FirstNonFinite:
     code: str = ""
     inputs: str = ""
     pattern: tuple[str, str] | None = None
-    rows: tuple[int, ...] = ()  # positions in the batch, if the result seems to have one row a sample
-    foreign: bool = False  # the op was handed the value, from Python or NumPy, and did not compute it
+    rows: tuple[int, ...] = ()  # The bad positions in the batch, if the result seems to have one row for each sample.
+    foreign: bool = False  # Whether the op received the value from Python or NumPy, and did not compute it.
 
     @property
     def place(self) -> tuple[str, str | None, bool]:
@@ -55,24 +59,24 @@ def _op_name(op: Op) -> str:
 class Tracer:
     def __init__(self, sites: Sites, batch_size: int) -> None:
         self._sites, self._size = sites, batch_size
-        self._births: dict[int | None, tuple[FirstNonFinite, ...]] = {}
+        self._by_storage: dict[int | None, tuple[FirstNonFinite, ...]] = {}
         self._forward_sites: dict[int, Site] = {}
         self._order = 0
-        self.modules: dict[str, None] = {}  # in the order in which they first ran
+        self.modules: dict[str, None] = {}  # The modules, in the order in which they first ran.
 
     def seed(self, kind: str, path: str, tensor: Tensor) -> None:
         """Note a tensor that is not finite before the step begins."""
         if not (value := nonfinite_kind(tensor)):
             return
         mask = value == "-Inf" and (kind != "input" or is_mask(tensor))
-        if not mask:  # an untracked -Inf counts as intended
-            self._births[storage_key(tensor)] = (FirstNonFinite(0, kind, path, value),)
+        if not mask:  # An untracked -Inf counts as intended.
+            self._by_storage[storage_key(tensor)] = (FirstNonFinite(0, kind, path, value),)
 
-    def births(self, tensors: Iterable[Tensor]) -> list[FirstNonFinite]:
-        """The births behind these tensors, earliest first. Intended ones count only if there are no others."""
-        found = {birth for tensor in tensors for birth in self._births.get(storage_key(tensor), ())}
-        found = {birth for birth in found if birth.kind != "intended"} or found
-        return sorted(found, key=lambda birth: (birth.order, birth.name))[:_MOST_BIRTHS]
+    def trace(self, tensors: Iterable[Tensor]) -> list[FirstNonFinite]:
+        """Where these tensors' bad values began, earliest first. Intended ones count only if there are no others."""
+        found = {each for tensor in tensors for each in self._by_storage.get(storage_key(tensor), ())}
+        found = {each for each in found if each.kind != "intended"} or found
+        return sorted(found, key=lambda each: (each.order, each.name))[:_MOST_TRACED]
 
     def observe(self, op: Op) -> None:
         self._order += 1
@@ -83,20 +87,20 @@ class Tracer:
             if site.module:
                 self.modules[site.module] = None
         bad = {storage_key(tensor): (tensor, value) for tensor in op.outputs if (value := nonfinite_kind(tensor))}
-        births = self._inherit(op, site, *min(bad.values(), key=lambda each: each[1] != "NaN")) if bad else ()
+        nonfinite = self._inherit(op, site, *min(bad.values(), key=lambda each: each[1] != "NaN")) if bad else ()
         shared = set(map(storage_key, op.sources))
         for key in map(storage_key, op.outputs):
             if key in bad:
-                self._births[key] = births
-            elif not op.in_place and key not in shared:  # or the rest of its storage may still be bad
-                self._births.pop(key, None)
+                self._by_storage[key] = nonfinite
+            elif not op.in_place and key not in shared:  # Otherwise the rest of its storage may still be bad.
+                self._by_storage.pop(key, None)
 
     def _inherit(self, op: Op, site: Site | None, output: Tensor, value: str) -> tuple[FirstNonFinite, ...]:
         bad = [
             (source, kind) for source, was in zip(op.sources, op.inputs, strict=True) if (kind := nonfinite_kind(was))
         ]
         kinds = {kind for _, kind in bad}
-        inherited = self.births(source for source, _ in bad)
+        inherited = self.trace(source for source, _ in bad)
         made_nan = value == "NaN" and "NaN" not in kinds
         masked_row = made_nan and kinds == {"-Inf"} and is_softmax(op.name)
         misused = made_nan and not _NEVER_MASKED.search(op.name)
@@ -105,14 +109,14 @@ class Tracer:
         intended = not made_nan and (kinds == {"-Inf"} or (value == "-Inf" and bool(_FILLS.search(op.name))))
         untraced = bool(bad) and not (inherited or made_nan)
         foreign = untraced or op.name == "lift_fresh" or not all(map(math.isfinite, op.scalars))
-        return (replace(self._birth(op, site or self._backward_site(op), output, value, intended), foreign=foreign),)
+        return (replace(self._record(op, site or self._backward_site(op), output, value, intended), foreign=foreign),)
 
     def _backward_site(self, op: Op) -> Site:
-        """The forward line, unless the user's own hook or ``backward`` is running."""
+        """The site of the matching forward op, or of the user's own hook or ``backward`` if one is running."""
         forward, here = self._forward_sites.get(op.node, Site()), self._sites.here()
         return Site(here.module or forward.module, here.file, here.line, forward.in_model) if here.file else forward
 
-    def _birth(self, op: Op, site: Site, output: Tensor, value: str, intended: bool) -> FirstNonFinite:
+    def _record(self, op: Op, site: Site, output: Tensor, value: str, intended: bool) -> FirstNonFinite:
         name, values, rows = _op_name(op), dense(output), []
         if self._size > 1 and values.ndim and len(values) % self._size == 0:
             rows = (~values.isfinite()).reshape(self._size, -1).any(1).nonzero().flatten().tolist()

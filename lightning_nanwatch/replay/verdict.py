@@ -1,4 +1,4 @@
-"""From the experiments' results to a cause, worded as the evidence that it is."""
+"""Turns the results of the reruns into a cause, and words the evidence for it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +17,7 @@ class Sample:
     rank: int
     position: int
     index: int | None
-    underlying: int | None = None  # in the dataset under a Subset
+    underlying: int | None = None  # The index in the dataset that a Subset wraps.
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,20 @@ class Experiments:
     rank: int
     own: Result
     batch_size: int = 0
-    doubt: str | None = None  # why a rerun may differ from the step that failed
+    doubt: str | None = None  # Why a rerun may differ from the step that failed.
     peers: dict[int, Result] = field(default_factory=dict)
     float32: Result | None = None
     samples: list[Sample] = field(default_factory=list)
-    confirmed: bool = False  # it passes without those samples
-    lone_index: int | None = None  # in the dataset, of a batch's only sample
+    confirmed: bool = False  # Whether the batch passes without those samples.
+    lone_index: int | None = None  # The sample's dataset index, if the batch has only one.
 
     @property
     def from_input(self) -> bool:
-        return self.own.birth is not None and self.own.birth.kind == "input"
+        return self.own.first_nonfinite is not None and self.own.first_nonfinite.kind == "input"
 
     @property
     def from_buffer(self) -> bool:
-        return self.own.birth is not None and self.own.birth.kind == "buffer"
+        return self.own.first_nonfinite is not None and self.own.first_nonfinite.kind == "buffer"
 
     @property
     def fails_on_peers(self) -> bool:
@@ -49,7 +49,7 @@ class Experiments:
 
 def cause_of(tried: Experiments) -> tuple[str, str]:
     """The cause, and the reason for saying so."""
-    own, birth = tried.own, tried.own.birth
+    own, first = tried.own, tried.own.first_nonfinite
     if own.status == "threw":
         return "unknown", f"the step could not be rerun ({own.error})"
     if own.status == "passed":
@@ -59,10 +59,10 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
         return "transient", f"the same batch, weights and random state pass when rerun on the same device{caveat}"
     if tried.from_input:
         return "data", "non-finite values in the batch reach the failure"
-    if birth is not None and birth.kind == "buffer":
-        return "state", f"the step depends on the buffer {birth.name}, which was not finite before it began"
-    if birth is not None and birth.kind == "attribute":
-        return "unknown", f"the attribute {birth.name} is not finite, and what it held before the step was not saved"
+    if first is not None and first.kind == "buffer":
+        return "state", f"the step depends on the buffer {first.name}, which was not finite before it began"
+    if first is not None and first.kind == "attribute":
+        return "unknown", f"the attribute {first.name} is not finite, and what it held before the step was not saved"
     statuses = {each.status for each in tried.peers.values()}
     if statuses == {"passed"}:
         if own.own_generator:
@@ -71,7 +71,7 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
     if not tried.fails_on_peers:
         error = next((each.error for each in tried.peers.values() if each.error), "the other ranks disagree")
         return "unknown", f"it fails again here, but the comparison with other ranks is not clear ({error})"
-    what = f": {birth.pattern[0]}" if birth is not None and birth.pattern else ""
+    what = f": {first.pattern[0]}" if first is not None and first.pattern else ""
     if own.narrow and (tried.float32 is None or tried.float32.status == "threw"):
         return "unknown", f"it fails everywhere, and was not rerun in float32{what}"
     if tried.float32 is not None and tried.float32.status == "passed":
@@ -91,24 +91,17 @@ _REMEDIES = {
 }
 
 
-def origin_of(birth: FirstNonFinite) -> tuple[str, str]:
+def origin_of(first: FirstNonFinite) -> tuple[str, str]:
     """The ``origin`` field, and the lines that describe it."""
-    if birth.kind == "buffer":
-        return "buffer", f"{birth.value} in buffer {birth.name}"
-    if birth.kind in ("input", "attribute"):
-        return ("input", f"{birth.value} in batch{birth.name}") if birth.kind == "input" else ("forward", birth.name)
-    site = birth.site
-    words = [
-        f"backward of {birth.name}" if birth.backward else birth.name,
-        site.source,
-        site.module and f"in {site.module}",
-    ]
-    lines = [
-        ", ".join(filter(None, words)),
-        birth.code and f"    {birth.code}",
-        birth.inputs and f"from {birth.inputs}",
-    ]
-    return "backward" if birth.backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
+    if first.kind == "buffer":
+        return "buffer", f"{first.value} in buffer {first.name}"
+    if first.kind in ("input", "attribute"):
+        return ("input", f"{first.value} in batch{first.name}") if first.kind == "input" else ("forward", first.name)
+    site = first.site
+    op = f"backward of {first.name}" if first.backward else first.name
+    place = ", ".join(filter(None, [op, site.source, site.module and f"in {site.module}"]))
+    lines = [place, first.code and f"    {first.code}", first.inputs and f"from {first.inputs}"]
+    return "backward" if first.backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
 
 
 def _tested(tried: Experiments) -> str:
@@ -136,22 +129,22 @@ def _samples(tried: Experiments) -> str:
 
 
 def conclude(incident: Incident, tried: Experiments) -> Incident:
-    """The first finding, completed and corrected by the experiments."""
+    """Complete and correct the incident with what the experiments showed."""
     cause, reason = cause_of(tried)
     details = {**incident.details, "Cause": f"{cause}: {reason}", "Tested": _tested(tried)}
-    birth = tried.own.birth
-    if birth is not None and birth.kind != "attribute":
-        origin, details["Origin"] = origin_of(birth)
+    first = tried.own.first_nonfinite
+    if first is not None and first.kind != "attribute":
+        origin, details["Origin"] = origin_of(first)
         path = incident.path if incident.origin != "input" else None
-        if birth.kind == "input":
-            path = f"batch{birth.name}"
+        if first.kind == "input":
+            path = f"batch{first.name}"
             details.pop("Reached", None)
-        elif birth.kind == "buffer":
-            path = birth.name
+        elif first.kind == "buffer":
+            path = first.name
         elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
             origin = "buffer"
-        incident = replace(incident, origin=origin, path=path, module=birth.site.module, source=birth.site.source)
-    elif tried.own.status == "passed" and incident.origin == "input":  # so what the batch holds is harmless
+        incident = replace(incident, origin=origin, path=path, module=first.site.module, source=first.site.source)
+    elif tried.own.status == "passed" and incident.origin == "input":  # The batch's bad values are harmless.
         origin = "backward" if incident.summary.endswith("gradient") else "forward"
         incident, details["Origin"] = replace(incident, origin=origin, path=None), f"the {origin} pass"
     if tried.samples:
@@ -159,19 +152,19 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
     elif tried.batch_size == 1:
         index = "" if tried.lone_index is None else f", dataset index {tried.lone_index}"
         details["Sample"] = f"this rank's batch had one sample{index}"
-    pattern = birth.pattern if birth is not None and cause in ("computation", "unknown") else None
+    pattern = first.pattern if first is not None and cause in ("computation", "unknown") else None
     if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
         details["Next"] = remedy
     return replace(incident, cause=cause, samples=_entries(tried.samples), details=details)
 
 
 def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Incident:
-    """The first finding, for a micro-batch that was let go before its step was decided."""
+    """Complete the incident for a micro-batch that was released to save memory, and so cannot be rerun."""
     untested = "whether these values cause the failure" if samples else "the line, the sample and the cause"
     reason = f"this micro-batch was released to save memory, so it was not rerun, and {untested} could not be tested"
     details = {"Sample": _samples(Experiments(rank, Result("threw"), samples=samples))} if samples else {}
     details["Next"] = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
-    return undiagnosed(replace(incident, samples=_entries(samples), details=incident.details | details), reason)
+    return undiagnosed(replace(incident, samples=_entries(samples)).with_details(**details), reason)
 
 
 def _entries(samples: list[Sample]) -> list[dict[str, int | None]]:
@@ -179,22 +172,23 @@ def _entries(samples: list[Sample]) -> list[dict[str, int | None]]:
 
 
 def with_weights(incident: Incident, largest: float) -> Incident:
-    """Where the weights have exploded, the op that overflowed is only the first to show it."""
+    """Add a note if the weights have exploded, since the op that overflowed is then only a symptom."""
     if largest < _EXPLODED:
         return incident
-    details = {"Weights": f"finite, but as large as {largest:.3g}: training had diverged before this step"}
-    details["Next"] = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
-    return replace(incident, details=incident.details | details)
+    weights = f"finite, but as large as {largest:.3g}: training had diverged before this step"
+    remedy = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
+    return incident.with_details(Weights=weights, Next=remedy)
 
 
 def undiagnosed(incident: Incident, reason: str) -> Incident:
-    return replace(incident, details={**incident.details, "Cause": f"unknown: {reason}"})
+    return incident.with_details(Cause=f"unknown: {reason}")
 
 
 def failed_reduction(incident: Incident, largest: float, user_code: str | None, link_failure: str | None) -> Incident:
-    """Each rank's own gradients were finite, of norm at most ``largest``. DDP's mean of those cannot overflow.
+    """Explain a non-finite mean of finite gradients, which DDP's averaging cannot produce by overflow.
 
     Args:
+        largest: The largest norm of any rank's own gradients.
         user_code: The user's hook that ran between the two measurements, if any.
         link_failure: What a test of the links with known values got wrong, if anything.
     """
@@ -207,4 +201,4 @@ def failed_reduction(incident: Incident, largest: float, user_code: str | None, 
     elif user_code:
         cause, reason = "unknown", f"{reason}, but {user_code} ran in between. No test of the links has failed"
         remedy = "try without that hook; if it fails all the same, run `nanwatch doctor`"
-    return replace(incident, cause=cause, details={**incident.details, "Cause": f"{cause}: {reason}", "Next": remedy})
+    return replace(incident, cause=cause).with_details(Cause=f"{cause}: {reason}", Next=remedy)
