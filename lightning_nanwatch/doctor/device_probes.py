@@ -15,8 +15,8 @@ from lightning_nanwatch.doctor.results import ProbeResult, cannot_run, first_lin
 Probe = tuple[str, Callable[[], ProbeResult]]
 
 _DEVICE_ERROR = re.compile(r"(CUDA|HIP|cuDNN) error|CU(BLAS|DNN)_STATUS|ECC error")
-_BLOCK = 1 << 22  # 32-bit words
-_SHORT_BUDGET = 1.0  # seconds after which the short test leaves out the 16-bit dtypes
+_BLOCK = 1 << 22  # The memory test works in blocks of this many 32-bit words.
+_SHORT_BUDGET = 1.0  # After this many seconds, the short test leaves out the 16-bit dtypes.
 
 
 def probes(device: torch.device, scale: int, repeats: int, memory_bytes: int, seed: int = 0) -> Iterator[Probe]:
@@ -33,7 +33,7 @@ def probes(device: torch.device, scale: int, repeats: int, memory_bytes: int, se
 
 
 def short_test(device: torch.device) -> list[ProbeResult]:
-    """The test at the start of a fit. A probe that raises gives a reading that says so, whatever the error."""
+    """Run the test that starts a fit. Any exception in a probe becomes a result with ``raised`` set."""
     deadline, readings = time.monotonic() + _SHORT_BUDGET, []
     for name, run in probes(device, 1, 2, 1 << 18):
         if "16" not in name or time.monotonic() < deadline:
@@ -59,7 +59,7 @@ def _evaluate(op: Op, arrays: list[np.ndarray], dtype: torch.dtype, device: torc
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # a NaN is a result here
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # A NaN must be returned, and not raised.
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         *inputs, up = (torch.from_numpy(each.astype(np.float32)).to(device, dtype) for each in arrays)

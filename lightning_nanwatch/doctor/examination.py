@@ -1,4 +1,4 @@
-"""The whole examination of a machine. This process never opens a device: its children do, under time limits."""
+"""Runs all tests of a machine. Only child processes open devices, and they do so under time limits."""
 
 import os
 import socket
@@ -16,24 +16,26 @@ from lightning_nanwatch.doctor.results import HardwareFault, ProbeResult
 from lightning_nanwatch.doctor.verdicts import judge_devices
 
 SCHEMA = 1
-LIMITS = {"cpu": 10.0, "cuda": 60.0}  # seconds for one probe
+LIMITS = {"cpu": 10.0, "cuda": 60.0}  # The seconds that one probe may take.
 
 
 def assign_devices(
-    team: ProcessSet, accelerator: str, devices: int | None, limit: float | None
+    processes: ProcessSet, accelerator: str, devices: int | None, limit: float | None
 ) -> dict[int, jobs.RankDevice]:
     present = 0
     if accelerator != "cpu":
         counted = run_isolated({0: jobs.count_gpus}, limit or LIMITS["cuda"])[0]
-        # A driver that cannot even count is examined all the same, so that its failure becomes a finding.
+        # If the driver cannot count its GPUs, test it anyway, so that its failure becomes a finding.
         present = counted.results[0] if counted.results else devices or 1
-    cuda = accelerator == "cuda" or (accelerator == "auto" and any(team.merge({team.index: present}).values()))
+    cuda = accelerator == "cuda" or (
+        accelerator == "auto" and any(processes.merge({processes.index: present}).values())
+    )
     host, visible = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if team.launched:
+    if processes.launched:
         local = int(os.environ.get("LOCAL_RANK", 0))
-        node, size = f"{host}/{os.environ.get('GROUP_RANK', '')}", team.size
+        node, size = f"{host}/{os.environ.get('GROUP_RANK', '')}", processes.size
         # Some schedulers show each process only its own card.
-        places = {team.index: 0 if cuda and present == 1 and visible else local}
+        places = {processes.index: 0 if cuda and present == 1 and visible else local}
     else:
         node, size = host, devices or (max(present, 1) if cuda else 2)
         places = {rank: rank for rank in range(size)}
@@ -41,39 +43,41 @@ def assign_devices(
     if cuda and (needed := max(places.values()) + 1) > present:
         problem = f"{needed} GPU{'s are' if needed > 1 else ' is'} needed on {host}, which has {present or 'none'}."
         problem += "" if present else " To test CPU ranks, pass --accelerator cpu."
-    elif team.launched and devices not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", devices or 0))):
+    elif processes.launched and devices not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", devices or 0))):
         problem = f"--devices {devices} is not the launcher's number of processes on {host}. Leave it out."
-    if problem := next(filter(None, team.merge({team.index: problem}).values()), ""):
+    if problem := next(filter(None, processes.merge({processes.index: problem}).values()), ""):
         raise SetupError(problem)
     own = {
         r: jobs.RankDevice(r, size, i, node, host, f"cuda:{i}" if cuda else "cpu", visible) for r, i in places.items()
     }
-    seats = dict(sorted(team.merge(own).items()))
-    if cuda and len({(seat.node, seat.visible, seat.device) for seat in seats.values()}) < len(seats):
+    assigned = dict(sorted(processes.merge(own).items()))
+    if cuda and len({(place.node, place.visible, place.device) for place in assigned.values()}) < len(assigned):
         raise SetupError("several processes were given the same GPU. Start one for each.")
-    return seats
+    return assigned
 
 
 def examine(
-    team: ProcessSet,
-    seats: dict[int, jobs.RankDevice],
+    processes: ProcessSet,
+    assigned: dict[int, jobs.RankDevice],
     soak: float,
     limit: float | None,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Returns the report, the same on every process, as values that JSON can hold."""
-    start, accelerator = time.monotonic(), seats[0].device.partition(":")[0]
-    limit, share = limit or LIMITS[accelerator], soak / min(len(seats), 2)
-    own = [team.index] if team.launched else list(seats)
+    """Run the tests and return the report, which is the same on every process and can be written as JSON."""
+    start, accelerator = time.monotonic(), assigned[0].device.partition(":")[0]
+    limit, share = limit or LIMITS[accelerator], soak / min(len(assigned), 2)
+    own = [processes.index] if processes.launched else list(assigned)
 
-    progress(f"testing {len(seats)} {accelerator} device{'s' * (len(seats) > 1)}")
-    known = team.merge(run_isolated({rank: partial(jobs.read_facts, seats[rank]) for rank in own}, limit))
-    tried = team.merge(run_isolated({rank: partial(jobs.try_device, seats[rank], share) for rank in own}, limit), share)
-    findings = judge_devices({rank: each.results for rank, each in tried.items()}) + _breakdowns(tried)
+    progress(f"testing {len(assigned)} {accelerator} device{'s' * (len(assigned) > 1)}")
+    known = processes.merge(run_isolated({rank: partial(jobs.read_facts, assigned[rank]) for rank in own}, limit))
+    tried = processes.merge(
+        run_isolated({rank: partial(jobs.try_device, assigned[rank], share) for rank in own}, limit), share
+    )
+    findings = judge_devices({rank: each.results for rank, each in tried.items()}) + _incomplete_tests(tried)
     # A device that cannot hold values or finish a probe would make each of its links look bad.
     unfit = {each.ranks[0] for each in findings if each.symptom not in ("wrong", "flaky") or each.probe == "memory"}
 
-    survey = LinkSurvey(team, {rank: seat for rank, seat in seats.items() if rank not in unfit}, own, limit)
+    survey = LinkSurvey(processes, {rank: place for rank, place in assigned.items() if rank not in unfit}, own, limit)
     copies, collectives, cured = [], [], None
     if linked := len(survey.members) > 1:
         progress("testing copies between pairs")
@@ -82,20 +86,22 @@ def examine(
         if collectives := survey.collectives(share):
             progress("a collective failed; looking closer")
             collectives = survey.narrow(collectives)
-            was_on = team.merge({team.index: os.environ.get("NCCL_P2P_DISABLE") != "1"})
+            was_on = processes.merge({processes.index: os.environ.get("NCCL_P2P_DISABLE") != "1"})
             if accelerator == "cuda" and any(was_on.values()):
                 progress("testing collectives with NCCL_P2P_DISABLE=1")
                 cured = not survey.collectives(share, peer_to_peer=False)
 
-    first_seats = {seat.node: seat for seat in reversed(seats.values())}
-    nodes = [_result(known[s.rank], 0) | {"host": s.host} for s in sorted(first_seats.values(), key=lambda s: s.rank)]
+    first_of_node = {place.node: place for place in reversed(assigned.values())}
+    nodes = [_result(known[s.rank], 0) | {"host": s.host} for s in sorted(first_of_node.values(), key=lambda s: s.rank)]
     return {
         "schema": SCHEMA,
         "ok": not (findings or copies or collectives),
         "accelerator": accelerator,
         "seconds": round(time.monotonic() - start, 1),
         "findings": [asdict(each) for each in findings + copies + collectives],
-        "devices": [_device_row(seat, _result(known[r], 1), tried[r].results, findings) for r, seat in seats.items()],
+        "devices": [
+            _device_row(place, _result(known[r], 1), tried[r].results, findings) for r, place in assigned.items()
+        ],
         "links": {
             "copies": _link_rows(survey.copied, copies),
             "collectives": {"ranks": survey.members if linked else [], "failed": _link_rows([], collectives)},
@@ -111,13 +117,12 @@ def _result(outcome: Outcome, index: int) -> facts.Facts:
     return outcome.results[index] if index < len(outcome.results) else {}
 
 
-def _breakdowns(tried: dict[int, Outcome]) -> list[HardwareFault]:
+def _incomplete_tests(tried: dict[int, Outcome]) -> list[HardwareFault]:
     findings = []
     for rank, each in sorted(tried.items()):
         if each.failure:
-            findings.append(
-                HardwareFault("device_fault", each.failure, [rank], each.step, f"{each.step}: {each.detail}")
-            )
+            evidence = f"{each.step}: {each.detail}"
+            findings.append(HardwareFault("device_fault", each.failure, [rank], each.step, evidence))
         elif not any(reading.runs for reading in each.results if reading.probe != "memory"):
             last = each.results[-1]
             findings.append(HardwareFault("device_fault", "error", [rank], last.probe, f"no op could run: {last.note}"))
@@ -125,13 +130,13 @@ def _breakdowns(tried: dict[int, Outcome]) -> list[HardwareFault]:
 
 
 def _device_row(
-    seat: jobs.RankDevice, card: facts.Facts, readings: list[ProbeResult], found: list[HardwareFault]
+    place: jobs.RankDevice, card: facts.Facts, readings: list[ProbeResult], found: list[HardwareFault]
 ) -> dict[str, Any]:
     return {
-        "rank": seat.rank,
-        "host": seat.host,
-        "device": seat.device,
-        "result": next((each.symptom for each in found if each.ranks == [seat.rank]), "passed"),
+        "rank": place.rank,
+        "host": place.host,
+        "device": place.device,
+        "result": next((each.symptom for each in found if each.ranks == [place.rank]), "passed"),
         "runs": sum(each.runs for each in readings),
         "skipped": {each.probe: each.note for each in readings if not each.runs},
         "facts": card,

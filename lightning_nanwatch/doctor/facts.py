@@ -1,4 +1,4 @@
-"""Facts for a bug report. All are only read, and one that cannot be read is left out."""
+"""Reads facts about the machine for a bug report. A fact that cannot be read is left out."""
 
 import os
 import platform
@@ -15,7 +15,7 @@ Facts = dict[str, Any]
 _OF_ONE_NODE = {"host", "CUDA_VISIBLE_DEVICES"}
 
 
-def _readable(readers: dict[str, Callable[[], Any]]) -> Facts:
+def _readable(readers: dict[str, Callable[[], object]]) -> Facts:
     facts = {}
     for name, read in readers.items():
         with suppress(Exception):
@@ -32,7 +32,7 @@ def _nvml() -> Any:
 
 
 def iommu(groups: Path = Path("/sys/kernel/iommu_groups")) -> str:
-    """The kernel's domain types: ``identity`` is passthrough, and ``DMA`` and ``DMA-FQ`` translate addresses."""
+    """Describe the IOMMU. The domain type ``identity`` is passthrough; ``DMA`` and ``DMA-FQ`` translate addresses."""
     if not any(groups.iterdir()):
         return "off, or hidden from this system"
     types = {file.read_text().strip() for file in groups.glob("*/type")}
@@ -41,7 +41,7 @@ def iommu(groups: Path = Path("/sys/kernel/iommu_groups")) -> str:
 
 
 def node_facts(cuda: bool) -> Facts:
-    readers: dict[str, Callable[[], Any]] = {
+    readers: dict[str, Callable[[], object]] = {
         "host": socket.gethostname,
         "system": lambda: f"{platform.system()} {platform.release()}",
         "python": platform.python_version,
@@ -73,7 +73,7 @@ def device_facts(device: torch.device) -> Facts:
 
 
 def card_counters(nvml: Any, uuid: str) -> Facts:
-    """By UUID, since NVML numbers cards in its own order and ignores ``CUDA_VISIBLE_DEVICES``."""
+    """Read a GPU's error counters by UUID, since NVML has its own order and ignores ``CUDA_VISIBLE_DEVICES``."""
     card = nvml.nvmlDeviceGetHandleByUUID(uuid)
     causes = (
         nvml.NVML_PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS,

@@ -13,7 +13,7 @@ Probe = tuple[str, Callable[[], list[BadTransfer]]]
 
 
 def pattern(rank: int, size: int, seed: int = 0) -> np.ndarray:
-    """Whole numbers from 1 to 1000, so that float32 sums over 16,000 ranks are exact."""
+    """Draw whole numbers from 1 to 1000, which are small enough that float32 sums over 16,000 ranks are exact."""
     return np.random.default_rng([seed, rank, size]).integers(1, 1001, size).astype(np.float32)
 
 
@@ -32,7 +32,7 @@ def inspect(probe: str, source: int | None, receiver: int, got: np.ndarray, sent
 def collectives(
     device: torch.device, rank: int, members: Sequence[int], sizes: Sequence[int], roots: Sequence[int], seed: int = 0
 ) -> Iterator[Probe]:
-    """Probes of the default group, whose ranks are called ``members``. All must run every probe, in this order."""
+    """Yield probes of the default group, whose ranks are ``members``. Every rank must run them all, in order."""
 
     def all_reduce(size: int) -> list[BadTransfer]:
         got = transfers.all_reduce(pattern(rank, size, seed), device)
@@ -61,7 +61,7 @@ def collectives(
 
 
 def short_test(device: torch.device, rank: int, world_size: int) -> list[BadTransfer]:
-    """Every rank makes the same calls, whatever it finds."""
+    """Run a few small probes. This is collective, and every rank makes the same calls whatever it finds."""
     found = []
     for name, run in collectives(device, rank, range(world_size), (64, 1 << 14), sorted({0, world_size - 1})):
         try:
@@ -79,9 +79,8 @@ def gpu_copy(source: int, receiver: int, devices: Sequence[torch.device], size: 
     # The direct copy comes first, so that it cannot land on memory which already holds the right values.
     direct = tensor.to(devices[1]).cpu().numpy()
     staged = tensor.cpu().to(devices[1]).cpu().numpy()
-    return inspect("copy through the host", source, receiver, staged, sent) or inspect(
-        "direct copy (right through the host)", source, receiver, direct, sent
-    )
+    wrong = inspect("copy through the host", source, receiver, staged, sent)
+    return wrong or inspect("direct copy (right through the host)", source, receiver, direct, sent)
 
 
 def cpu_copy(rank: int, pair: Sequence[int], size: int) -> list[BadTransfer]:

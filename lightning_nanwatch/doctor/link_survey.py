@@ -1,9 +1,8 @@
 """Test the links among the doctor's ranks: copies pair by pair, and then collectives, since either can break alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lightning_nanwatch.comm.isolation import Job, Outcome, run_isolated
 from lightning_nanwatch.comm.process_set import ProcessSet
@@ -14,11 +13,11 @@ from lightning_nanwatch.records.incident import name_ranks
 
 Pair = tuple[int, int]
 
-_MOST_FOR_PAIRS = 16  # ranks; beyond this a failed collective is not retried pair by pair
+_MOST_FOR_PAIRS = 16  # With more ranks than this, a failed collective is not retried pair by pair.
 
 
 def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
-    """Every pair once, with no rank twice in a round.
+    """Schedule every pair once, with no rank twice in a round.
 
     >>> list(rounds([0, 1, 2]))
     [[(1, 2)], [(0, 2)], [(0, 1)]]
@@ -26,8 +25,7 @@ def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
     count = len(ranks) - 1 + len(ranks) % 2
     for turn in range(count):
         places = [((turn + k) % count, (turn - k) % count if k else count) for k in range((count + 1) // 2)]
-        pairs = [(ranks[min(each)], ranks[max(each)]) for each in places if max(each) < len(ranks)]
-        yield pairs
+        yield [(ranks[min(each)], ranks[max(each)]) for each in places if max(each) < len(ranks)]
 
 
 def _judge(outcomes: dict[int, Outcome], members: Sequence[int]) -> list[HardwareFault]:
@@ -38,8 +36,8 @@ def _judge(outcomes: dict[int, Outcome], members: Sequence[int]) -> list[Hardwar
     failed = {rank: each for rank, each in own.items() if each.failure}
     direct = {rank: each for rank, each in failed.items() if not any(sign in each.detail.lower() for sign in lost)}
     for failure in ("crash", "error", "hang"):
-        if guilty := [rank for rank, each in (direct or failed).items() if each.failure == failure]:
-            first, ranks = own[guilty[0]], sorted(members) if failure == "hang" else guilty
+        if affected := [rank for rank, each in (direct or failed).items() if each.failure == failure]:
+            first, ranks = own[affected[0]], sorted(members) if failure == "hang" else affected
             pairs = [(a, b) for a in members for b in members if a != b] if len(members) == 2 else []
             evidence = f"{first.step} among {name_ranks(members)}: {first.detail}"
             return [*findings, HardwareFault("link_fault", failure, ranks, first.step, evidence, pairs)]
@@ -47,36 +45,36 @@ def _judge(outcomes: dict[int, Outcome], members: Sequence[int]) -> list[Hardwar
 
 
 class LinkSurvey:
-    """Args:
-    seats: Every rank that takes part.
-    own: The ranks whose children this process starts.
-    """
+    """Tests the links among the ``assigned`` ranks. This process starts the children for the ranks in ``own``."""
 
-    def __init__(self, team: ProcessSet, seats: dict[int, jobs.RankDevice], own: Sequence[int], limit: float) -> None:
-        self._team, self._seats, self._own, self._limit = team, seats, own, limit
-        self.members = sorted(seats)
+    def __init__(
+        self, processes: ProcessSet, assigned: dict[int, jobs.RankDevice], own: Sequence[int], limit: float
+    ) -> None:
+        self._processes, self._assigned, self._own, self._limit = processes, assigned, own, limit
+        self.members = sorted(assigned)
         self.copied: list[Pair] = []
 
     def _run(self, work: dict[int, Job]) -> dict[int, Outcome]:
-        return self._team.merge(run_isolated({r: job for r, job in work.items() if r in self._own}, self._limit))
+        return self._processes.merge(run_isolated({r: job for r, job in work.items() if r in self._own}, self._limit))
 
-    def _in_groups(self, groups: Sequence[Sequence[int]], job: Any, **options: Any) -> list[HardwareFault]:
+    def _in_groups(self, groups: Sequence[Sequence[int]], job: Callable, **options: object) -> list[HardwareFault]:
         work: dict[int, Job] = {}
         for group in groups:
-            rendezvous = self._team.rendezvous()
-            work |= {rank: partial(job, self._seats[rank], group, rendezvous, self._limit, **options) for rank in group}
+            rendezvous = self._processes.rendezvous()
+            work |= {
+                rank: partial(job, self._assigned[rank], group, rendezvous, self._limit, **options) for rank in group
+            }
         outcomes = self._run(work)
         return [finding for group in groups for finding in _judge(outcomes, group)]
 
     def copies(self) -> list[HardwareFault]:
-        """Between every two ranks of a node. On the CPU, also across nodes where there are few ranks."""
-        seats, findings = self._seats, []
-        cpu = seats[self.members[0]].device == "cpu"
-        nodes: dict[Any, list[int]] = {}
-        for rank, seat in seats.items():
-            nodes.setdefault(None if cpu and len(seats) <= _MOST_FOR_PAIRS else (seat.node, seat.visible), []).append(
-                rank
-            )
+        """Test copies between every two ranks of a node. A small number of CPU ranks is also tested across nodes."""
+        assigned, findings = self._assigned, []
+        cpu = assigned[self.members[0]].device == "cpu"
+        nodes: dict[object, list[int]] = {}
+        for rank, place in assigned.items():
+            node = None if cpu and len(assigned) <= _MOST_FOR_PAIRS else (place.node, place.visible)
+            nodes.setdefault(node, []).append(rank)
         schedules = [list(rounds(sorted(ranks))) for ranks in nodes.values()]
         for turn in range(max(map(len, schedules))):
             pairs = [pair for each in schedules if turn < len(each) for pair in each[turn]]
@@ -85,7 +83,7 @@ class LinkSurvey:
             if cpu:
                 findings += self._in_groups(pairs, jobs.try_cpu_copies)
             else:
-                outcomes = self._run({a: partial(jobs.try_gpu_copies, seats[a], seats[b]) for a, b in both_ways})
+                outcomes = self._run({a: partial(jobs.try_gpu_copies, assigned[a], assigned[b]) for a, b in both_ways})
                 findings += [finding for pair in pairs for finding in _judge(outcomes, pair)]
         return findings
 

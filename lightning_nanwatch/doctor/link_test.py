@@ -1,4 +1,4 @@
-"""The short test of the links, as the ranks of a training run make it."""
+"""The short test of the links that the ranks of a training run make."""
 
 from functools import partial
 
@@ -9,13 +9,12 @@ from lightning_nanwatch.records.incident import Incident
 
 
 def link_test(group: RankGroup) -> Incident | None:
-    """Collective. An error if known values arrived changed, and a warning if the test could not run."""
-    return group.agree(
-        "the links", partial(link_probes.short_test, group.device, group.rank, group.world_size), link_incident
-    )
+    """Return an error if known values arrived changed, or a warning if the test could not run. This is collective."""
+    test = partial(link_probes.short_test, group.device, group.rank, group.world_size)
+    return group.agree("the links", test, link_incident)
 
 
 def failed_link_test(group: RankGroup) -> Incident | None:
-    """Collective. The incident, only if known values arrived changed."""
+    """Return an incident only if known values arrived changed. This is collective."""
     found = None if group.is_alone else link_test(group)
     return found if found is not None and found.cause == "link" else None

@@ -24,11 +24,11 @@ class Op:
     name: str
     run: Callable[..., Tensor]
     reference: Callable[..., list[np.ndarray]]
-    shapes: list[tuple[int, ...]]  # of the inputs, then of the output
-    terms: int  # in its longest sum
-    exact: bool = False  # in float32 nothing is rounded, so every device gives the same bits
-    narrows: bool = False  # a backend may round its float32 intermediates to TF32 or bfloat16
-    roundings: int = 4  # allowed for, from input to result
+    shapes: list[tuple[int, ...]]  # The shapes of the inputs, followed by that of the output.
+    terms: int  # The number of terms in its longest sum.
+    exact: bool = False  # Whether float32 rounds nothing, so that every device gives the same bits.
+    narrows: bool = False  # Whether a backend may round its float32 intermediates to TF32 or bfloat16.
+    roundings: int = 4  # The number of roundings allowed between input and result.
 
     def draw(self, generator: np.random.Generator) -> list[np.ndarray]:
         return [generator.integers(-32, 33, shape) / 16 for shape in self.shapes]
@@ -45,12 +45,11 @@ class Op:
 
 def _narrowed(device: torch.device) -> float:
     """The coarsest rounding that the present settings allow inside a float32 op."""
-    if device.type in ("cpu", "cuda") and not hasattr(
-        torch.backends.mkldnn, "matmul"
-    ):  # torch 2.8 has one setting for all backends
+    # torch 2.8 has one setting for all backends.
+    if device.type in ("cpu", "cuda") and not hasattr(torch.backends.mkldnn, "matmul"):
         narrowed = {"highest": "tf32" if device.type == "cuda" else "", "high": "tf32", "medium": "bf16"}
         return _NARROW.get(narrowed[torch.get_float32_matmul_precision()], 0.0)
-    if device.type == "cuda":  # cuDNN uses TF32 by default
+    if device.type == "cuda":  # cuDNN uses TF32 by default.
         return _NARROW["bf16" if torch.backends.cuda.matmul.fp32_precision == "bf16" else "tf32"]
     if device.type != "cpu" or any(f"{name}_DEFAULT_FPMATH_MODE" in os.environ for name in ("ONEDNN", "DNNL")):
         return _NARROW["bf16"]
@@ -62,9 +61,10 @@ def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def ops(scale: int) -> list[Op]:
-    """``scale`` is 1 for the short test, and at most 64. torch's functions are looked up at each call."""
+    """List the ops at a ``scale`` from 1 (the short test) to 64. torch's functions are looked up at each call."""
     n, channels, side = 32 * scale, 8 * min(scale, 8), 4 + scale // 2
     image, heads = (4, channels, 2 * side + 1, 2 * side + 1), (2, 2, 16 * scale, 16 * min(scale, 4))
+    norm_shapes = [image, (channels,), (channels,), image]
     return [
         Op("matmul", lambda a, b: torch.matmul(a, b), reference.matmul, [(n, n)] * 3, n, exact=True),
         Op("linear", lambda *x: F.linear(*x), reference.linear, [(n, n), (n, n), (n,), (n, n)], n, exact=True),
@@ -78,14 +78,7 @@ def ops(scale: int) -> list[Op]:
             narrows=True,
             roundings=8,
         ),
-        Op(
-            "batch norm",
-            _batch_norm,
-            reference.batch_norm,
-            [image, (channels,), (channels,), image],
-            20 * side**2,
-            roundings=8,
-        ),
+        Op("batch norm", _batch_norm, reference.batch_norm, norm_shapes, 20 * side**2, roundings=8),
         Op(
             "attention",
             lambda *x: F.scaled_dot_product_attention(*x),

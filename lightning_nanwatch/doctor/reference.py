@@ -19,7 +19,7 @@ def linear(x: Array, weight: Array, bias: Array, up: Array) -> list[Array]:
 
 
 def convolution(x: Array, weight: Array, up: Array) -> list[Array]:
-    """With stride 2 and no padding."""
+    """Convolve with stride 2 and no padding."""
     out, dx, dweight = np.zeros_like(up), np.zeros_like(x), np.zeros_like(weight)
     for i, j in np.ndindex(*weight.shape[2:]):
         window = np.s_[:, :, i : i + 2 * up.shape[2] : 2, j : j + 2 * up.shape[3] : 2]

@@ -17,7 +17,7 @@ class HardwareFault:
     ranks: list[int]
     probe: str
     evidence: str
-    pairs: list[tuple[int, int]] = field(default_factory=list)  # (from, to), where a link is known
+    pairs: list[tuple[int, int]] = field(default_factory=list)  # The faulty links as (from, to), if known.
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class ProbeResult:
     """One probe on one device, over all its repeats."""
 
     probe: str
-    runs: int = 0  # 0 if the device cannot run it
+    runs: int = 0  # This is 0 if the device cannot run the probe.
     failures: int = 0
-    error: float = 0.0  # the worst, as a share of the tolerance
-    exact: bool = False  # sound devices have no error at all
-    steady: bool = True  # the repeats that must give the same bits did
+    error: float = 0.0  # The worst error, as a share of the tolerance.
+    exact: bool = False  # Whether a healthy device has no error at all.
+    steady: bool = True  # False if repeats that must give the same bits did not.
     note: str = ""
     raised: bool = False
 
 
 @dataclass(frozen=True)
 class BadTransfer:
-    """Values that did not arrive as sent. ``source`` is None where the sum does not tell whose they were."""
+    """Values that did not arrive as sent. ``source`` is None if the sender is unknown, as in a wrong sum."""
 
     probe: str
     source: int | None

@@ -1,4 +1,4 @@
-"""From what every rank measured to who is at fault."""
+"""Decides from every rank's measurements which device or link is at fault."""
 
 from lightning_nanwatch.doctor.results import BadTransfer, HardwareFault, ProbeResult
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
@@ -6,8 +6,8 @@ from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 
 def judge_devices(readings: dict[int, list[ProbeResult]]) -> list[HardwareFault]:
-    """At most one finding for each rank."""
-    flawless = set()  # the probes that some rank got right to the last bit, every time
+    """Return at most one finding for each rank."""
+    flawless = set()  # These are the probes that some rank got exactly right every time.
     for own in readings.values():
         flawless |= {each.probe for each in own if each.exact} - {each.probe for each in own if each.error}
 
@@ -39,28 +39,28 @@ def judge_devices(readings: dict[int, list[ProbeResult]]) -> list[HardwareFault]
     return findings
 
 
-def judge_links(deliveries: list[BadTransfer]) -> list[HardwareFault]:
-    """At most one finding. It names the one sender that several ranks got wrong values from, or else the receivers."""
-    if not deliveries:
+def judge_links(transfers: list[BadTransfer]) -> list[HardwareFault]:
+    """Return at most one finding. It names the sender if one sent bad values to several ranks, else the receivers."""
+    if not transfers:
         return []
-    sources = {each.source for each in deliveries if each.source is not None}
-    receivers = {each.receiver for each in deliveries}
+    sources = {each.source for each in transfers if each.source is not None}
+    receivers = {each.receiver for each in transfers}
     ranks = sources if len(sources) == 1 < len(receivers) else receivers
-    pairs = sorted({(e.source, e.receiver) for e in deliveries if e.source is not None and e.source != e.receiver})
-    first = next((each for each in deliveries if each.symptom in ("zeros", "scrambled")), deliveries[0])
+    pairs = sorted({(e.source, e.receiver) for e in transfers if e.source is not None and e.source != e.receiver})
+    first = next((each for each in transfers if each.symptom in ("zeros", "scrambled")), transfers[0])
     route = f"on rank {first.receiver}"
     if first.source not in (None, first.receiver):
         route = f"from rank {first.source} to rank {first.receiver}"
     evidence = f"{first.probe} {route}: {first.note}"
     if len(pairs) > 1:
         evidence += f"; affected: {listed((f'{a} to {b}' for a, b in pairs), 6)}"
-    if others := sorted({each.probe for each in deliveries} - {first.probe}):
+    if others := sorted({each.probe for each in transfers} - {first.probe}):
         evidence += f"; also failed: {listed(others)}"
     return [HardwareFault("link_fault", first.symptom, sorted(ranks), first.probe, evidence, pairs)]
 
 
 def _could_not_run(kind: str, what: str, errors: dict[int, str]) -> Incident | None:
-    """A warning, because an error in a test does not show that training will go wrong."""
+    """Report errors in a test as a warning, because they do not show that training will go wrong."""
     if not errors:
         return None
     details = {
@@ -91,9 +91,9 @@ def device_incident(readings: dict[int, list[ProbeResult]]) -> Incident | None:
     )
 
 
-def link_incident(deliveries: dict[int, list[BadTransfer]]) -> Incident | None:
+def link_incident(transfers: dict[int, list[BadTransfer]]) -> Incident | None:
     """An error if wrong values arrived, and a warning if a probe raised an exception."""
-    everything = [each for own in deliveries.values() for each in own]
+    everything = [each for own in transfers.values() for each in own]
     if not (findings := judge_links([each for each in everything if each.symptom != "error"])):
         return _could_not_run("link_fault", "links", {e.receiver: f"{e.probe}: {e.note}" for e in everything[::-1]})
     return Incident(
