@@ -1,4 +1,4 @@
-"""Why are N devices not one device? Runs one global batch both ways, in child processes."""
+"""Runs one global batch on one device and split over several, in child processes, and compares the results."""
 
 import io
 import sys
@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_nanwatch.comm.child_ranks import Rank, RankError, run_on_ranks
@@ -18,20 +19,20 @@ from lightning_nanwatch.parity.measured_step import Measured, measure_step
 from lightning_nanwatch.parity.report import ParityError, ParityReport, compare
 from lightning_nanwatch.parity.shared_noise import SharedNoise
 from lightning_nanwatch.trainer.bare_trainer import lightning_of
-from lightning_nanwatch.utils import pickling as pickling
+from lightning_nanwatch.utils import pickling
 from lightning_nanwatch.utils.batches import batch_size, select
 
 
 @dataclass(frozen=True)
 class Case:
-    module: Any
+    module: LightningModule
     batch: Any
     sync_batchnorm: bool = False
     samples: int | None = None
 
 
 def check_parity(
-    module: Any,
+    module: LightningModule,
     batch: Any,
     devices: int = 2,
     accelerator: str = "auto",
@@ -61,7 +62,7 @@ def check_parity(
 
 
 def check_cases(cases: Sequence[Case], devices: int, accelerator: str, timeout: float) -> list[ParityReport]:
-    """Several comparisons for the price of one launch."""
+    """Run several comparisons with one launch of the ranks."""
     if isinstance(devices, bool) or not isinstance(devices, int) or devices < 2:
         raise ValueError(f"`devices` must be a whole number of at least 2, got {devices!r}.")
     if not (isinstance(timeout, (int, float)) and 0 < timeout < 1e6):
@@ -107,7 +108,7 @@ def _split(case: Case, devices: int) -> list[range]:
 def _packed(case: Case) -> bytes:
     buffer = io.BytesIO()
     with ExitStack() as undo:
-        # A file that was loaded by its path cannot be imported by a child, so its code travels too.
+        # A child cannot import a file that was loaded by its path, so that file's code is pickled too.
         homes = {kind.__module__ for layer in case.module.modules() for kind in type(layer).__mro__}
         for name in homes - {"__main__", "builtins"} - cloudpickle.list_registry_pickle_by_value():
             if name in sys.modules and not _importable(name.partition(".")[0]):
@@ -126,7 +127,7 @@ def _importable(name: str) -> bool:
 
 def _measure_all(
     jobs: list[tuple[bytes, list[range], bool]], device_type: str, dtype: torch.dtype, rank: Rank
-) -> list[Any]:
+) -> list[tuple[Measured | None, Measured]]:
     torch.set_default_dtype(dtype)
     device = torch.device("cuda", rank.index) if device_type == "cuda" else torch.device("cpu")
     return [_measure(*job, device, rank, str(number)) for number, job in enumerate(jobs)]
@@ -135,7 +136,7 @@ def _measure_all(
 def _measure(
     packed: bytes, split: list[range], sync_batchnorm: bool, device: torch.device, rank: Rank, name: str
 ) -> tuple[Measured | None, Measured]:
-    """The step on one device, which only rank 0 runs, and this rank's part of the split step."""
+    """Measure the whole batch on one device (on rank 0 only), and then this rank's share of it."""
     size, noise_file = split[-1].stop, rank.folder / f"{name}.noise"
 
     def run(rows: range | None, draws: dict[int, torch.Tensor]) -> Measured:
@@ -152,5 +153,5 @@ def _measure(
     with rank.process_group(device, name):
         share = run(split[rank.index], torch.load(noise_file))
     if rank.index:
-        share.gradients = {}  # the same as rank 0's
+        share.gradients = {}  # They are the same as rank 0's.
     return whole, share

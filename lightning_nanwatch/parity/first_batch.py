@@ -4,6 +4,7 @@ import logging
 from itertools import islice
 from typing import Any
 
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_nanwatch.trainer.bare_trainer import lightning_of
@@ -13,7 +14,7 @@ from lightning_nanwatch.utils.tensors import nonfinite_kind
 _TRIES = 4
 
 
-def first_batch(module: Any, datamodule: Any, devices: int) -> tuple[Any, int]:
+def first_batch(module: LightningModule, datamodule: LightningDataModule | None, devices: int) -> tuple[Any, int]:
     """A batch that divides among ``devices``, and its size.
 
     A ``DataLoader`` with a ``batch_size`` gives one batch's worth for each rank, collated together so that padding

@@ -1,7 +1,7 @@
 """One ``training_step`` under a real ``Trainer``, with its activations, loss and gradients recorded.
 
-For a throwaway copy of a module, in a child rank that has joined a process group. Gradients are averaged after each
-backward pass, as DDP does, but by plain all-reduces: DDP's wrapper would need options that depend on the model.
+This changes the module, so pass a copy, in a child rank that has joined a process group. Plain all-reduces average the
+gradients after each backward pass, because DDP's wrapper would need options that depend on the model.
 """
 
 import random
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
@@ -29,12 +29,12 @@ from lightning_nanwatch.trainer.step_function import optimizer_proxies
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense, has_values
 
-_MAX_VALUES = 2**27  # of activations, over all ranks
+_MAX_VALUES = 2**27  # All ranks together keep at most this many activation values.
 
 
 @dataclass
 class Measured:
-    """``activations`` has each module's outputs, call by call, in the order in which they were finished."""
+    """What one step gave. ``activations`` holds the outputs of each call of a module, in order of completion."""
 
     loss: float | None = None
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Measured:
     unsynced: list[str] = field(default_factory=list)
     uncontrolled: set[str] = field(default_factory=set)
     gathered: bool = False
-    epsilon: float = 0.0  # of the coarsest float among the activations
+    epsilon: float = 0.0  # The machine epsilon of the least precise activation.
 
 
 class _Finished(BaseException):
@@ -50,7 +50,7 @@ class _Finished(BaseException):
 
 
 def measure_step(
-    module: Any, batch: Any, device: torch.device, noise: SharedNoise, sync_batchnorm: bool, folder: str
+    module: LightningModule, batch: Any, device: torch.device, noise: SharedNoise, sync_batchnorm: bool, folder: str
 ) -> Measured:
     pl, world_size = lightning_of(module), dist.get_world_size()
     environments = import_module(f"{pl.__name__}.plugins.environments")
@@ -60,7 +60,7 @@ def measure_step(
         def configure_ddp(self) -> None:
             pass
 
-        def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
             # On one device nothing is gathered, so no gradient is lost.
             return tensor.unsqueeze(0) if world_size == 1 else super().all_gather(tensor, group, sync_grads)
 
@@ -93,7 +93,7 @@ def measure_step(
 
 
 def _optional(configure_optimizers: Callable[[], Any]) -> Any:
-    """No update is made, so a step needs them only to look at. Making them may need the real run's data."""
+    """Make the optimizers if possible. That may need the real run's data, and no update is made anyway."""
     with suppress(Exception):
         return configure_optimizers()
     return None
@@ -106,7 +106,7 @@ def _seed() -> None:
 
 
 class _Recorder:
-    def __init__(self, module: Any, noise: SharedNoise, sync_batchnorm: bool) -> None:
+    def __init__(self, module: LightningModule, noise: SharedNoise, sync_batchnorm: bool) -> None:
         self.measured, self.patches = Measured(), Patches()
         self._module, self._noise, self._sync = module, noise, sync_batchnorm
         self._state = {name: each for name, each in self._tensors() if has_values(each)}
@@ -117,7 +117,7 @@ class _Recorder:
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self._module.named_parameters(), *self._module.named_buffers()]
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         for name, tensor in self._tensors():  # `setup` may have built the layers anew
             if name in self._state and has_values(tensor) and self._state[name].shape == tensor.shape:
                 tensor.detach().copy_(self._state[name])
@@ -132,14 +132,14 @@ class _Recorder:
                 for owner in (optimizer, wrapper):
                     self.patches.set(owner, "step", partial(self._step, optimizer))
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *_: object) -> None:
         _seed()
         self.patches.enter_context(self._noise)
 
-    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._losses.append(float(loss.detach().sum()))
 
-    def on_after_backward(self, trainer: Trainer, module: Any) -> None:
+    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
         parameters = list(module.parameters())
         used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32, device=module.device)
         dist.all_reduce(used)
@@ -152,15 +152,15 @@ class _Recorder:
         if module.automatic_optimization:
             self.on_train_batch_end()
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, *_: object) -> None:
         if not self.measured.gradients:
             self._keep_gradients(self._module.parameters())
         self.measured.loss = sum(self._losses) if self._losses else None
         self.measured.uncontrolled, self.measured.gathered = self._noise.uncontrolled, self._noise.gathered
         raise _Finished
 
-    def _step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
-        """Takes no step: Adam would turn rounding in a gradient near zero into a difference in the weights."""
+    def _step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, **_: object) -> Any:
+        """Record the gradients without stepping. Adam would magnify rounding errors in gradients near zero."""
         loss = closure() if closure is not None else None
         self._keep_gradients(parameter for group in optimizer.param_groups for parameter in group["params"])
         return loss
@@ -171,11 +171,11 @@ class _Recorder:
             if id(parameter) in wanted and parameter.grad is not None:
                 self.measured.gradients.setdefault(name, parameter.grad.detach().to_dense().to("cpu", copy=True))
 
-    def _keep_output(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+    def _keep_output(self, name: str, layer: nn.Module, inputs: object, output: object) -> None:
         call = self._calls[name] = self._calls.get(name, -1) + 1
         for index, leaf in enumerate(tree_leaves(dict(output) if isinstance(output, Mapping) else output)):
             if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel() <= self._room:
-                with suppress(RuntimeError):  # under vmap and its kin a tensor has no values of its own
+                with suppress(RuntimeError):  # Under transforms such as vmap, a tensor has no values to read.
                     values = dense(leaf).to("cpu", torch.float32, copy=True)
                     self.measured.activations[name, call, index] = torch.from_numpy(values.numpy())
                     self.measured.epsilon = max(self.measured.epsilon, torch.finfo(leaf.dtype).eps)

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -57,7 +57,10 @@ class ParityError(RuntimeError):
 
 @dataclass(frozen=True)
 class ParityReport:
-    """``ok`` says whether the gradients agree to within rounding. docs/parity.md describes each field."""
+    """The result of ``check_parity``. The page ``docs/parity.md`` describes each field.
+
+    ``ok`` says whether the gradients agree to within rounding, and ``message`` explains any difference.
+    """
 
     ok: bool
     gradient_ratio: float
@@ -92,7 +95,7 @@ def compare(whole: Measured, ranks: list[Measured], shares: list[Any], sizes: li
     def differing(scale: float) -> tuple[float, list[str]]:
         errors = {name: _norm(b - scale * a) for name, (a, b) in pairs.items()}
         total = math.hypot(*errors.values()) / (scale * norm or parallel_norm or 1)
-        # A small layer must not hide behind the large ones, nor fail on a gradient that is only rounding.
+        # Test each parameter too, since a small one barely moves the total. The floor allows for rounding errors.
         own, floor = (10, norm / 10) if total <= tolerance else (1, norm / len(pairs))
         return total, [n for n, e in errors.items() if e > tolerance * scale * max(own * _norm(pairs[n][0]), floor)]
 
@@ -134,7 +137,7 @@ def _checked_loss(step: Measured, where: str) -> float:
 
 
 def _first_activation(whole: Measured, ranks: list[Measured], tolerance: float) -> str | None:
-    """Values are compared in sorted order, so it does not matter where, or how folded, the batch axis is."""
+    """Name the first module whose output differs. Values are sorted, so the batch axis may be anywhere."""
     for key, expected in whole.activations.items():
         parts = [rank.activations[key].flatten() for rank in ranks if key in rank.activations]
         if len(parts) < len(ranks):
@@ -157,7 +160,7 @@ def _signature(
     def gives_loss(value: float) -> bool:
         return math.isclose(value, report.single_loss, rel_tol=tolerance / 200)
 
-    def weighted_by(weights: Any) -> bool:
+    def weighted_by(weights: Sequence[float]) -> bool:
         mean = sum(w * loss for w, loss in zip(weights, losses, strict=True)) / (sum(weights) or math.nan)
         return len(set(weights)) > 1 and gives_loss(mean)
 
@@ -169,15 +172,15 @@ def _signature(
         return "summed_loss", ""
     if weighted_by(report.split):
         return "unequal_split", ""
-    padding = _commonest(shares)
+    padding = _padding_values(shares)
     for counts in zip(*(_counts(share, padding) for share in shares), strict=False):
         if weighted_by([count for _, count in counts]):
             return "token_counts", f"{', '.join(f'{count:g}' for _, count in counts)} in batch{counts[0][0]}"
     return "unknown", ""
 
 
-def _commonest(shares: list[Any]) -> dict[str, int]:
-    """The likeliest padding of each integer tensor: what most of its sequences end with."""
+def _padding_values(shares: list[Any]) -> dict[str, int]:
+    """Guess each integer tensor's padding value, as the value that most of its sequences end with."""
     ends: dict[str, Counter[int]] = defaultdict(Counter)
     for path, tensor in (each for share in shares for each in tensors_of(share)):
         if tensor.dtype in (torch.int32, torch.int64) and tensor.layout == torch.strided and not tensor.is_nested:
@@ -186,7 +189,7 @@ def _commonest(shares: list[Any]) -> dict[str, int]:
 
 
 def _counts(share: Any, padding: dict[str, int]) -> Iterator[tuple[str, float]]:
-    """What a mean might divide by: labels that are not ignored or padding, a mask's sum, or lengths."""
+    """Yield the counts that a mean might divide by: labels that are not ignored or padding, mask sums and lengths."""
     for path, tensor in tensors_of(share):
         if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex()):
             for part in (tensor, tensor[:, 1:]) if tensor.ndim > 1 else (tensor,):

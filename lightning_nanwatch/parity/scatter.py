@@ -2,10 +2,10 @@
 
 torch's ``scatter`` descends into tuples, lists and dicts, cuts every tensor in them with ``Tensor.chunk``, and hands
 anything else to every device as it is. It then zips the pieces, so the tensor with the fewest decides how many devices
-run, and further pieces of the others are dropped. A list is never dealt out among the devices.
+run, and further pieces of the others are dropped. A list's entries are never divided among the devices.
 
-Those rules are exact. Whether a list holds one entry a sample is inferred from shapes, which can mislead: a lone list
-of ``(3, T, D)`` batches reads as images.
+Those rules are exact. Whether a list holds one entry for each sample is inferred from shapes, which can mislead.
+For example, a single list of ``(3, T, D)`` batches is taken for a list of images.
 """
 
 import dataclasses
@@ -69,13 +69,13 @@ def check_scatter(inputs: Any, devices: int | Sequence[int | str | torch.device]
     return list(_Scatter(inputs, count, dim).findings())
 
 
-def _parts(node: Any) -> list[tuple[Any, Any]]:
+def _parts(node: object) -> list[tuple[Any, Any]]:
     if isinstance(node, (tuple, list)):
         return list(enumerate(node))
     return list(node.items()) if isinstance(node, dict) else []
 
 
-def _walk(node: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _walk(node: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Everything that scatter visits, containers before their contents."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"`inputs` contains itself or is nested more than {_MAX_DEPTH} levels deep.")
@@ -84,7 +84,7 @@ def _walk(node: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]
         yield from _walk(child, f"{path}[{key!r}]", depth + 1)
 
 
-def _hides_tensors(node: Any, seen: set[int]) -> bool:
+def _hides_tensors(node: object, seen: set[int]) -> bool:
     if isinstance(node, Tensor):
         return True
     if id(node) in seen or isinstance(node, (type, nn.Module)) or len(seen) > 10_000:
@@ -96,18 +96,18 @@ def _hides_tensors(node: Any, seen: set[int]) -> bool:
         held = list(node)
     elif dataclasses.is_dataclass(node):
         held = [getattr(node, each.name, None) for each in dataclasses.fields(node)]
-    else:  # one level only, since an arbitrary object may lead to the whole program
+    else:  # Look only one level deep, since an arbitrary object may refer to the whole program.
         attributes = getattr(node, "__dict__", {}).values()
         held = [each for each in attributes if isinstance(each, (Tensor, Mapping, list, tuple))]
     return any(_hides_tensors(each, seen) for each in held)
 
 
-def _is_image(node: Any) -> bool:
+def _is_image(node: object) -> bool:
     return isinstance(node, Tensor) and node.ndim == 3 and node.size(0) in (1, 3)
 
 
-def _repeats(path: str, node: Any) -> bool:
-    """Whether this is a sequence of like things. The outermost tuple is the arguments, and a named one a record."""
+def _repeats(path: str, node: object) -> bool:
+    """Whether this is a sequence of similar items. The outermost tuple and named tuples do not count."""
     if not isinstance(node, (list, tuple)) or hasattr(node, "_fields") or (not path and isinstance(node, tuple)):
         return False
     sorts = {
@@ -131,11 +131,11 @@ class _Scatter:
         self.per_sample = {each for path in sample_lists for each in self._inside(path)}
         self.used = min(map(len, self.pieces.values()), default=devices)
 
-    def _try(self, path: str, node: Any) -> None:
+    def _try(self, path: str, node: object) -> None:
         if isinstance(node, Tensor) and node.ndim == 0:
             self.errors[path] = "is a 0-dim tensor, which scatter cannot split: it raises an error"
         elif isinstance(node, Tensor):
-            try:  # views, so nothing is copied
+            try:  # The chunks are views, so nothing is copied.
                 self.pieces[path] = [each.size(self.dim) for each in node.detach().chunk(self.devices, self.dim)]
             except (RuntimeError, IndexError):
                 what = f"{node.ndim}-dim {str(node.layout).removeprefix('torch.')} tensor"
@@ -161,7 +161,7 @@ class _Scatter:
         return len(node) > 1 and len({frozenset(self._lengths(f"{path}[{i}]")) for i in range(len(node))}) > 1
 
     def _batch_size(self) -> int | None:
-        """The commonest length of the tensors outside lists; or else the length of a list of samples."""
+        """Infer the batch size from the tensors outside lists, or else from the length of a list of samples."""
         in_lists = {each for path in self.lists for each in self._inside(path)}
         lengths = {path: sum(pieces) for path, pieces in self.pieces.items()}
         candidates = (
@@ -173,7 +173,7 @@ class _Scatter:
 
     def _holds_samples(self, path: str) -> bool:
         one_each = len(self.lists[path]) == self.size
-        if self._lengths(path) <= {self.size}:  # such as several views of the batch
+        if self._lengths(path) <= {self.size}:  # It may hold several views of the whole batch.
             return one_each and self._looks_like_samples(path)
         return one_each or (bool(path) and self._looks_like_samples(path))
 
@@ -192,7 +192,7 @@ class _Scatter:
             elif path not in batched:
                 pieces = self.pieces[path]
                 problem = f"has length {sum(pieces)} where the batch has {self.size}, and is cut into {listed(pieces)}"
-                yield ScatterFinding(path, "unequal_sizes", problem + self._loss(path))
+                yield ScatterFinding(path, "unequal_sizes", problem + self._dropped(path))
             elif path == batched[0]:
                 yield from self._shares(path)
 
@@ -204,10 +204,10 @@ class _Scatter:
         fate = f"its {rows} are cut across devices into {listed(pieces)}"
         if len(pieces) == 1:
             fate = f"its {rows} are too few to cut across devices"
-        return f"belongs to one sample, with shape {tuple(tensor.shape)}: {fate}{self._loss(path)}"
+        return f"belongs to one sample, with shape {tuple(tensor.shape)}: {fate}{self._dropped(path)}"
 
-    def _loss(self, path: str) -> str:
-        """What zipping does, if this is a tensor with the fewest pieces and others have more."""
+    def _dropped(self, path: str) -> str:
+        """Describe the input that is dropped if this tensor has the fewest pieces and others have more."""
         if len(self.pieces[path]) > self.used or all(len(each) == self.used for each in self.pieces.values()):
             return ""
         return f", so only {self.used} of {self.devices} devices run and the rest of the other inputs is dropped"
@@ -232,7 +232,7 @@ class _Scatter:
         pieces = self.pieces[path]
         cut = f"has length {self.size} and is cut into {listed(pieces)}"
         if idle := self.devices - sum(map(bool, pieces)):
-            problem = f"{cut}, which leaves {idle} of {self.devices} devices with no sample{self._loss(path)}"
+            problem = f"{cut}, which leaves {idle} of {self.devices} devices with no sample{self._dropped(path)}"
             yield ScatterFinding(path, "idle_device", problem)
         if 1 in pieces:
             problem = f"{cut}: a device with one sample gives BatchNorm, or a std over the batch, nothing to compare"

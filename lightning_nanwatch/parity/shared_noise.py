@@ -1,7 +1,7 @@
-"""A dispatch mode under which a sample meets the same randomness however the batch is split.
+"""A dispatch mode that gives a sample the same random numbers however the batch is split.
 
-Dropout keeps everything. A draw with one row a sample is recorded on one device, and each rank is handed its rows.
-Any other draw is a constant, since nothing shows which of its elements belong to which sample.
+Dropout keeps everything. A draw with one row for each sample is recorded on one device, and each rank gets its rows.
+Any other draw becomes a constant, since nothing shows which of its elements belong to which sample.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_CONSTANT = 0.6  # as a quantile; the median would make normal noise vanish
-_SWITCHES = {"dropout_p": 0.0, "dropout": 0.0, "training": False}  # of fused attention, cuDNN's RNNs and RReLU
+_CONSTANT = 0.6  # This is a quantile. The median would make normal noise vanish.
+_SWITCHES = {"dropout_p": 0.0, "dropout": 0.0, "training": False}  # For fused attention, cuDNN's RNNs and RReLU.
 _UNIFORM = {"rand", "rand_like", "uniform", "uniform_"}
 _NORMAL = {"randn", "randn_like", "normal", "normal_"}
 _INTEGER = {"randint", "randint_like", "random_"}
@@ -19,10 +19,12 @@ _DRAWS = _UNIFORM | _NORMAL | _INTEGER | {"bernoulli", "exponential_", "multinom
 
 
 class SharedNoise(TorchDispatchMode):
-    """Args:
-    size: Samples in the global batch.
-    rows: This rank's samples, or None on one device, where ``draws`` is filled.
-    draws: The recorded quantiles, by the number of the call.
+    """Replaces torch's random draws while it is active.
+
+    Args:
+        size: Samples in the global batch.
+        rows: This rank's samples, or None on one device, where ``draws`` is filled.
+        draws: The recorded quantiles, by the number of the call.
     """
 
     def __init__(self, size: int, rows: range | None, draws: dict[int, Tensor]) -> None:
@@ -42,7 +44,7 @@ class SharedNoise(TorchDispatchMode):
         if name == "bernoulli_":
             return args[0].fill_(1)
         if name == "native_dropout":
-            scale = 1 / (1 - args[1]) if args[2] is not False and args[1] < 1 else 1.0  # as its backward expects
+            scale = 1 / (1 - args[1]) if args[2] is not False and args[1] < 1 else 1.0  # Its backward expects this.
             return args[0] * scale, torch.ones_like(args[0], dtype=torch.bool)
         if off := _SWITCHES.keys() & names:
             given |= {key: _SWITCHES[key] for key in off}
