@@ -1,4 +1,4 @@
-"""The geometry of a line chart, for the page's template to write as SVG. Its size does not grow with the run."""
+"""Computes a line chart that the page's template writes as SVG. Its size does not grow with the run."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Line:
     name: str
     colour: str
     path: str
-    marks: list[tuple[int, str]]  # the x of each non-finite point, and what it was
+    marks: list[tuple[int, str]]  # The x position and the label of each non-finite point.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def chart(title: str, curves: dict[str, Curve], colours: dict[str, str]) -> Char
 
 
 def _path(x: np.ndarray, y: np.ndarray) -> str:
-    """Steps that share a column are drawn as their lowest and highest, so no spike is lost."""
+    """Build an SVG path. Steps that share a column are drawn as their lowest and highest, so no spike is lost."""
     if not len(x):
         return ""
     columns, starts = np.unique(x, return_index=True)

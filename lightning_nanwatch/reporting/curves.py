@@ -1,7 +1,7 @@
-"""Each rank's curves in TensorBoard.
+"""Writes each rank's curves to TensorBoard.
 
-Training steps are held back for ``LEAD_UP`` steps. An incident can then have all of them written, in order:
-TensorBoard takes a step that goes backwards for a restart and drops what came after it.
+The last ``LEAD_UP`` training steps are held back, so that an incident can have all of them written in order. The order
+matters because TensorBoard treats a step that goes backwards as a restart, and drops the later points.
 """
 
 import struct
@@ -22,7 +22,7 @@ from lightning_nanwatch.reporting.loss_history import LossHistory
 
 LEAD_UP = 32
 SHARED_RUN = "all_ranks"
-_HEAT_MAP_EVERY = 300.0  # seconds; it is also drawn at the end, and at an incident if the last is a tenth as old
+_HEAT_MAP_EVERY = 300.0  # In seconds. It is also drawn at the end, and at an incident after a tenth of this time.
 _BAND: dict[str, Callable[..., float]] = {"band_min": np.min, "band_median": np.median, "band_max": np.max}
 _CHARTS = {
     "Training loss of each rank": "nanwatch/train_loss",
@@ -33,7 +33,7 @@ _CHARTS = {
     "Batch size": "nanwatch/batch_size",
 }
 
-#: For each tag, one value a rank, masked where a rank has none.
+#: Each tag has one value for each rank, which is masked if the rank has none.
 Values = dict[str, np.ndarray]
 
 
@@ -72,9 +72,9 @@ def _picture(paint: Callable[[], tuple[int, bytes]]) -> Iterator[tuple[str, int,
 
 
 class Curves:
-    """Rank 0 makes one. Safe to call from any thread.
+    """Writes the curves on rank 0. It is safe to call from any thread.
 
-    With more than ``most_runs`` ranks it writes the band across them, and the runs of those that incidents name.
+    With more than ``most_runs`` ranks, it writes their minimum, median and maximum, and the ranks that incidents name.
     """
 
     def __init__(self, folder: str, world_size: int, most_runs: int) -> None:
@@ -109,7 +109,7 @@ class Curves:
                 self._files.submit(partial(_picture, paint))
 
     def _follow(self, incident: Incident) -> None:
-        """An incident on every rank singles out none."""
+        """Write the held steps, and start writing the incident's ranks unless it names all of them."""
         with self._lock:
             if len(incident.ranks) < self._world_size:
                 self._ranks = list(dict.fromkeys([*self._ranks, *incident.ranks]))[: self._most_runs]

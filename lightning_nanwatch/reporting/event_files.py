@@ -19,8 +19,8 @@ from lightning_nanwatch.records.internal_errors import InternalErrors
 #: Builds ``(run name, step, summary)`` for each event. It is called on the writing thread.
 Job = Callable[[], Iterable[tuple[str, int, Summary]]]
 
-_BACKLOG = 4096  # jobs; beyond it, a stalled disk costs points on the curves and not memory or training time
-_PATIENCE = 30.0
+_BACKLOG = 4096  # Further jobs are dropped, so that a stalled disk costs neither memory nor training time.
+_TIMEOUT_SECONDS = 30.0
 
 
 class EventFiles:
@@ -38,11 +38,11 @@ class EventFiles:
 
     def flush(self) -> None:
         self._jobs.put(done := threading.Event())
-        done.wait(_PATIENCE)
+        done.wait(_TIMEOUT_SECONDS)
 
     def close(self) -> None:
         self._jobs.put(None)
-        self._thread.join(_PATIENCE)
+        self._thread.join(_TIMEOUT_SECONDS)
 
     def _work(self) -> None:
         while (item := self._jobs.get()) is not None:

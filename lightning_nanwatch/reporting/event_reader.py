@@ -18,7 +18,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from lightning_nanwatch.reporting.saved_runs import CURVE_RUN
 
-#: Rising steps, and the value at each.
+#: The steps in increasing order, and the value at each.
 Curve = tuple[np.ndarray, np.ndarray]
 
 _PREFIX = "nanwatch/"
@@ -46,7 +46,7 @@ def read_curves(folder: Path) -> tuple[dict[str, dict[str, Curve]], list[str]]:
 
 
 def _collect(file: Path, points: dict[str, dict[int, float]]) -> None:
-    """A step that was run again keeps its last value, unless an earlier one was non-finite."""
+    """Add a file's points. A step that ran again keeps its last value, unless an earlier one was non-finite."""
     for record in _records(file):
         event = Event.FromString(record)
         step = event.step

@@ -1,4 +1,4 @@
-"""The rank-by-step heat map: how far each rank is from its peers, and a picture of that. Pure functions."""
+"""Computes and draws the heat map, which shows how far each rank is from its peers at each step."""
 
 import io
 import warnings
@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw, ImageFont
 #: In units of the usual noise: colour starts at QUIET, a rank is named from FAR, and colour is full at FULL.
 QUIET, FAR, FULL = 4.0, 8.0, 16.0
 
-_BLOCK = 32  # steps over which the noise is taken to be steady
+_BLOCK = 32  # The noise is assumed to be steady over this many steps.
 _SIZE = (900, 400)
 _LEFT, _TOP, _WIDTH, _HEIGHT = 70, 44, 660, 264
-_THINNEST = 4  # pixels
+_MIN_CELL_PIXELS = 4
 _RAMP = np.array([(232, 239, 246), (253, 174, 74), (190, 20, 30)])
 _NAN, _INF, _ABSENT, _INK = (200, 0, 200), (20, 20, 60), (255, 255, 255), (30, 35, 45)
 
@@ -38,7 +38,7 @@ def departure(values: np.ndarray, centre: np.ndarray | None = None) -> np.ndarra
     scores = np.zeros(raw.shape)
     if usable.any():
         with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore", RuntimeWarning)  # steps at which no rank is finite
+            warnings.simplefilter("ignore", RuntimeWarning)  # At some steps no rank may be finite.
             scores = np.nan_to_num(_scores(np.where(usable, raw, np.nan), centre), nan=0.0)
     scores = np.where(np.isfinite(raw), scores, np.abs(raw))
     return np.ma.array(scores, mask=absent) if np.ma.isMaskedArray(values) else scores
@@ -47,7 +47,7 @@ def departure(values: np.ndarray, centre: np.ndarray | None = None) -> np.ndarra
 def _scores(values: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
     typical = np.nanmedian(np.abs(values)) or 1.0
     floor = 1e-3 * typical
-    if np.nanmin(values) >= 0:  # such a loss's noise is in proportion to it, and has a long upper tail
+    if np.nanmin(values) >= 0:  # Use logs, since a non-negative loss has skewed noise in proportion to its size.
         values, floor = np.log(values + 0.1 * typical), 1e-2
         centre = None if centre is None else np.log(centre + 0.1 * typical)
     pair = centre is None and len(values) == 2
@@ -55,25 +55,25 @@ def _scores(values: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
     for block in np.array_split(np.arange(values.shape[1]), max(1, values.shape[1] // _BLOCK)):
         nearby = values[:, max(0, block[0] - _BLOCK // 2) : block[-1] + 1 + _BLOCK // 2]
         jitter = _median(np.abs(np.diff(nearby))) if nearby.shape[1] > 1 else np.full(len(values), np.nan)
-        if np.isnan(jitter).all():  # a single step: only the ranks' scatter is known
+        if np.isnan(jitter).all():  # With a single step, only the scatter across ranks is known.
             jitter = np.abs(gaps[:, block]).ravel()
         noise = np.fmax(1.8 * np.nanmin(jitter) if pair else 1.1 * np.nanmedian(jitter), floor)
         own = gaps[:, block] / noise
         # A gap that lasts counts for more than the same gap at one step.
         lasting = np.abs(_median(own))[:, None] * 2.5 * min(1.0, len(block) / _BLOCK)
         gaps[:, block] = np.fmax(np.abs(own), np.minimum(2.5 * np.abs(own), lasting))
-    return np.where(_blamed(values, gaps[0] > QUIET), gaps, 0.0) if pair else gaps
+    return np.where(_departed(values, gaps[0] > QUIET), gaps, 0.0) if pair else gaps
 
 
 def _median(rows: np.ndarray) -> np.ndarray:
-    """Each row's median, NaN left out. Many times faster than ``np.nanmedian`` on short rows."""
+    """Each row's median, ignoring NaN. This is many times faster than ``np.nanmedian`` on short rows."""
     ordered, count, index = np.sort(rows), (~np.isnan(rows)).sum(axis=1), np.arange(len(rows))
     return (ordered[index, (count - 1) // 2] + ordered[index, count // 2]) / 2
 
 
-def _blamed(pair: np.ndarray, apart: np.ndarray) -> np.ndarray:
+def _departed(pair: np.ndarray, apart: np.ndarray) -> np.ndarray:
     steps = np.arange(pair.shape[1])
-    agreed = np.maximum.accumulate(np.where(apart, 0, steps))  # the last step at which the two were together
+    agreed = np.maximum.accumulate(np.where(apart, 0, steps))  # The last step at which the two agreed.
     parted = np.minimum(agreed + 1, steps)
     high, low = pair.max(axis=0), pair.min(axis=0)
     dropped = apart & (low[agreed] - low[parted] > (high[parted] - low[parted]) / 2)
@@ -95,7 +95,7 @@ def draw(
         title: Written above the map.
         ranks: The rank of each row, if they are not 0, 1, 2 and so on.
         began: ``(rank, step)`` wherever an incident is known to have begun. These cells are ringed, and a rank that
-            only caught the NaN at such a step, through synced BatchNorm or a gather, is not named for it.
+            only received the NaN at such a step, through synced BatchNorm or a gather, is not named for it.
     """
     image = Image.new("RGB", _SIZE, "white")
     pen = ImageDraw.Draw(image)
@@ -103,7 +103,7 @@ def draw(
     if departures.size:
         levels = _levels(departures)
         names = list(range(len(levels)) if ranks is None else ranks)
-        cells = _pool(_pool(levels, _HEIGHT // _THINNEST).T, _WIDTH // _THINNEST).T
+        cells = _pool(_pool(levels, _HEIGHT // _MIN_CELL_PIXELS).T, _WIDTH // _MIN_CELL_PIXELS).T
         image.paste(Image.fromarray(_colours(cells)).resize((_WIDTH, _HEIGHT), Image.Resampling.NEAREST), (_LEFT, _TOP))
         _axes(pen, names, steps)
         origins = np.zeros(levels.shape, dtype=bool)
@@ -122,7 +122,7 @@ def draw(
 
 
 def _levels(departures: np.ndarray) -> np.ndarray:
-    """Ordered by how much each must be seen: absent is -1, then 0 to FULL, then Inf, then NaN."""
+    """Map departures to display priorities: -1 for absent, then 0 to FULL, then Inf, and NaN highest."""
     raw = np.ma.getdata(departures)
     levels = np.select([np.isnan(raw), np.isinf(raw)], [FULL + 2, FULL + 1], np.minimum(np.abs(raw), FULL))
     return np.where(np.ma.getmaskarray(departures), -1, levels)
@@ -173,7 +173,7 @@ def _axes(pen: ImageDraw.ImageDraw, ranks: list[int], steps: Sequence[int]) -> N
 
 
 def _name_worst(pen: ImageDraw.ImageDraw, levels: np.ndarray, ranks: list[int]) -> None:
-    """Label up to six rows: the first to turn non-finite, which the rest may only have followed, then the farthest."""
+    """Label up to six rows. Those that turned non-finite first take priority, and then the farthest."""
     broken, peaks = levels > FULL, levels.max(axis=1)
     first = np.where(broken.any(axis=1), broken.argmax(axis=1), levels.shape[1])
     order = np.lexsort((-np.where(levels >= FAR, levels, 0).sum(axis=1), first))

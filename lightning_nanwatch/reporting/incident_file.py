@@ -19,7 +19,7 @@ def append(path: Path, incident: Incident) -> None:
 
 
 def amend(path: Path, old: Incident, new: Incident) -> None:
-    """Replace the line of an incident of which more is known now."""
+    """Replace the line of ``old`` with ``new``, or append ``new`` if that line is not there."""
     before, found, after = (path.read_bytes() if path.exists() else b"").rpartition(old.to_json().encode())
     if not found:
         return append(path, new)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 _MOST_COLUMNS = 256
-_AT_ONCE = 32  # steps that are added together, which costs a fraction of adding each between two training steps
+_AT_ONCE = 32  # Steps are added in groups of this size, which is much cheaper than adding each alone.
 
 
 class LossHistory:
@@ -14,7 +14,7 @@ class LossHistory:
 
     def __init__(self) -> None:
         self._sums: list[np.ndarray] = []
-        self._steps: list[int] = []  # the first of each column
+        self._steps: list[int] = []  # The first step of each column.
         self._width = self._filled = 1
         self._began: list[tuple[int, int]] = []
         self._waiting: list[tuple[int, np.ndarray]] = []
@@ -43,11 +43,11 @@ class LossHistory:
         self._filled = 1
 
     def mark(self, ranks: list[int], step: int) -> None:
-        """An incident began here."""
+        """Record that an incident began on these ranks at this step."""
         self._began += [(rank, step) for rank in ranks]
 
     def painter(self) -> Callable[[], tuple[int, bytes]] | None:
-        """A function that gives the last step and a PNG of the history so far, to call on any thread."""
+        """Return a function that gives the last step and a PNG of the history so far. Any thread may call it."""
         self._catch_up()
         sums, steps, began = list(self._sums), list(self._steps), list(self._began)
         counts = [self._width] * (len(sums) - 1) + [self._filled]

@@ -1,4 +1,4 @@
-"""The text that someone reads at 3 a.m.: plain, and short enough for one screen."""
+"""Formats an incident as plain text that fits on one screen."""
 
 import re
 import textwrap
@@ -7,29 +7,26 @@ from collections.abc import Sequence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 _OUTCOMES = {"skip": "Step skipped.", "rollback": "Rolled back."}
+_STAGES = {"validate": "in validation ", "test": "in testing ", "predict": "in prediction "}
 _LAST = ["Cause", "Tested", "Reached", "State", "Next", "Replay", "Resume"]
-_UNWRAPPED = {"Replay", "Resume"}  # to be copied
+_UNWRAPPED = {"Replay", "Resume"}  # Users copy these lines.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _WIDTH = 96
 
 
 def plain(text: str) -> str:
-    """Users' names and paths cannot move the cursor or recolour a terminal."""
+    """Escape control characters, so that users' names and paths cannot move the cursor or recolour a terminal."""
     return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
 def headline(incident: Incident) -> str:
-    prefix = (
-        "NanWatch" if incident.severity == "error" or incident.action != "warn" else f"NanWatch {incident.severity}"
-    )
+    only_warns = incident.severity != "error" and incident.action == "warn"
+    prefix = f"NanWatch {incident.severity}" if only_warns else "NanWatch"
     if incident.stage == "setup":
         when = "before the first step"
     else:
         batch = "" if incident.batch_idx is None else f", batch {incident.batch_idx}"
-        stage = {"validate": "in validation ", "test": "in testing ", "predict": "in prediction "}.get(
-            incident.stage, ""
-        )
-        when = f"{stage}at step {incident.step} (epoch {incident.epoch}{batch})"
+        when = f"{_STAGES.get(incident.stage, '')}at step {incident.step} (epoch {incident.epoch}{batch})"
     stopped = "Training stopped." if incident.stage in ("setup", "train") else "Run stopped."
     outcome = stopped if incident.action == "raise" else _OUTCOMES.get(incident.action, "")
     return plain(f"{prefix}: {incident.summary} {when}. {outcome}".rstrip())
@@ -43,7 +40,7 @@ def where(incident: Incident) -> str:
 
 
 def _wrapped(line: str) -> list[str]:
-    """An indented line is the user's code, and stays whole, as does a command in backticks."""
+    """Wrap a line. An indented line (the user's code) and a command in backticks are never broken."""
     if line[:1] == " ":
         return [line]
     glued = re.sub(r"`[^`]*`", lambda command: command.group().replace(" ", "\0"), line)
@@ -71,7 +68,8 @@ def one_line(incident: Incident) -> str:
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:
-    """
+    """Align rows of cells as a table.
+
     >>> print(columns([("rank", "device"), (0, "cpu")]))
       rank  device
       0     cpu
@@ -82,7 +80,7 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
 
 
 def split_table(devices: list[str], sizes: list[int], batches: list[float], global_batch: int, accumulate: int) -> str:
-    """Who trains on how much. Past eight ranks, only the first, the last and those that differ are listed."""
+    """Tabulate each rank's batches. Past eight ranks, list only the first, the last and up to six that differ."""
     rows = [
         (rank, device, size or "?", "?" if count == float("inf") else int(count))
         for rank, (device, size, count) in enumerate(zip(devices, sizes, batches, strict=True))

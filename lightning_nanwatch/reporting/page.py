@@ -1,4 +1,4 @@
-"""The HTML report: one file that loads nothing and runs no script. What is left out for size is said on the page."""
+"""Builds the HTML report, one file that loads nothing and runs no script. It says what it left out for size."""
 
 import base64
 from collections import Counter
@@ -17,9 +17,9 @@ from lightning_nanwatch.reporting.saved_runs import SavedRun, text_of
 if TYPE_CHECKING:
     from lightning_nanwatch.reporting.sample_picture import Picture
 
-_IN_FULL = 20  # incidents of a run; the others get a row in a table
+_IN_FULL = 20  # This many incidents of a run are shown in full. The others get a row in a table.
 _ROWS = 1000
-_PICTURES = 3  # of an incident
+_PICTURES_PER_INCIDENT = 3
 _CHARTS = 16
 _MAPPED = ("train_loss", "grad_norm")
 _LEADING = (*_MAPPED, "val_loss", "test_loss", "step_time", "batch_size")
@@ -34,7 +34,7 @@ class _Verdict:
 
 
 def render_page(runs: list[SavedRun]) -> str:
-    """Curves and bundles that turn out to be damaged are added to their run's ``problems``."""
+    """Return the page's HTML. Damaged curves and bundles are added to their run's ``problems``."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -49,7 +49,7 @@ def _section(run: SavedRun) -> dict[str, Any]:
     run.problems += problems
     tags = [tag for tag in _LEADING if tag in curves] + sorted(set(curves) - set(_LEADING))
     maps = {tag: found for tag in _MAPPED if tag in curves and (found := _departures(curves[tag]))}
-    names = _suspects_first(run.incidents, curves, maps)
+    names = _worst_ranks_first(run.incidents, curves, maps)
     colours = charts.colours_for(sorted(names, key=_number) if len(charts.colours_for(names)) == len(names) else names)
     began = [
         (rank, each.step)
@@ -57,7 +57,7 @@ def _section(run: SavedRun) -> dict[str, Any]:
         if each.severity != "note" and each.stage == "train" and each.step is not None
         for rank in each.ranks or ()
     ]
-    in_full = _most_telling(run.incidents)
+    in_full = _most_important(run.incidents)
     others = [incident for index, incident in enumerate(run.incidents) if index not in in_full]
     return {
         "run": run,
@@ -98,20 +98,22 @@ def _departures(curves: dict[str, Curve]) -> tuple[np.ndarray, list[int], list[i
     return scores, steps.tolist(), [_number(name) for name in names]
 
 
-def _suspects_first(incidents: list[Incident], curves: dict[str, dict[str, Curve]], maps: dict[str, Any]) -> list[str]:
-    blame: Counter[int] = Counter()
+def _worst_ranks_first(
+    incidents: list[Incident], curves: dict[str, dict[str, Curve]], maps: dict[str, Any]
+) -> list[str]:
+    named: Counter[int] = Counter()
     for incident in incidents:
         if incident.severity != "note" and isinstance(incident.ranks, list):
-            blame.update(incident.ranks)
+            named.update(incident.ranks)
     far: Counter[int] = Counter()
     for scores, _, ranks in maps.values():
         far.update(dict(zip(ranks, (~(scores.filled(0) < heat_map.FAR)).sum(axis=1).tolist(), strict=True)))
     names = {name for runs in curves.values() for name in runs}
-    return sorted(names, key=lambda name: (-blame[_number(name)], -far[_number(name)], _number(name), name))
+    return sorted(names, key=lambda name: (-named[_number(name)], -far[_number(name)], _number(name), name))
 
 
-def _most_telling(incidents: list[Incident]) -> set[int]:
-    """What stopped the run, the first of each kind and cause, those with a bundle, then the earliest errors."""
+def _most_important(incidents: list[Incident]) -> set[int]:
+    """Pick incidents by priority: what stopped the run, the first of a kind and cause, bundles, then errors."""
     firsts = {(str(each.kind), str(each.cause)): index for index, each in reversed(list(enumerate(incidents)))}
     new = set(firsts.values())
 
@@ -131,12 +133,12 @@ def _pictures(run: SavedRun, incident: Incident) -> list[tuple[dict[str, Any], "
     folder = run.bundles.get(str(incident.bundle))
     if folder is None or not incident.samples:
         return []
-    from lightning_nanwatch.records.bundle import Bundle, BundleError  # imports torch
+    from lightning_nanwatch.records.bundle import Bundle, BundleError  # This imports torch.
     from lightning_nanwatch.reporting.sample_picture import picture_of
 
     try:
         bundle = Bundle.read(folder)
-        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank][:_PICTURES]
+        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank][:_PICTURES_PER_INCIDENT]
         return [(sample, picture) for sample in own if (picture := picture_of(bundle, sample["position"]))]
     except BundleError as error:
         run.problems.append(str(error))

@@ -1,4 +1,4 @@
-"""Rank 0's record of a run's incidents: on disk first, then on the console, then wherever else they are shown."""
+"""Records a run's incidents on rank 0: on disk first, then on the console, and then in any other sinks."""
 
 import logging
 import threading
@@ -15,16 +15,16 @@ from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import headline, one_line, plain
 
-MAX_LINES = 1000  # in the log for one run; later incidents are counted in the last line of their kind
-MAX_BRIEF = 20  # one-line messages of one kind on the console
+MAX_LINES = 1000  # After this many lines in one run's log, incidents are only counted, in one line for each kind.
+MAX_BRIEF = 20  # The console shows at most this many incidents of one kind.
 
 
 class Reporter:
-    """Safe to call from any thread."""
+    """Writes and shows incidents. It is safe to call from any thread."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
-        with suppress(OSError):  # so that a healthy run has a folder to read no incidents from
+        with suppress(OSError):  # Make the folder now, so that reading a healthy run's incidents does not fail.
             folder.mkdir(parents=True, exist_ok=True)
         self.sinks: list[Callable[[Incident], None]] = []
         self._errors = InternalErrors()
@@ -79,7 +79,7 @@ class Reporter:
                 incident_file.amend(self.path, replaced, incident)
 
     def _show(self, incident: Incident) -> None:
-        """In full when it says something new, and otherwise in a line."""
+        """Log an incident in full if it says something new, and otherwise in one line."""
         indices = tuple(sample["index"] for sample in incident.samples)
         news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
         level = logging.ERROR if incident.severity == "error" or incident.action == "raise" else logging.WARNING

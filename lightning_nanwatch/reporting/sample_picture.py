@@ -12,20 +12,20 @@ from torch import Tensor
 from lightning_nanwatch.records.bundle import Bundle
 
 _SIDE = 192
-_SMALLEST = 4  # pixels; anything narrower is more likely a table of features
+_SMALLEST = 4  # A tensor narrower than this many pixels is more likely a table of features.
 _HIGHLIGHT = (255, 0, 255)
 
 
 @dataclass(frozen=True)
 class Picture:
     png: bytes
-    path: str  # where in the batch
+    path: str  # The image's path in the batch.
     shape: tuple[int, ...]
-    nonfinite: int  # pixels
+    nonfinite: int  # The number of non-finite pixels.
 
 
 def picture_of(bundle: Bundle, position: int) -> Picture | None:
-    """Of a sample's images, such as an input and its mask, the first with a non-finite pixel, or else the first."""
+    """Draw the sample's first image that has a non-finite pixel, or else its first image."""
     images = []
     for path, tensor in _parts(bundle, position):
         if tensor.is_complex() or tensor.is_sparse or min(tensor.shape) < 1:
@@ -42,7 +42,7 @@ def picture_of(bundle: Bundle, position: int) -> Picture | None:
 
 
 def _parts(bundle: Bundle, position: int) -> Iterator[tuple[str, Tensor]]:
-    """The sample's three-dimensional tensors: rows of stacked tensors, and entries of lists that have one a sample."""
+    """Yield the sample's 3-dim tensors, from rows of stacked tensors and from lists with an entry for each sample."""
     for path, tensor in bundle.batch.items():
         if tensor.is_nested:
             continue
@@ -69,7 +69,7 @@ def _png(pixels: np.ndarray, broken: np.ndarray) -> bytes:
     zoom = _SIDE / max(broken.shape)
     size = (max(1, round(broken.shape[1] * zoom)), max(1, round(broken.shape[0] * zoom)))
     image = Image.fromarray(colours).resize(size, Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BOX)
-    if zoom < 4:  # a lone pixel would be too small to see
+    if zoom < 4:  # A single pixel would be too small to see.
         pen = ImageDraw.Draw(image)
         for y, x in np.unique((np.argwhere(broken) * zoom).astype(int), axis=0).tolist():
             pen.rectangle((x - 2, y - 2, x + 2, y + 2), fill=_HIGHLIGHT)

@@ -15,11 +15,11 @@ CURVE_RUN = re.compile(r"rank_[0-9]+|band_(min|median|max)")
 
 @dataclass
 class SavedRun:
-    folder: Path  # the trainer's log folder, which holds the curves
+    folder: Path  # The trainer's log folder, which holds the curves.
     log: Path | None = None
     incidents: list[Incident] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # a sentence for each thing that could not be read
-    bundles: dict[str, Path] = field(default_factory=dict)  # those that look whole, by name
+    problems: list[str] = field(default_factory=list)  # A sentence for each thing that could not be read.
+    bundles: dict[str, Path] = field(default_factory=dict)  # The bundles that look complete, by name.
 
 
 def find_runs(path: Path) -> list[SavedRun]:
@@ -58,7 +58,7 @@ def _read(log: Path) -> SavedRun:
         files = list(folder.glob("*.pt"))
         if not files:
             run.problems.append(f"The replay bundle {folder} is missing.")
-        elif not all(map(zipfile.is_zipfile, files)):  # torch.save writes a zip file, whose index comes last
+        elif not all(map(zipfile.is_zipfile, files)):  # torch.save writes a zip file, whose index comes last.
             run.problems.append(f"The replay bundle {folder} is truncated.")
         else:
             run.bundles[name] = folder
