@@ -68,7 +68,7 @@ class ConfigParser(LightningArgumentParser):
 
 
 def _explain(reason: str, text: str) -> str:
-    if reason.startswith("Unexpected config"):  # and goes on to quote the whole file
+    if reason.startswith("Unexpected config"):  # The original message quotes the whole file.
         return "expected `key: value` settings, under keys such as model, data, trainer and nanwatch."
     invisible = re.search(r"^ *\t|^[^#\n]*\xa0", text, re.MULTILINE)
     if invisible and reason.startswith("Problems parsing config"):

@@ -17,7 +17,7 @@ _NOT_THE_USERS = sys.stdlib_module_names | {
     "torch",
     "yaml",
 }
-_UNION_CHATTER = re.compile(
+_UNION_BOILERPLATE = re.compile(
     r"Does not validate against|Subtypes:|Errors:$|Given value type:|Given value: (Namespace|NestedArg)\("
     r"|Expected a <class 'NoneType'>|Expected a path but"
 )
@@ -61,10 +61,10 @@ def _passed_through_user_code(error: BaseException) -> bool:
 
 
 def _shorten(message: str) -> str:
-    """Keep the causes, once each, from jsonargparse's account of every type that it tried."""
+    """Shorten jsonargparse's list of every type that it tried to the distinct causes."""
     message = re.sub(r'Parser key "(.+?)"', r"\1", message)
     message = re.sub(r"<class '(.+?)(?<!NoneType)'>", r"\1", message)
     stripped = dict.fromkeys(line.strip().removeprefix("- ") for line in message.splitlines())
-    lines = [line for line in stripped if line and not _UNION_CHATTER.match(line)] or [message]
+    lines = [line for line in stripped if line and not _UNION_BOILERPLATE.match(line)] or [message]
     lines = [line if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]} ..." for line in lines]
     return "\n  ".join(lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], "..."])

@@ -28,8 +28,8 @@ from lightning_nanwatch.cli.pack_cli import PackCLI
 from lightning_nanwatch.cli.saved_config import SaveConfig
 
 _LAUNCHER_PID = "NANWATCH_LAUNCHER_PID"
-_LAUNCHER_WAIT = 5.0  # seconds
-_CHECKPOINT_KEYWORDS = ("last", "hpc", "registry")  # a new process knows no "best"
+_LAUNCHER_WAIT_SECONDS = 5.0
+_CHECKPOINT_KEYWORDS = ("last", "hpc", "registry")  # "best" is missing because a new process has no best one.
 
 
 def launch(method: str, arguments: Sequence[str], then: Callable[[Trainer], None] | None = None) -> int:
@@ -42,7 +42,7 @@ def launch(method: str, arguments: Sequence[str], then: Callable[[Trainer], None
             trainer = _Runner(method, arguments, on_built=building.close).trainer
     except NanWatchError as error:
         summary = str(error)
-    except ProcessRaisedException as error:  # spawn and fork launchers hand over the traceback as text
+    except ProcessRaisedException as error:  # The spawn and fork launchers pass the traceback as text.
         match = re.search(r"^[\w.]*\bNanWatchError: (.*)", str(error), re.MULTILINE | re.DOTALL)
         if match is None:
             raise
@@ -58,8 +58,8 @@ def launch(method: str, arguments: Sequence[str], then: Callable[[Trainer], None
 
 
 def _let_launcher_exit() -> None:
-    """Lightning kills the launching rank when it sees another one fail, which would replace its exit status."""
-    launcher, deadline = os.getppid(), time.monotonic() + _LAUNCHER_WAIT
+    """Wait for the launching rank to exit. Lightning kills it if another fails first, and its status is lost."""
+    launcher, deadline = os.getppid(), time.monotonic() + _LAUNCHER_WAIT_SECONDS
     while os.getppid() == launcher and time.monotonic() < deadline:
         time.sleep(0.05)
 
@@ -71,7 +71,7 @@ def _check_checkpoint(path: str) -> None:
         raise UsageError(f"ckpt_path: {path} does not exist.")
     if os.path.isfile(path) and not zipfile.is_zipfile(path):
         with open(path, "rb") as file:
-            if file.read(1) != PROTO:  # torch's older format is a bare pickle
+            if file.read(1) != PROTO:  # torch's older format is a bare pickle.
                 raise UsageError(f"ckpt_path: {path} is not a checkpoint, or was cut short.")
 
 
@@ -82,7 +82,7 @@ class _Runner(PackCLI):
 
     @override
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        return {self._method: LightningCLI.subcommands()[self._method]}  # each one's parser takes time to build
+        return {self._method: LightningCLI.subcommands()[self._method]}  # Each parser is slow to build.
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
@@ -102,6 +102,6 @@ class _Runner(PackCLI):
     @override
     def after_instantiate_classes(self) -> None:
         cluster = getattr(self.trainer.strategy, "cluster_environment", None)
-        if cluster is not None:  # as Lightning does later, when a ValueError no longer means misuse
+        if cluster is not None:  # Validate now, while a ValueError still counts as misuse.
             cluster.validate_settings(num_devices=self.trainer.num_devices, num_nodes=self.trainer.num_nodes)
         self._on_built()

@@ -1,4 +1,4 @@
-"""``LightningCLI`` with the pack on: what running a config and merely loading one have in common."""
+"""The ``LightningCLI`` subclass that adds ``NanWatch``. Running a config and only loading one both use it."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class PackCLI(LightningCLI):
 
     def __init__(self, arguments: Sequence[str], **options: Any) -> None:
         self.arguments = list(arguments)
-        if os.getcwd() not in sys.path:  # absolute, since the parser moves to each config file's folder
+        if os.getcwd() not in sys.path:  # The path is absolute, since the parser moves to each config's folder.
             sys.path.insert(0, os.getcwd())
         super().__init__(args=self.arguments, parser_class=ConfigParser, **options)
 
@@ -63,10 +63,10 @@ class PackCLI(LightningCLI):
         flags = {argument.partition("=")[0].rstrip("+") for argument in self.arguments}
         for name, default in self._pack_defaults.items():
             ours, theirs = f"nanwatch.{name}", f"init_args.{name}"
-            if theirs not in listed:  # a subclass that does not take this option
+            if theirs not in listed:  # A subclass may not take this option.
                 continue
             value = self.settings[ours]
-            unchanged = _as_list(value) == _as_list(default)  # parsing may turn a tuple into a list
+            unchanged = _as_list(value) == _as_list(default)  # Parsing may turn a tuple into a list.
             if f"--{ours}" in flags or not unchanged:
                 listed[theirs] = value
             else:
@@ -78,7 +78,7 @@ def _is_pack(callback: Namespace) -> bool:
     return isinstance(target, type) and issubclass(target, NanWatch)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]

@@ -19,7 +19,7 @@ class SaveConfig(SaveConfigCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = trainer.log_dir  # a broadcast, so every rank asks
+        folder = trainer.log_dir  # This is a broadcast, so every rank must read it.
         if folder is None or not trainer.is_global_zero:
             return
         if not isinstance(trainer.logger, TensorBoardLogger | CSVLogger):

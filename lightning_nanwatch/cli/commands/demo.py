@@ -14,7 +14,7 @@ from lightning_nanwatch.demo import CONFIGS
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_ADVICE = (  # Lightning's tuning hints, and notices between libraries: nothing that a demo's viewer can act on
+_ADVICE = (  # A demo's viewer cannot act on these tuning hints and notices between libraries.
     ".*does not have many workers",
     ".*GPU available but not used",
     ".*LeafSpec",
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
         raise UsageError(f"{scenario!r} is not one of the {listing}")
     if find_spec("sklearn") is None:
         raise UsageError('the demo needs its extra: pip install ".[demo]" in a checkout, or pip install scikit-learn')
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # read as torch is imported, here and in the other rank
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch reads this on import, here and in the other rank.
 
     import torch
 
@@ -71,7 +71,7 @@ def _quieten() -> None:
 
 
 def _summarise(trainer: "Trainer") -> None:
-    folder = trainer.log_dir  # a broadcast, so every rank asks
+    folder = trainer.log_dir  # This is a broadcast, so every rank must read it.
     if not trainer.is_global_zero:
         return
     if "val_accuracy" in trainer.callback_metrics:

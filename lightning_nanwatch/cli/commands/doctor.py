@@ -41,15 +41,17 @@ def run(arguments: list[str]) -> int:
     from lightning_nanwatch.doctor.report import next_steps, render
 
     def progress(text: str) -> None:
-        if team.index == 0:
+        if processes.index == 0:
             print(f"nanwatch doctor: {text}", file=sys.stderr, flush=True)
 
     try:
-        with joined_processes() as team:
-            seats = assign_devices(team, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout)
-            report = examine(team, seats, options.soak, options.timeout, progress)
+        with joined_processes() as processes:
+            assigned = assign_devices(
+                processes, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout
+            )
+            report = examine(processes, assigned, options.soak, options.timeout, progress)
             report["next_steps"] = next_steps(report)
-            if team.index == 0:
+            if processes.index == 0:
                 print(json.dumps(report, indent=2, allow_nan=False) if options.json else render(report), flush=True)
     except SetupError as error:
         raise UsageError(str(error)) from error

@@ -79,7 +79,7 @@ def _find_class(name: str) -> Any:
         raise UsageError(f"cannot load --model {name}: {error}") from error
 
 
-def _build(name: str, hyperparameters: dict[str, Any]) -> Any:
+def _build(name: str, hyperparameters: dict[str, object]) -> Any:
     kind = _find_class(name)
     if not (isinstance(kind, type) and hasattr(kind, "training_step")):
         raise UsageError(f"--model {name} is not a LightningModule class.")

@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> int:
         elif not options.json:
             _print_text(runs, options.logdir)
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `nanwatch report ... | head`
+    except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for saved in runs:
         for problem in saved.problems:
