@@ -9,7 +9,7 @@ from typing_extensions import override
 from lightning_nanwatch.demo.faults import corrupt
 from lightning_nanwatch.demo.supervised import FixedSplit
 
-_HELD_OUT = 360  # divides evenly among 1 to 6 ranks, so that no sample is counted twice
+_HELD_OUT = 360  # This divides evenly among 1 to 6 ranks, so no sample is counted twice.
 
 
 class Digits(FixedSplit):
@@ -21,7 +21,7 @@ class Digits(FixedSplit):
     """
 
     def __init__(self, batch_size: int = 16, corrupt_samples: Sequence[int] = ()) -> None:
-        from sklearn.datasets import load_digits  # an extra
+        from sklearn.datasets import load_digits  # scikit-learn is an optional dependency.
 
         pixels, digits = load_digits(return_X_y=True)
         order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))

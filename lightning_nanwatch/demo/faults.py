@@ -33,7 +33,7 @@ class NanLayer(Callback):
         layer: The layer's name, as in ``named_modules()``.
         rank: The rank with the fault.
         step: The step at which it begins.
-        once: The fault strikes a single time, and not again when the step is rerun.
+        once: The fault occurs a single time, and not again when the step is rerun.
     """
 
     def __init__(self, layer: str, rank: int, step: int = 0, once: bool = False) -> None:
@@ -41,17 +41,17 @@ class NanLayer(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        struck = False
+        injected = False
 
-        def spoil(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-            nonlocal struck
-            if trainer.global_step < self.step or (self.once and struck):
+        def add_nan(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            nonlocal injected
+            if trainer.global_step < self.step or (self.once and injected):
                 return output
-            struck = True
+            injected = True
             return output + float("nan")
 
         if trainer.global_rank == self.rank:
-            pl_module.get_submodule(self.layer).register_forward_hook(spoil)
+            pl_module.get_submodule(self.layer).register_forward_hook(add_nan)
 
 
 class BrokenLink(Callback):

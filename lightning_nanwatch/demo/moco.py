@@ -26,7 +26,7 @@ class _Encoder(nn.Module):
 
 
 class MoCo(LightningModule):
-    """Tells an image's shifted copy from a queue of earlier keys, which every rank's keys enter at each step.
+    """Learns to match an image with its shifted copy, against a queue of earlier keys from all ranks.
 
     Args:
         queue_size: Keys in the queue.
@@ -54,8 +54,8 @@ class MoCo(LightningModule):
     @override
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         loss, keys = self._contrast(batch[0])
-        everyone = self.trainer.strategy.all_gather(keys).reshape(-1, _FEATURES)
-        self.queue.copy_(torch.cat([everyone, self.queue])[: len(self.queue)])
+        all_keys = self.trainer.strategy.all_gather(keys).reshape(-1, _FEATURES)
+        self.queue.copy_(torch.cat([all_keys, self.queue])[: len(self.queue)])
         return loss
 
     @override
@@ -69,6 +69,6 @@ class MoCo(LightningModule):
     def _contrast(self, images: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys = self.query_encoder(images), self.key_encoder(images.roll(1, dims=-1))
         positive = (queries * keys).sum(dim=1, keepdim=True)
-        negative = queries @ self.queue.clone().T  # the queue changes before the backward pass
+        negative = queries @ self.queue.clone().T  # The queue changes before the backward pass.
         logits = torch.cat([positive, negative], dim=1) / self.temperature
         return -logits.log_softmax(dim=1)[:, 0].mean(), keys

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_nanwatch.demo.supervised import FixedSplit
 
 COLOURS = 3
-IGNORED = -100  # the label that cross-entropy leaves out
+IGNORED = -100  # Cross-entropy ignores this label.
 _TRAIN, _HELD_OUT = 256, 64
 
 

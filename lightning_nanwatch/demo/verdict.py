@@ -1,7 +1,6 @@
-"""Callbacks that print a scenario's answer. It is read from what the pack found in this run."""
+"""Callbacks that print a scenario's result, from what the pack found in this run."""
 
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
@@ -10,7 +9,7 @@ from lightning_nanwatch import Incident, NanWatch, NanWatchError, check_scatter,
 
 
 class Verdict(Callback):
-    """Ends a run with each incident in brief, and with whether the weights and buffers are still finite."""
+    """Prints a summary of each incident when a run ends, and whether the weights and buffers are still finite."""
 
     def __init__(self) -> None:
         self._folder: Path | None = None
@@ -18,7 +17,7 @@ class Verdict(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        default = Path(trainer.log_dir or ".", "nanwatch")  # a broadcast, so every rank asks
+        default = Path(trainer.log_dir or ".", "nanwatch")  # log_dir is a broadcast, so every rank must read it.
         packs = [each for each in trainer.callbacks if isinstance(each, NanWatch)]  # type: ignore[attr-defined]
         self._folder = Path(packs[0].dirpath or default) if packs else None
         self._earlier = len(self._incidents())
@@ -69,7 +68,7 @@ class ScatterPreview(Callback):
         self.devices = devices
 
     @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         if not trainer.is_global_zero or trainer.global_step:
             return
         findings = check_scatter(batch, self.devices)
