@@ -1,4 +1,4 @@
-"""A one-device trainer that only lends a model what its ``training_step`` expects to find."""
+"""A one-device trainer that never runs. It only provides what a model's ``training_step`` expects to find."""
 
 import logging
 import sys
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,22 +19,22 @@ from lightning_nanwatch.trainer.step_function import LENGTHS
 from lightning_nanwatch.utils.patches import Patches
 
 
-def lightning_of(module: LightningModule) -> Any:
-    """The import path of Lightning that this module was built on."""
+def lightning_of(module: LightningModule) -> ModuleType:
+    """Return ``lightning.pytorch`` or ``pytorch_lightning``, whichever this module was built on."""
     standalone = any(each.__module__.startswith("pytorch_lightning") for each in type(module).__mro__)
     return import_module("pytorch_lightning" if standalone else "lightning.pytorch")
 
 
-def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> None:
-    """Shapes are as on that rank. The replay answers every collective itself, so the group needs no peers."""
+def _simulate_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> None:
+    """Give the step the recorded rank and world size. It needs no peers, as the replay answers each collective."""
 
-    def all_gather(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+    def all_gather(tensor: torch.Tensor, group: object = None, sync_grads: bool = False) -> torch.Tensor:
         return torch.stack([tensor if sync_grads else tensor.detach()] * world_size)
 
     strategy.global_rank, strategy.world_size = rank, world_size
     if world_size > 1:
         strategy.all_gather = all_gather
-    if dist.is_available() and not dist.is_initialized():  # for a step that calls torch.distributed itself
+    if dist.is_available() and not dist.is_initialized():  # The step may call torch.distributed itself.
         import_module("torch.testing._internal.distributed.fake_pg")
         undo.callback(setattr, sys, "excepthook", sys.excepthook)
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
@@ -42,20 +43,18 @@ def _pose_as_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> N
 
 @contextmanager
 def attached(module: LightningModule, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
-    """The module is as before afterwards, apart from layers that its ``setup`` or ``configure_model`` builds."""
+    """Attach a trainer for the block. Layers that ``setup`` or ``configure_model`` builds remain afterwards."""
     pl, step, epoch = lightning_of(module), bundle.incident["step"], bundle.incident["epoch"]
     with Patches() as undo:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
-        # Given the name, Lightning would swap float16 for bfloat16 on the CPU.
+        # Pass a plugin, because Lightning turns "16-mixed" into bfloat16 on the CPU.
         mixed = precision.endswith("-mixed")
-        numbers = (
-            {"plugins": [pl.plugins.MixedPrecision(precision, device.type)]} if mixed else {"precision": precision}
-        )
+        dtype = {"plugins": [pl.plugins.MixedPrecision(precision, device.type)]} if mixed else {"precision": precision}
         strategy = pl.strategies.SingleDeviceStrategy(device)
-        trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **numbers)
+        trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **dtype)
         lengths = {name: bundle.trainer[name] for name in LENGTHS if name in bundle.trainer}
-        trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # most of them are properties
+        trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # Most of the lengths are properties.
         vars(trainer).update(lengths)
         strategy.connect(module)
         for layer in module.modules():
@@ -70,11 +69,11 @@ def attached(module: LightningModule, device: torch.device, precision: str, bund
         module.configure_model()
         if next(module.parameters(), None) is None:
             module.setup("fit")
-        # Under automatic optimization few steps look at them, and making them may need the data.
+        # Making the optimizers may need the data. An automatically optimized step seldom uses them, so allow failure.
         ignored = (Exception,) if module.automatic_optimization else ()
         with suppress(*ignored), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             strategy.setup_optimizers(trainer)
-        _pose_as_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
+        _simulate_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
         synchronize_torch_layers(module, undo)
         yield

@@ -18,7 +18,11 @@ from lightning_nanwatch.utils.patches import Patches
 
 @dataclass(frozen=True)
 class ReplayReport:
-    """``outcome`` is ``"reproduced"``, ``"fixed"`` or ``"not reproduced here"``."""
+    """The result of ``replay_bundle``.
+
+    ``outcome`` is ``"reproduced"``, ``"fixed"`` or ``"not reproduced here"``, and ``message`` explains it. If the
+    failure was reproduced and traced to an op, ``module`` and ``source`` say where that op ran.
+    """
 
     outcome: str
     message: str
@@ -42,8 +46,8 @@ def replay_bundle(
     Args:
         path: A bundle's folder, as in the message. ``Incident.bundle`` is its name beside the incident log.
         model: A ``LightningModule`` built as in the run.
-        device: By default one of the recorded type if there is one, and otherwise the CPU.
-        precision: As for ``Trainer``. By default the recorded one.
+        device: Where to run. The default is a device of the recorded type if there is one, and otherwise the CPU.
+        precision: A precision that ``Trainer`` accepts. The default is the recorded one.
 
     Raises:
         ValueError: If the bundle is missing or damaged, or belongs to another model. An error in the step is raised
@@ -64,9 +68,8 @@ def replay_bundle(
         replayer = Replayer(TrainingStep(model), device)
         case = unpack(bundle)
         if not bundle.parameters:
-            case = replace(
-                case, state={**model.trainer.precision_plugin.convert_module(model).state_dict(), **case.state}
-            )
+            own_state = model.trainer.precision_plugin.convert_module(model).state_dict()
+            case = replace(case, state={**own_state, **case.state})
         result = replayer.run(case, float32=precision == "32-true" != bundle.precision)
     if replayer.exception is not None:
         raise replayer.exception
@@ -93,18 +96,17 @@ def _report(bundle: Bundle, result: Result, device: torch.device, precision: str
         lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
         if bundle.numbers:
             lines[0] += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
-        birth = result.birth
-        if birth is None:
+        first = result.first_nonfinite
+        if first is None:
             return ReplayReport("reproduced", lines[0])
-        lines += ["", "  Origin   " + origin_of(birth)[1].replace("\n", "\n" + " " * 11)]
-        lines += [f"  Found    {birth.pattern[0]}", f"  Next     {birth.pattern[1]}"] if birth.pattern else []
-        return ReplayReport("reproduced", "\n".join(lines), birth.site.module, birth.site.source)
+        lines += ["", "  Origin   " + origin_of(first)[1].replace("\n", "\n" + " " * 11)]
+        lines += [f"  Found    {first.pattern[0]}", f"  Next     {first.pattern[1]}"] if first.pattern else []
+        return ReplayReport("reproduced", "\n".join(lines), first.site.module, first.site.source)
     if (device.type, precision) != (bundle.device_type, bundle.precision):
         doubts.append(f"it failed on {bundle.device_type} in {bundle.precision}")
     if bundle.incident["cause"] not in ("data", "computation", "precision"):
         doubts.append(f"the recorded cause is {bundle.incident['cause']!r}, so a pass says nothing about the code")
     if doubts:
-        return ReplayReport(
-            "not reproduced here", f"Not reproduced here: {step} passes {setting}, but {'; '.join(doubts)}."
-        )
+        message = f"Not reproduced here: {step} passes {setting}, but {'; '.join(doubts)}."
+        return ReplayReport("not reproduced here", message)
     return ReplayReport("fixed", f"Fixed: {step} now passes {setting}, the device type and precision it failed in.")
