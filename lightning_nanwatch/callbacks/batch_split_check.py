@@ -22,7 +22,7 @@ class BatchSplitCheck(Part):
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
-    Example:
+    Examples:
         >>> BatchSplitCheck(min_batch_size=8).min_batch_size
         8
     """

@@ -25,7 +25,7 @@ class DeviceCheck(Part):
     Raises:
         ValueError: If an option has a value that it cannot take.
 
-    Example:
+    Examples:
         >>> DeviceCheck(every_n_steps=10).every_n_steps
         10
     """

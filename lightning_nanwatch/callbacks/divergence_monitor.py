@@ -29,7 +29,7 @@ class DivergenceMonitor(Part):
     Raises:
         ValueError: If an option has a value that it cannot take.
 
-    Example:
+    Examples:
         >>> DivergenceMonitor(on_spike="skip", fatal=["rank_outlier"]).on_spike
         'skip'
     """

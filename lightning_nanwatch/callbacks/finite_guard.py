@@ -38,7 +38,7 @@ class FiniteGuard(Part):
     Raises:
         ValueError: If an option has a value that it cannot take.
 
-    Example:
+    Examples:
         >>> FiniteGuard(on_nonfinite="skip").settings.on_nonfinite
         'skip'
     """

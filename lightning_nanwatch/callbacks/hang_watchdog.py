@@ -21,7 +21,7 @@ class HangWatchdog(Part):
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
-    Example:
+    Examples:
         >>> HangWatchdog(hang_timeout=300).hang_timeout
         300
     """

@@ -50,7 +50,7 @@ class NanWatch(PackCallback):
     Raises:
         ValueError: If an option has a value that it cannot take.
 
-    Example:
+    Examples:
         >>> NanWatch(on_nonfinite="ignore")  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         ValueError: `on_nonfinite` must be one of 'raise', 'skip', ..., got 'ignore'.

@@ -22,7 +22,7 @@ class RankCurves(Part):
             those of the ranks that incidents name.
         dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
 
-    Example:
+    Examples:
         >>> RankCurves(track=["train_acc", "val_acc"]).track
         ('train_acc', 'val_acc')
     """

@@ -23,7 +23,7 @@ class ReplicaCheck(Part):
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 
-    Example:
+    Examples:
         >>> ReplicaCheck(every_n_steps=10, fatal=["replica_drift"]).every_n_steps
         10
     """

@@ -14,7 +14,7 @@ class SyncBatchNorm(Part):
     No layer is replaced, so subclasses keep their behaviour and checkpoints keep their keys. The model is back to
     normal after ``fit``. This changes the maths, so ``NanWatch()`` leaves it off.
 
-    Example:
+    Examples:
         >>> callbacks = [SyncBatchNorm()]
     """
 

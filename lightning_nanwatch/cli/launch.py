@@ -67,7 +67,8 @@ def _let_launcher_exit() -> None:
 def _check_checkpoint(path: str) -> None:
     if "://" in path or path.partition(":")[0] in _CHECKPOINT_KEYWORDS:
         return
-    if not os.path.exists(os.path.expanduser(path)):
+    path = os.path.expanduser(path)
+    if not os.path.exists(path):
         raise UsageError(f"ckpt_path: {path} does not exist.")
     if os.path.isfile(path) and not zipfile.is_zipfile(path):
         with open(path, "rb") as file:

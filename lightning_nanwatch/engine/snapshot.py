@@ -48,19 +48,20 @@ def _states(training: Training) -> list[dict[Any, Any]]:
 class Snapshot:
     """Taking one waits for the device."""
 
-    def __init__(self, watcher: StepWatcher) -> None:
+    def __init__(self, watcher: StepWatcher, with_buffers: bool = True) -> None:
         self._watcher, training = watcher, watcher.training
         self.step = training.global_step
         module = training.model
         self._parameters = {name: _Stored.of(each) for name, each in module.named_parameters() if has_values(each)}
-        self._buffers = {name: _Stored.of(each) for name, each in module.named_buffers() if has_values(each)}
+        buffers = module.named_buffers() if with_buffers else ()
+        self._buffers = {name: _Stored.of(each) for name, each in buffers if has_values(each)}
         self._states = _states(training)
         self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
         self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else {}
         moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
         self.finite = not (
             watcher.weights.damage()
-            or watcher.buffers.damage()
+            or (with_buffers and watcher.buffers.damage())
             or any(isinstance(leaf, _Stored) and nonfinite_kind(leaf.values) for leaf in moments)
         )
 
@@ -83,4 +84,5 @@ class Snapshot:
         if watcher.scaler is not None:
             watcher.scaler.load_state_dict(self._scaler)
         watcher.weights.forget_update()
-        watcher.buffers.save()
+        if self._buffers:
+            watcher.buffers.save()

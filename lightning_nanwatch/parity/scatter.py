@@ -56,7 +56,7 @@ def check_scatter(inputs: Any, devices: int | Sequence[int | str | torch.device]
     Raises:
         ValueError: If there is no device, or ``inputs`` contains itself.
 
-    Example:
+    Examples:
         >>> check_scatter((torch.zeros(8, 3, 4, 4), torch.zeros(8)), devices=2)
         []
         >>> images, targets = torch.zeros(4, 3, 4, 4), [{"image_id": torch.tensor(7)}]

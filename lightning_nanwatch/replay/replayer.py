@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.replay.replay_mode import OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, own_copy, sandbox
 from lightning_nanwatch.replay.sites import Sites
@@ -117,11 +118,20 @@ class Replayer:
             tracer.seed("buffer", name, module.get_buffer(name))
         losses: list[Tensor] = []
 
-        def on_step(parameters: list[Tensor]) -> None:
-            if any(parameter.grad is not None and nonfinite_kind(parameter.grad) for parameter in parameters):
-                raise _Failed
+        # A step that moves or clears its gradients itself is judged by what its backward passes gave.
+        early: list[FirstNonFinite] = []
 
-        box.on_backward, box.on_step = lambda loss: losses.append(loss.detach()), on_step
+        def on_backward(loss: Tensor) -> None:
+            losses.append(loss.detach())
+            early.extend(tracer.trace(filter(nonfinite_kind, gradients_of(list(box.parameters.values())))))
+
+        def on_step(parameters: list[Tensor]) -> None:
+            if any(map(nonfinite_kind, gradients := gradients_of(parameters))):
+                raise _Failed
+            if gradients:
+                early.clear()  # The step has cleaned them.
+
+        box.on_backward, box.on_step = on_backward, on_step
         mode = ReplayMode(tracer, self._deadline, float32)
         case.random.apply(device)
         try:
@@ -130,7 +140,7 @@ class Replayer:
         finally:
             mode.rewind_generators()
 
-        gradients = [each.grad for each in box.parameters.values() if each.grad is not None]
+        gradients = gradients_of(list(box.parameters.values()))
         buffers = [
             each
             for name, each in module.named_buffers()
@@ -138,12 +148,12 @@ class Replayer:
         ]
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
         bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
-        failed = bool(bad) and (self._loss_suffices or set(bad) != {"loss"})
+        failed = bool(early) or (bool(bad) and (self._loss_suffices or set(bad) != {"loss"}))
         with torch.no_grad():
             return Result(
                 "failed" if failed else "passed",
-                next(iter(bad)) if failed else "",
-                tracer.trace(next(iter(bad.values()))) if failed else [],
+                next(iter(bad), "gradient") if failed else "",
+                (tracer.trace(next(iter(bad.values()))) if bad else early) if failed else [],
                 loss=float(losses[0].float().mean()) if losses else math.nan,
                 grad_norm=float(total_norm(gradients, device)),
                 modules=list(tracer.modules),

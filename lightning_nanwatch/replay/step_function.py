@@ -25,7 +25,7 @@ class StepFunction(Protocol):
     def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
         """Turn off the loop's side effects, such as logging, schedulers and checkpoints, until ``undo`` is closed.
 
-        The model already holds copies of its state. Each loss must go to ``on_backward`` before its backward pass.
+        The model already holds copies of its state. Each loss must go to ``on_backward`` after its backward pass.
         """
 
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:

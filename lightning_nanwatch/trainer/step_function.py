@@ -58,8 +58,8 @@ class TrainingStep:
         model, trainer = self.model, self.model.trainer
 
         def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            on_backward(loss)
             model.backward(loss, *args, **kwargs)
+            on_backward(loss)
 
         vars(model)["manual_backward"] = manual_backward  # The sandbox puts back the attributes of every module.
         for layer in (each for each in model.modules() if hasattr(each, "log_dict")):
@@ -79,8 +79,8 @@ class TrainingStep:
             output = self.model.training_step(batch, *arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self.model.automatic_optimization and loss is not None:
-            on_backward(loss)
             self.model.backward(loss)
+            on_backward(loss)
 
     def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
         trainer = self.model.trainer

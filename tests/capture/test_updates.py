@@ -174,3 +174,52 @@ def test_a_callback_that_is_added_too_late_says_so(tmp_path):
     late = lambda: hooks(on_fit_start=lambda trainer, _: trainer.callbacks.append(NanWatch()))  # noqa: E731
     (only,) = launch(lambda rank: fit(tmp_path, Net(), batches(0), [late()]).steps, 1)
     assert (only.value, only.output.count("does not guard or check this run")) == (6, 1)
+
+
+def perturbs_first(self, batch, _):
+    """The two passes of SAM."""
+    self.manual_backward(self.loss(batch))
+    shifts = [0.01 * each.grad for each in self.parameters()]
+    torch._foreach_add_([each.data for each in self.parameters()], shifts)
+    self.zero_grad()
+    self.manual_backward(self.loss(batch))
+    torch._foreach_sub_([each.data for each in self.parameters()], shifts)
+    update(self.optimizers())
+
+
+def by_hand_from_batch_2(self, batch, batch_idx):
+    self.manual_backward(self.loss(batch))
+    if batch_idx < 2:
+        return update(self.optimizers())
+    for each in self.parameters():
+        each.data -= 0.05 * each.grad
+    self.zero_grad()
+
+
+class ReadsMainGrad(torch.optim.Optimizer):
+    def step(self, closure=None):
+        closure()
+        for each in self.param_groups[0]["params"]:
+            each.data -= 0.05 * vars(each).pop("main_grad")
+
+
+def moves_its_gradients(self, batch, batch_idx):
+    self.manual_backward(self.loss(batch))
+    for each in self.parameters():
+        each.main_grad, each.grad = getattr(each, "main_grad", 0) + each.grad, None
+    if batch_idx % 2 == 0:
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("step", [perturbs_first, by_hand_from_batch_2, moves_its_gradients])
+def test_an_update_that_cannot_be_held_back_is_undone_and_stops_the_run(tmp_path, step):
+    def job(rank):
+        optimizer = (lambda each: ReadsMainGrad(each, {})) if step is moves_its_gradients else None
+        make = lambda: Manual(step, optimizer=optimizer, norm=nn.LayerNorm)  # noqa: E731
+        data = spoiled(rank, 1)
+        return fit(tmp_path, make(), data, [NanWatch("skip")]).state, fit(tmp_path, make(), data[:3], []).state
+
+    assert all(same(*states) for states in run_ranks(job))
+    incident = the_alarm(tmp_path)
+    assert (incident.ranks, incident.batch_idx, incident.action, incident.cause) == ([1], 3, "raise", "data")
+    assert "made and then undone" in incident.message

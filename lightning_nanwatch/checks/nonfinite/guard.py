@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -102,12 +103,19 @@ class NonfiniteGuard(Guard):
             self._state.before_checkpoint()
 
     @override
+    def batch_end(self, step: Step, loss: Tensor | None) -> None:
+        for finding in self._updates.undo_unguarded_update(step):
+            self.submit(finding, step=step)
+
+    @override
     def evaluation_start(self) -> None:
         if not self.group.progress.is_sanity_check:
-            self._state.between_loops()
+            self.epoch_end()
 
     @override
     def epoch_end(self) -> None:
+        if self._watcher.step is not None:
+            self.batch_end(self._watcher.step, None)
         self._state.between_loops()
 
     @override

@@ -90,7 +90,7 @@ class StepJudge:
         else:
             if self.action is not Action.APPLY:
                 self.checkpoints.step_decided(passed=False)
-            state = self._state_before(step) if failure.harm is Harm.UPDATE else None
+            state = failure.state or self._state_before(step)
             yield self.harmful(replace(failure, state=state, needs_diagnosis=True), step.number)
 
     def harmful(self, failure: Failure, step_number: int) -> Failure:

@@ -3,12 +3,16 @@
 There the exchange comes after the backward pass. A failure that it shows is only noted, because the user's code may yet
 clean the gradients or leave out the step. Each rank then checks its own update as it comes. A rank that finds a failure
 waits a few seconds for the others, and goes on with them if they come, or else alone.
+
+The user's code may also get such gradients into the weights by a way that the pack cannot hold back, as SAM's first
+step does. So the state is copied when the failure is noted, and is put back if the weights turn non-finite.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import psutil
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
@@ -17,12 +21,14 @@ from lightning_nanwatch.checks.nonfinite.judge import Failure, side_update
 from lightning_nanwatch.checks.nonfinite.steps import NORMS, StepJudge
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.decision import Action
+from lightning_nanwatch.engine.snapshot import Snapshot
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay.verdict import undiagnosed
 from lightning_nanwatch.utils.tensors import nonfinite_kinds
 
 _BY_HAND = "the weights are updated with no optimizer step, so an update cannot be left out"
+_UNSEEN = "these gradients reached the weights by another way than an optimizer's `step` that reads `.grad`"
 _APART = "the other ranks have not stopped at this update, so leaving it out here would make their weights differ"
 
 
@@ -46,9 +52,12 @@ class UpdateJudge:
         self._group, self._watcher, self._responder = context.group, context.watcher, context.responder
         self._steps = steps
         self._pending: _Pending | None = None
+        self._backup: tuple[Snapshot, _Pending, int] | None = None  # It ends with the watcher's `update_times`.
 
     def judge_backward(self, step: Step, table: Table) -> Iterator[Finding]:
         """Judge the table of a backward pass whose update is not due yet. This is collective."""
+        if (yield from self.undo_unguarded_update(step)):
+            return
         steps, pending, step.suspect = self._steps, self._pending, False
         if steps.is_clean(table):
             self._pending = None
@@ -64,9 +73,36 @@ class UpdateJudge:
             yield from steps.findings(step, replace(failure, obstacle=_BY_HAND))
         else:
             self._pending, step.suspect = pending or _Pending(failure, step, self._group.progress.exchanges), True
+            if self._backup is None and steps.action is not Action.APPLY:
+                self._back_up(self._pending)
+
+    def _back_up(self, pending: _Pending) -> None:
+        # Adam's state is twice the size of the weights, and every rank of this host makes its own copy.
+        weights = sum(each.numel() * each.element_size() for each in self._watcher.training.model.parameters())
+        with self._group.errors.tolerated("copy the weights"):
+            if 4 * weights * (len(self._group.local_peers) + 1) < psutil.virtual_memory().available:
+                self._backup = Snapshot(self._watcher, with_buffers=False), pending, self._watcher.update_times
+
+    def undo_unguarded_update(self, step: Step, before_update: bool = False) -> Generator[Finding, None, bool]:
+        """If a failure that was noted has reached the weights all the same, put them back and return True."""
+        if self._backup is None:
+            return False
+        snapshot, pending, update_times = self._backup
+        if not self._watcher.weights.damage():
+            if update_times != self._watcher.update_times and not before_update:
+                self._backup = None  # An update has been judged since, and has left the weights finite.
+            return False
+        self._backup = self._pending = None
+        snapshot.restore()
+        state = "the update was made and then undone: weights and optimizer state are as before it"
+        with self._group.together_if_possible("unguarded update"):
+            yield from self._steps.findings(step, replace(pending.seen_from(step), obstacle=_UNSEEN, state=state))
+        return True
 
     def judge_own(self, step: Step, table: Table) -> Iterator[Finding]:
         """Judge an update from this rank's own row."""
+        if (yield from self.undo_unguarded_update(step, before_update=True)):
+            return
         steps = self._steps
         # A NaN loss that the exchange found harmless has been reported, and does not concern the update.
         is_finite = table.finite(*(name for name in NORMS if name != "loss" or not step.exchanges))
