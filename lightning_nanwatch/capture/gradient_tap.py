@@ -18,9 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
+from lightning_nanwatch.capture.gradient_hooks import GradientHooks
 from lightning_nanwatch.capture.gradient_sketch import Sketch
+from lightning_nanwatch.capture.training import Support
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.tensors import has_values, total_norm
@@ -32,30 +33,17 @@ def _reduces_copies(ddp: DistributedDataParallel) -> bool:
     return not (sparse or any(getattr(ddp, name, None) for name in unusual))
 
 
-def _unsharded_parameters(model: nn.Module) -> dict[int, Tensor]:
-    """Map the id of each FSDP2 shard to the gathered parameter that receives this rank's own gradient."""
-    found = {}
-    for layer in model.modules():
-        state = layer._get_fsdp_state() if hasattr(layer, "_get_fsdp_state") else None  # type: ignore[operator]
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        for entry in (entry for group in groups if group is not None for entry in group.fsdp_params):
-            if hasattr(entry, "_unsharded_param"):
-                found[id(entry.sharded_param)] = entry._unsharded_param
-    return found
-
-
 class GradientTap:
     """Measures inside the context ``measuring``, so that a failed measurement does not end the backward pass."""
 
-    def __init__(self, model: nn.Module, device: torch.device, sharded: bool, measuring: Tolerance) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, support: Support, measuring: Tolerance) -> None:
         self._measuring = measuring
-        self._model, self._device, self._sharded = model, device, sharded
+        self._model, self._device, self._sharded = model, device, support.sharded
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
         # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
         self._use_hooks = True
         self._may_drop_hooks = self.ddp is not None and _reduces_copies(self.ddp)
-        self._handles: dict[int, RemovableHandle] = {}
-        self._hooked: dict[int, Tensor] | None = None
+        self.hooks = GradientHooks(model, device, support, measuring, self._on_gradient)
         self._passes: set[int] = set()
         #: While a sketch is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
@@ -86,7 +74,7 @@ class GradientTap:
         return None
 
     def _has_users_hook(self, parameter: Any) -> bool:
-        own_hooks = int(id(parameter) in self._handles)
+        own_hooks = int(self.hooks.is_on(parameter))
         if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > own_hooks:
             return True
         # All Python hooks on the node that accumulates the gradient share one dict, which a new handle leads to.
@@ -171,41 +159,14 @@ class GradientTap:
         return [total_norm(gradients_of(group), self._device) for group in groups]
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
-        with self._measuring:
-            unsharded = _unsharded_parameters(self._model) if self._sharded else {}
-            groups = [[unsharded.get(id(parameter), parameter) for parameter in group] for group in groups]
-            for parameter in (each for group in groups for each in group if each.requires_grad):
-                self._hook(parameter)
-        hooked: dict[int, Tensor] = {}
-        self._hooked = hooked
-        try:
-            result = run()
-        finally:
-            self._hooked = None
+        result, norms = self.hooks.backward(run, groups)
         if self._may_drop_hooks and len(self._passes) == 1:
             self._use_hooks = False
-            self.close()
+            self.hooks.close()
         self._may_drop_hooks = False
-        with self._measuring:
-            return result, [total_norm([hooked[id(p)] for p in g if id(p) in hooked], self._device) for g in groups]
-        return result, []
-
-    def _hook(self, parameter: Any) -> None:
-        """Register our hook after the user's hooks, so that it reads the gradient that goes into the all-reduce."""
-        handle, hooks = self._handles.get(id(parameter)), parameter._post_accumulate_grad_hooks
-        if handle is None or not hooks or next(reversed(hooks)) != handle.id:
-            if handle is not None:
-                handle.remove()
-            self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        return result, norms
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if self._hooked is not None and parameter.grad is not None:
-            self._passes.add(torch._C._current_graph_task_id())
-            with self._measuring:
-                self._hooked[id(parameter)] = total_norm([parameter.grad], self._device)
-                if self.sketch is not None:
-                    self.sketch.note(parameter)
-
-    def close(self) -> None:
-        while self._handles:
-            self._handles.popitem()[1].remove()
+        self._passes.add(torch._C._current_graph_task_id())
+        if self.sketch is not None:
+            self.sketch.note(parameter)

@@ -3,11 +3,12 @@
 from functools import reduce
 
 import torch
+from torch import Tensor
 
 from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.capture.weights import gradients_of
+from lightning_nanwatch.capture.weights import gradients_of, parameters_of
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.utils.tensors import total_norm
 
@@ -48,10 +49,11 @@ def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
     device = watcher.training.device
     if not (at_backward or (watcher.automatic and step.local_norms)):
         watcher.note_buffers(step)
-    row: Row = {
-        "reduced_norm": total_norm(gradients_of(watcher.parameters(step.optimizer)), device),
-        "weights": watcher.weights.measure(),
-    }
+    row: Row = {"weights": watcher.weights.measure()}
+    if watcher.training.support.sees_gradients:
+        row["reduced_norm"] = total_norm(gradients_of(parameters_of(step.optimizer)), device)
+    elif step.local_norms:  # The mean is out of reach, but it is not finite if any rank's own gradient is not.
+        row["reduced_norm"] = step.local_norms[0]
     if at_backward or not watcher.exchanges_at_backward:
         watcher.stopwatch.stop()
         row["step_time"] = watcher.stopwatch.read()
@@ -65,8 +67,9 @@ def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
         if at_backward and len(step.local_norms) > 1:
             others = [norm for index, norm in enumerate(step.local_norms) if index != step.optimizer_index]
             row["other_norms"] = reduce(torch.add, others)
-        if watcher.scaler is not None and (scale := watcher.scaler._get_scale_async()) is not None:
-            row["scale"] = scale = scale.reshape(()).to(device, non_blocking=True)
+        if (scale := watcher.training.style.loss_scale()) is not None:
+            scale = scale.reshape(()).to(device, non_blocking=True) if isinstance(scale, Tensor) else scale
+            row["scale"] = scale
             row["grad_norm"] = row["grad_norm"] / scale
             row["reduced_norm"] = row["reduced_norm"] / scale if at_backward else row["reduced_norm"]
     if watcher.skips_overflow(step.optimizer):

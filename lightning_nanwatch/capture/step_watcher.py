@@ -28,7 +28,7 @@ from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.stopwatch import Stopwatch
 from lightning_nanwatch.capture.training import Training
-from lightning_nanwatch.capture.weights import Weights, parameters_of
+from lightning_nanwatch.capture.weights import Weights
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
@@ -62,8 +62,8 @@ class StepWatcher:
             "measure a step", "Such a step's tensors are checked one by one before its update.", self._note_failure
         )
         self.buffers = Buffers(model, device)
-        self.weights = Weights(model, device)
-        self.tap = GradientTap(training.wrapped_model, device, training.support.sharded, self.measuring)
+        self.weights = Weights(model, device, training.support.sees_gradients)
+        self.tap = GradientTap(training.wrapped_model, device, training.support, self.measuring)
         self.scaler = style.scaler
         self.step: Step | None = None
         self._paused = False  # This is true during a replay.
@@ -83,13 +83,15 @@ class StepWatcher:
         self.last_updated_step: int | None = None
         self.updates_by_hand = False
         self.ownership = Ownership(model, self.tap.ddp)
+        for optimizer in training.optimizers:  # During a step, FSDP1 shows views in place of the parameters.
+            self.ownership.updates_model(optimizer)
         self._keeper, self._next_optimizer = BatchKeeper(device, self._pack), NextOptimizer()
         self._groups = Groups(training, group.progress, with_rest=self.exchanges_at_backward)
         user_code_follows = self.exchanges_at_backward or bool(style.gradient_hooks)
         self.tap.reads_reduced = user_code_follows or style.clips_first
         # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
         self._reads_buffers_early = self.tap.ddp is not None and not user_code_follows
-        patches.callback(self.tap.close)
+        patches.callback(self.tap.hooks.close)
         if group.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
             if training.support.sharded:
@@ -287,9 +289,6 @@ class StepWatcher:
                 step.mark("backward" if self.in_backward else "forward", norm, spreads=True, in_collective=True)
             step.collectives += 1
 
-    def parameters(self, optimizer: Optimizer) -> list[Tensor]:
-        return parameters_of(optimizer) if self.training.support.sees_gradients else []
-
     def backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (step := self.step) is None or not self.active():
             return original(loss, *args, **kwargs)
@@ -298,7 +297,11 @@ class StepWatcher:
         with self.measuring:
             if not self.automatic and (scalar := loss_of(loss)) is not None:
                 self._note_loss(step, scalar)
-            groups = self._groups.current() if self.training.support.sees_gradients else [[]]
+            groups = (
+                self._groups.current()
+                if self.training.support.sees_gradients
+                else [[*self.training.model.parameters()]]
+            )
         self._count_batch()
         self._listener.emit("backward_start", step)
         group.progress.enter("backward")

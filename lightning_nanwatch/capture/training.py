@@ -1,10 +1,11 @@
 """What the code in this folder must know about a training loop. ``engine.loop.Loop`` adds what the checks need."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -15,7 +16,7 @@ class Support:
 
     reduced: str | None = None
     sharded: bool = False
-    sees_gradients: bool = True
+    sees_gradients: bool = True  # The optimizer finds the reduced gradients in `.grad`.
     can_undo: bool = True  # A step can be dropped, and the model's state can be put back.
 
 
@@ -29,6 +30,7 @@ class StepStyle:
     gradient_hooks: list[str]  # These hooks of the user's can change gradients after the backward pass.
     clips_first: bool  # Clipping may repair the gradients, so the update is judged after it.
     scaler: GradScaler | None
+    loss_scale: Callable[[], Tensor | float | None]  # It is None unless something skips the steps that overflow.
 
 
 class Data(Protocol):

@@ -1,5 +1,6 @@
 """The parameters that each optimizer updates, and whether its last update left them finite."""
 
+from collections.abc import Iterator
 from functools import reduce
 from weakref import WeakKeyDictionary
 
@@ -24,25 +25,34 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
+def _own_shard(parameter: Tensor) -> Tensor:
+    """Under DeepSpeed's ZeRO-3, a parameter is an empty placeholder that carries this rank's shard."""
+    shard = getattr(parameter, "ds_tensor", None)
+    return parameter if shard is None else shard
+
+
 class Weights:
     """Checks the parameters. One may hold infinities if it starts with -Inf, as a mask does, or is frozen with Inf."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device = module, device
+    def __init__(self, module: nn.Module, device: torch.device, optimizers_hold_them: bool) -> None:
+        self._module, self._device, self._optimizers_hold_them = module, device, optimizers_hold_them
         named = dict(module.named_parameters())
-        found = nonfinite_kinds(named.items())
+        found = nonfinite_kinds(self._named())
         self._lenient = {
             name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
         }
-        self._lenient_ids = {id(named[name]) for name in self._lenient}
+        self._lenient_ids = {id(_own_shard(named[name])) for name in self._lenient}
         self._broken_at_start = bool(found.keys() - self._lenient)
         self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
         # This holds the norm of each optimizer's weights after its last update, and the step, epoch and batch of that.
         self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
 
+    def _named(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, _own_shard(parameter)) for name, parameter in self._module.named_parameters())
+
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
         """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
-        parameters = parameters_of(optimizer)
+        parameters = parameters_of(optimizer) if self._optimizers_hold_them else [each for _, each in self._named()]
         key = list(map(id, parameters))
         if self._sorted.get(optimizer, (None,))[0] != key:
             floats = [p for p in parameters if is_float(p) and has_values(p)]
@@ -61,7 +71,7 @@ class Weights:
         return float("nan") if self._broken_at_start else 0.0
 
     def damage(self) -> dict[str, str]:
-        return nonfinite_kinds(self._module.named_parameters(), self._lenient)
+        return nonfinite_kinds(self._named(), self._lenient)
 
     def broken_by_update(self) -> tuple[int, int, int] | None:
         """The step, epoch and batch of the last update, if it is what broke the weights."""

@@ -18,9 +18,8 @@ PATIENCE = 1800.0  # This is torch's default time-out for a collective, in secon
 
 
 def default_store(prefix: str) -> dist.Store:
-    """Open a new connection to the process group's store, so that no thread waits behind another's request."""
-    store = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(prefix, store.clone() if hasattr(store, "clone") else store)
+    """This process's existing connection to the store of the process group."""
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
 class Channel:

@@ -1,6 +1,6 @@
 """Each rank's background thread, which publishes its progress and receives what other ranks post to the store.
 
-It has its own connection to the store, and never touches CUDA or the process group.
+It has its own connection to the store. It never touches the device, and touches a process group only to abort it.
 """
 
 import threading
@@ -15,6 +15,7 @@ from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.processes import end_process
 
 BRIEF_WAIT = 10.0  # A rank that is exiting waits this many seconds for the others.
+_ABORT_AFTER = 3.0  # A rank that was told to stop gets this many seconds to notice by itself.
 
 
 class Heartbeat(threading.Thread):
@@ -34,6 +35,8 @@ class Heartbeat(threading.Thread):
         self.peer_has_left = False  # This is true if a rank posted that reason itself.
         self.host: Progress | None = None  # This is rank 0's last known progress, kept in case the store goes.
         self.finished: dict[int, Progress] = {}  # These ranks finished without knowing where the others were.
+        #: This is called once if the run was stopped and the training thread has not come back to raise.
+        self.unblock: Callable[[], None] | None = None
         self.tasks: list[Callable[[], None]] = []
 
     @property
@@ -62,6 +65,9 @@ class Heartbeat(threading.Thread):
                 self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
             for task in list(self.tasks):
                 task()
+            if time.monotonic() > self._deadline - self.GRACE + _ABORT_AFTER and self.unblock is not None:
+                threading.Thread(target=self.unblock, daemon=True).start()  # An abort may itself hang.
+                self.unblock = None
             if time.monotonic() > self._deadline:
                 end_process()
 

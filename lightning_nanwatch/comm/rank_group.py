@@ -22,11 +22,12 @@ from lightning_nanwatch.comm.channel import Channel, default_store
 from lightning_nanwatch.comm.heartbeat import Heartbeat
 from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
+from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.processes import is_running, pause_at_exit
+from lightning_nanwatch.utils.processes import is_running, pause_at_exit, spare_descriptors
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,26 +62,45 @@ class RankGroup:
         self.rank, self.world_size, self.device = placement.rank, placement.world_size, placement.device
         self.progress, self.timeout, self.errors = progress, placement.timeout, InternalErrors()
         self.members: list[Member] = []
+        self.local_peers: list[Member] = []
         self.is_alone = False
         self._barriers: Counter[str] = Counter()
         self._process_group = dist.group.WORLD if self.world_size > 1 else None
-        stores: list[dist.Store] = [dist.HashStore()] * 2
+        store: dist.Store = dist.HashStore()
         if self.world_size > 1:
             pause_at_exit()
-            stores = [default_store(f"nanwatch/{placement.run_id}") for _ in stores]
-        self.channel = Channel(stores[0], self.rank, self.world_size, self._keep_waiting)
+            store = default_store(f"nanwatch/{placement.run_id}")
+        self.channel = Channel(store, self.rank, self.world_size, self._keep_waiting)
         self.channel.patience = max(self.channel.patience, placement.timeout)
         self._liveness = PeerLiveness(self.channel, progress)
         self.mailbox = Mailbox(self.channel, progress, self.errors)
-        channel = Channel(stores[1], self.rank, self.world_size, lambda: None)
+        channel = Channel(store, self.rank, self.world_size, lambda: None)
         self.heartbeat = Heartbeat(channel, progress, interval=0.25 + self.world_size / 500)
         self.heartbeat.tasks.append(lambda: None if self.heartbeat.over else self.mailbox.collect(channel))
-        self.heartbeat.start()
-        patches.callback(self.heartbeat.stop)
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)
         self.members = self.channel.agree("members", own, list)
+        if self.world_size > 1:
+            channel.store = self._second_connection(store)
+            # A rank that waits in gloo is freed when its peer leaves, but one that waits for NCCL is not.
+            self.heartbeat.unblock = abort_collectives if self.device.type != "cpu" else None
+        self.heartbeat.start()
+        patches.callback(self.heartbeat.stop)
         # Containers can share a host name but not their process ids, so only processes visible now are followed.
         self.local_peers = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
+
+    def _second_connection(self, store: dist.Store) -> dist.Store:
+        """Open a connection for the heartbeat, so that it never waits behind a request of torch's. This is collective.
+
+        A store that runs out of file descriptors leaves its clients waiting, so rank 0 first sees whether there is
+        room. Under torchrun another process hosts the store, and holds one connection for each rank already.
+        """
+        outcome = "The heartbeats share torch's connection, so a hang during start-up may go unreported."
+        if self.channel.agree("open files", None, lambda _: spare_descriptors() > 2 * self.world_size + 32):
+            with self.errors.tolerated("connect to the store a second time", outcome):
+                return store.clone()  # type: ignore[attr-defined]
+        elif self.rank == 0:
+            self.errors.warn_once("files", f"rank 0 is near its limit of open files; raise `ulimit -n`. {outcome}")
+        return store
 
     def agree(self, label: str, look: Callable[[], T], decide: Callable[[dict[int, T]], R]) -> R | None:
         """Call ``look`` on every rank and ``decide`` on rank 0, and return the decision to all. This is collective.

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.internal_errors import RankLostError
 from lightning_nanwatch.records.progress import Progress
@@ -42,8 +43,7 @@ def abort(group: RankGroup, incident: Incident, written: bool = False) -> NoRetu
     announce(group, incident, written)
     _wait_for_sign_offs(group, BRIEF_WAIT)
     if group.world_size > 1 and dist.is_initialized():
-        with suppress(RuntimeError, AttributeError):
-            dist.group.WORLD.abort()  # type: ignore[union-attr]
+        abort_collectives()
         with suppress(RuntimeError):
             dist.destroy_process_group()
     raise NanWatchError(group.heartbeat.stop_incident or incident)

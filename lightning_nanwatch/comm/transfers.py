@@ -1,5 +1,7 @@
 """Runs the default group's collectives on NumPy arrays, by way of a device. Each call waits for its result."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -34,3 +36,10 @@ def swap(values: np.ndarray) -> np.ndarray:
         else:
             dist.recv(received, sender)
     return received.numpy()
+
+
+def abort_collectives() -> None:
+    """Make this rank's unfinished collectives end, in every process group. NCCL allows this from any thread."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):
+            group.abort()

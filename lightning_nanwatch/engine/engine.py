@@ -13,6 +13,7 @@ from lightning_nanwatch.engine.decision import APPLY, Action, Decision
 from lightning_nanwatch.engine.policy import Policy
 from lightning_nanwatch.records.damaged_table import damaged_table
 from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.internal_errors import DeviceLostError
 from lightning_nanwatch.records.table import Table
 
 
@@ -137,6 +138,12 @@ class Engine:
         try:
             with self._group.errors.tolerated("diagnose a failure"):
                 return replace(finding, incident=check.explain(finding, step, expected.action is Action.STOP))
+        except DeviceLostError as error:
+            self._group.errors.device_is_lost = True
+            cause = f"unknown: a rerun has left the device of rank {self._group.rank} unusable ({error})"
+            state = "the update was not made, but the model cannot be read from that device any more"
+            remedy = "resume from the last checkpoint, and pass diagnose=False if this happens again"
+            self._responder.abort(finding.incident.with_details(Cause=cause, State=state, Next=remedy))
         except BaseException:
             if expected.action is not Action.APPLY:
                 self._policy.drop(finding, step)

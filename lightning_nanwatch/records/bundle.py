@@ -36,6 +36,7 @@ class Bundle:
     versions: dict[str, str]
     numbers: dict[str, float] = field(default_factory=dict)  # The run had changed these plain attributes.
     trainer: dict[str, float] = field(default_factory=dict)  # A step may ask its trainer for these lengths.
+    stay_on_host: list[str] = field(default_factory=list)  # These tensors were not on the accelerator.
 
     def write(self, file: Path) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)

@@ -1,6 +1,7 @@
 """Turns an exception in this package's own code into a warning, so that it never ends the training run."""
 
 import os
+import re
 from collections.abc import Callable
 
 from lightning_nanwatch.records.console import logger
@@ -14,11 +15,24 @@ class RankLostError(RuntimeError):
     """Another rank failed or vanished while this one waited for it."""
 
 
+class DeviceLostError(BaseException):
+    """An error has left the device unusable. This is no ``Exception``, so that no code goes on after it."""
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether this is an error after which a GPU fails every further op of the process."""
+    text = str(error)
+    is_sticky = re.search(r"(CUDA|HIP) error|device-side assert|illegal memory access", text) is not None
+    return is_sticky and not re.search(r"out of memory|ALLOC_FAILED|NOT_SUPPORTED", text)
+
+
 class InternalErrors:
     """Turns exceptions into warnings, and gives at most one warning for each job."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
+        #: Once this is set, the pack runs no more ops on the device.
+        self.device_is_lost = False
 
     def warn_once(self, key: str, text: str) -> None:
         if key not in self._warned:

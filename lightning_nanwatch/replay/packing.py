@@ -131,6 +131,7 @@ def pack(function: StepFunction, case: Case, incident: Incident, rank: int, limi
         versions=_versions(),
         numbers=case.numbers,
         trainer=lengths,
+        stay_on_host=sorted(case.stay_on_host),
     )
 
 
@@ -139,4 +140,12 @@ def unpack(bundle: Bundle) -> Case:
     random = RandomState(bundle.random["cpu"], bundle.random["accelerator"], bundle.device_type, python, numpy)
     batch = from_layout(bundle.layout, bundle.batch)
     state = bundle.parameters | bundle.buffers
-    return Case(batch, tuple(bundle.arguments), bundle.batch_size, random, state, bundle.numbers)
+    return Case(
+        batch,
+        tuple(bundle.arguments),
+        bundle.batch_size,
+        random,
+        state,
+        bundle.numbers,
+        stay_on_host=frozenset(bundle.stay_on_host),
+    )

@@ -15,7 +15,7 @@ from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay import layer_range, sample_search, verdict
-from lightning_nanwatch.replay.replayer import Case, Replayer, Result
+from lightning_nanwatch.replay.replayer import Case, Replayer, Result, host_tensors
 from lightning_nanwatch.replay.sample_finder import MOST_SAMPLES_PER_RANK, SampleFinder, samples_at
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 from lightning_nanwatch.replay.verdict import Experiments, Sample
@@ -48,7 +48,8 @@ def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
 def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
     micro = step.micro_batches[index]
     random = micro.random or RandomState.take(torch.device("cpu"))  # A case with no state is never rerun.
-    return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved)
+    on_host = host_tensors(watcher.training.model, micro.batch, watcher.training.device)
+    return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved, stay_on_host=on_host)
 
 
 def rerun_on_peers(
@@ -221,6 +222,8 @@ class PeerReplay:
             return "an optimizer had already moved the weights within this batch"
         if result.own_generator:
             return "the model has a random generator of its own, whose state was not saved"
+        if result.rnn_dropout:
+            return verdict.RNN_DROPOUT
         if self._replayer.function.is_compiled():
             return "the rerun is not compiled, and the step was"
         loss = step.micro_batches[self._index].loss

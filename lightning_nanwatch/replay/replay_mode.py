@@ -1,5 +1,6 @@
 """The dispatch mode that every op of a replay passes through."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_nanwatch.replay import local_collectives
+from lightning_nanwatch.replay.index_checks import check_indices
 from lightning_nanwatch.utils.tensors import is_float
 
 NARROW = (torch.float16, torch.bfloat16)
+# Only the first output of these fused kernels is a result. The others are scratch, which may hold anything.
+_HAS_SCRATCH = re.compile(r"attention(?!.*backward)|ctc_loss(?!.*backward)")
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"}
 _ONLY_SHAPE = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"}
@@ -56,18 +60,39 @@ def _floats(value: object) -> Iterator[Tensor]:
     return filter(is_float, _tensors(value))
 
 
+def _running_statistics(name: str, args: tuple[Any, ...]) -> list[Tensor]:
+    """The running statistics that an op of BatchNorm writes, although its schema does not say so."""
+    if name == "batch_norm_update_stats":
+        return list(_floats(args[1:3]))
+    trains = "backward" not in name and ("gather_stats" in name or (len(args) > 5 and args[5] is True))
+    return list(_floats(args[3:5])) if "batch_norm" in name and trains else []
+
+
+def _draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = {each.name: each.default_value for each in op._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    return given.get("dropout_p", given.get("dropout")) != 0
+
+
 class ReplayMode(TorchDispatchMode):
     """Answers collectives locally, keeps the time limit, and shows each op to an observer.
 
     Args:
         widen: Turn every cast to a 16-bit float into one to float32, the user's own included.
+        is_cut: Samples have been taken out of the batch.
     """
 
-    def __init__(self, observer: Observer, deadline: float, widen: bool) -> None:
+    def __init__(self, observer: Observer, deadline: float, widen: bool, is_cut: bool) -> None:
         super().__init__()
         self._observer, self._deadline, self._widen = observer, deadline, widen
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._is_cut = is_cut
+        self._scratch: dict[int | None, Tensor] = {}
         self.saw_narrow = self.saw_collective = False
+        #: An accelerator has drawn 16-bit random numbers, which its kernels lay out in another way than 32-bit ones.
+        self.saw_narrow_draw = False
 
     @property
     def saw_own_generator(self) -> bool:
@@ -95,13 +120,20 @@ class ReplayMode(TorchDispatchMode):
 
         in_place = func._schema.is_mutable
         written = list(_floats(kwargs.get("out", args[0]))) if in_place and args else []
-        if "batch_norm" in name and "backward" not in name and len(args) > 5 and args[5] is True:
-            written = list(_floats(args[3:5]))  # The schema omits that the running statistics are written.
+        written = written or _running_statistics(name, args)
         read = args[1:] if name in _OVERWRITES | _ONLY_SHAPE else () if name == "lift_fresh" else args
         sources = [*_tensors(read), *_tensors({key: value for key, value in kwargs.items() if key != "out"})]
+        sources = [each for each in sources if not (self._scratch and storage_key(each) in self._scratch)]
         inputs = [each.clone() if any(each is target for target in written) else each for each in sources]
+        if any(not each.is_cpu for each in sources) or "roi_" in name:
+            check_indices(func, args, kwargs, self._is_cut)
         result = func(*args, **kwargs)
         outputs = [*_floats(result), *written]
+        if _HAS_SCRATCH.search(name):
+            self._scratch |= {storage_key(each): each for each in outputs[1:]}
+            outputs = outputs[:1]
+        if any(each.dtype in NARROW and not each.is_cpu for each in outputs):
+            self.saw_narrow_draw |= _draws(func, args, kwargs)
         if name in _UNINITIALISED and result.layout == torch.strided:
             result.zero_()  # Uninitialised memory must not look like a fault.
         self.saw_narrow |= any(tensor.dtype in NARROW for tensor in outputs)

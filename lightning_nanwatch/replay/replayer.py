@@ -1,5 +1,6 @@
 """Reruns one micro-batch on this rank alone, to see whether and where it fails."""
 
+import gc
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanwatch.capture.weights import gradients_of
-from lightning_nanwatch.replay.replay_mode import OutOfTime, ReplayMode
-from lightning_nanwatch.replay.sandbox import Sandbox, own_copy, sandbox
+from lightning_nanwatch.records.internal_errors import DeviceLostError, is_device_error
+from lightning_nanwatch.replay.replay_mode import NARROW, OutOfTime, ReplayMode
+from lightning_nanwatch.replay.sandbox import Sandbox, sandbox
 from lightning_nanwatch.replay.sites import Sites
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
@@ -38,6 +40,10 @@ class Case:
     numbers: Numbers = field(default_factory=dict)
     time_first: bool = False
     part: str = ""
+    #: The tensors that the user keeps on the host although the run is on an accelerator, as ``host_tensors`` names
+    #: them.
+    stay_on_host: frozenset[str] = frozenset()
+    is_cut: bool = False
 
     def cut(self, positions: list[int]) -> Any:
         return change_part(self.batch, self.part, lambda part: select(part, positions, self.size, self.time_first))
@@ -45,7 +51,7 @@ class Case:
     def only(self, positions: list[int], make_batch: Callable[[list[int]], Any] | None = None) -> "Case":
         """The case with only these samples. A single sample is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
-        return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions))
+        return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions), is_cut=True)
 
     def on_host(self) -> "Case":
         def copy(_: str, tensor: Tensor) -> Tensor:
@@ -53,6 +59,12 @@ class Case:
 
         state = {name: copy(name, tensor) for name, tensor in self.state.items()}
         return replace(self, batch=map_tensors(self.batch, copy), state=state)
+
+
+def host_tensors(model: nn.Module, batch: Any, device: torch.device) -> frozenset[str]:
+    """The names of the parameters, buffers and parts of the batch that are not on the run's accelerator."""
+    named = [*model.named_parameters(), *model.named_buffers(), *((f"batch{p}", t) for p, t in tensors_of(batch))]
+    return frozenset(name for name, tensor in named if tensor.is_cpu and device.type != "cpu")
 
 
 @dataclass(frozen=True)
@@ -67,11 +79,18 @@ class Result:
     narrow: bool = False  # Whether any op gave a 16-bit float.
     collectives: bool = False
     own_generator: bool = False  # Whether the step may have used a generator whose state was not saved.
+    narrow_draw: bool = False  # Whether a rerun in float32 would draw other random numbers.
+    rnn_dropout: bool = False  # Whether cuDNN may have drawn other dropout masks than in the step itself.
     writes: Numbers = field(default_factory=dict)  # The earlier values of the plain attributes that it changed.
 
     @property
     def first_nonfinite(self) -> FirstNonFinite | None:
         return self.nonfinite[0] if self.nonfinite else None
+
+
+def _has_rnn_dropout(layer: nn.Module) -> bool:
+    """cuDNN keeps its own state for this dropout, and restoring torch's generator seeds that state anew."""
+    return isinstance(layer, nn.RNNBase) and layer.training and layer.dropout > 0 and layer.num_layers > 1
 
 
 class _Failed(BaseException):
@@ -90,24 +109,38 @@ class Replayer:
     ) -> None:
         self.function, self.device, self._deadline, self._loss_suffices = function, device, deadline, loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
-        self.exception: Exception | None = None
 
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
-        try:
-            with sandbox(self.function, self.device, case.state, case.numbers, float32) as box:
-                result = self._traced(case, box, float32)
-                self.buffers_after = dict(self.function.model.named_buffers()) if keep_buffers else {}
-                return result
-        except OutOfTime:
-            return Result("threw", error="the time limit ran out")
-        except Exception as error:
-            self.exception = error
-            return Result("threw", error=f"{type(error).__name__}: {error}"[:300])
+        """Rerun a case. An exception in the step gives the status ``"threw"``.
 
-    def _traced(self, case: Case, box: Sandbox, float32: bool) -> Result:
+        Raises:
+            DeviceLostError: If the rerun has left the device unusable.
+        """
+        try:
+            return self.run_or_raise(case, float32, keep_buffers)
+        except OutOfTime:
+            reason = "the time limit ran out"
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:300]
+            if is_device_error(error):
+                raise DeviceLostError(reason.splitlines()[0]) from None
+        gc.collect()  # The traceback's frames may hold the rerun's tensors in a reference cycle.
+        return Result("threw", error=reason)
+
+    def run_or_raise(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
+        def copy_of(name: str, tensor: Tensor) -> Tensor:
+            place = self.device if tensor.is_cpu and name not in case.stay_on_host else tensor.device
+            return tensor.detach().to(place, torch.float32 if float32 and tensor.dtype in NARROW else None, copy=True)
+
+        with sandbox(self.function, self.device, case.state, case.numbers, copy_of) as box:
+            batch = map_tensors(case.batch, lambda path, t: copy_of(f"batch{path}", t).requires_grad_(t.requires_grad))
+            result = self._traced(case, batch, box, float32)
+            self.buffers_after = dict(self.function.model.named_buffers()) if keep_buffers else {}
+            return result
+
+    def _traced(self, case: Case, batch: Any, box: Sandbox, float32: bool) -> Result:
         module, device = self.function.model, self.device
         tracer = Tracer(Sites(module, self._step.__code__), case.size)
-        batch = map_tensors(case.batch, lambda _, t: own_copy(t, device, float32).requires_grad_(t.requires_grad))
         numbers = numbers_of(module)
         for path, tensor in tensors_of(batch):
             tracer.seed("input", path, tensor)
@@ -132,13 +165,14 @@ class Replayer:
                 early.clear()  # The step has cleaned them.
 
         box.on_backward, box.on_step = on_backward, on_step
-        mode = ReplayMode(tracer, self._deadline, float32)
+        mode = ReplayMode(tracer, self._deadline, float32, case.is_cut)
         case.random.apply(device)
         try:
             with suppress(_Failed), mode:
                 self._step(batch, case.arguments, box, float32)
         finally:
             mode.rewind_generators()
+            del box.on_backward, box.on_step  # They refer to the box, which would then outlive the rerun.
 
         gradients = gradients_of(list(box.parameters.values()))
         buffers = [
@@ -160,6 +194,8 @@ class Replayer:
                 narrow=mode.saw_narrow,
                 collectives=mode.saw_collective,
                 own_generator=mode.saw_own_generator or box.has_own_generator,
+                narrow_draw=mode.saw_narrow_draw,
+                rnn_dropout=device.type != "cpu" and any(map(_has_rnn_dropout, module.modules())),
                 writes=changed(numbers_of(module), numbers),
             )
 

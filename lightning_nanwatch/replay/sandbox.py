@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.replay.local_collectives import UnfaithfulReplayError
-from lightning_nanwatch.replay.replay_mode import NARROW
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.attributes import Numbers, held_tensors
 from lightning_nanwatch.utils.patches import Patches
@@ -29,6 +28,7 @@ from lightning_nanwatch.utils.processes import signals_deferred
 from lightning_nanwatch.utils.random_state import random_state_kept
 from lightning_nanwatch.utils.tensors import has_values
 
+Copier = Callable[[str, Tensor], Tensor]
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -43,14 +43,14 @@ class Sandbox:
 
 @contextmanager
 def sandbox(
-    function: StepFunction, device: torch.device, state: Mapping[str, Tensor], numbers: Numbers, widen: bool
+    function: StepFunction, device: torch.device, state: Mapping[str, Tensor], numbers: Numbers, copy_of: Copier
 ) -> Iterator[Sandbox]:
     """Give the model copies of its state for the length of the block.
 
     Args:
         state: Values, by name, that take the place of the model's own parameters and buffers.
         numbers: Values that take the place of its plain attributes.
-        widen: Whether 16-bit tensors become float32.
+        copy_of: Makes the copy of a parameter or buffer from its name and its values.
     """
     module = function.model
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
@@ -67,7 +67,7 @@ def sandbox(
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.callback(torch.clear_autocast_cache)
-        copies = _swap_state(function, box, undo, state, lambda tensor: own_copy(tensor, device, widen))
+        copies = _swap_state(function, box, undo, state, copy_of)
         _disable_optimizers(function.all_optimizers(), box, undo, copies)
         # Each rank keeps its own objects. Their size is sent first, so they cannot be answered op by op.
         undo.set(torch.distributed, "broadcast_object_list", lambda *_, **__: None)
@@ -78,22 +78,18 @@ def sandbox(
         yield box
 
 
-def own_copy(tensor: Tensor, device: torch.device, widen: bool) -> Tensor:
-    return tensor.detach().to(device, torch.float32 if widen and tensor.dtype in NARROW else None, copy=True)
-
-
 def _swap_state(
     function: StepFunction,
     box: Sandbox,
     undo: Patches,
     state: Mapping[str, Tensor],
-    copy_of: Callable[[Tensor], Tensor],
+    copy_of: Copier,
 ) -> dict[int, Tensor]:
     copies: dict[int, Tensor] = {}
     module, takes_gradient = function.model, function.trainable()
     for name, parameter in module.named_parameters():
         if has_values(value := state.get(name, parameter)):
-            copied = nn.Parameter(copy_of(value), takes_gradient[name])
+            copied = nn.Parameter(copy_of(name, value), takes_gradient[name])
             vars(copied).update({key: each for key, each in vars(parameter).items() if not key.startswith("_")})
             for hook in (parameter._backward_hooks or {}).values() if copied.requires_grad else ():
                 copied.register_hook(hook)
@@ -117,7 +113,7 @@ def _swap_state(
         attributes, dot = vars(layer), f"{prefix}." if prefix else ""
         undo.callback(_put_back, attributes, dict(attributes))
         buffers = {key: state.get(dot + key, value) for key, value in layer._buffers.items()}
-        buffers = {key: copy_of(t) if t is not None and has_values(t) else t for key, t in buffers.items()}
+        buffers = {key: copy_of(dot + key, t) if t is not None and has_values(t) else t for key, t in buffers.items()}
         parameters = {key: copies.get(id(value), value) for key, value in layer._parameters.items()}
         attributes.update({key: stand_in(dot + key, value) for key, value in attributes.items()})
         attributes.update(_buffers=buffers, _parameters=parameters)

@@ -8,6 +8,7 @@ from lightning_nanwatch.replay.replayer import Result
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 
 _FLOAT16_MAX = 65504.0
+RNN_DROPOUT = "cuDNN draws other dropout masks for an RNN in a rerun, so that is no proof"
 _EXPLODED = 1e4
 _VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
 
@@ -67,6 +68,8 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
     if statuses == {"passed"}:
         if own.own_generator:
             return "unknown", "it passes on other ranks, but the model has a random generator of its own"
+        if own.rnn_dropout:
+            return "unknown", f"it passes on other ranks, but {RNN_DROPOUT}"
         return "device", "this device fails where its peers pass, on the same weights, batch and random state"
     if not tried.fails_on_peers:
         error = next((each.error for each in tried.peers.values() if each.error), "the other ranks disagree")
@@ -75,7 +78,12 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
     if own.narrow and (tried.float32 is None or tried.float32.status == "threw"):
         return "unknown", f"it fails everywhere, and was not rerun in float32{what}"
     if tried.float32 is not None and tried.float32.status == "passed":
-        return "precision", f"the same step passes in float32{what}"
+        if not (own.narrow_draw or own.rnn_dropout):
+            return "precision", f"the same step passes in float32{what}"
+        caveat = "that rerun may have drawn other dropout masks, so its pass is no proof"
+        if first is not None and first.pattern and "float16" in first.pattern[0]:  # The tracer saw the overflow itself.
+            return "precision", f"the step meets{what[1:]}. It also passes in float32, but {caveat}"
+        return "unknown", f"it passes in float32, but {caveat}{what}"
     subject = "this sample" if len(tried.samples) == 1 else "this batch"
     if not what:
         return "computation", f"the code gives this from the finite values of {subject}"

@@ -52,7 +52,8 @@ def attached(module: LightningModule, device: torch.device, precision: str, bund
         mixed = precision.endswith("-mixed")
         dtype = {"plugins": [pl.plugins.MixedPrecision(precision, device.type)]} if mixed else {"precision": precision}
         strategy = pl.strategies.SingleDeviceStrategy(device)
-        trainer = pl.Trainer(accelerator=device.type, devices=1, strategy=strategy, barebones=True, **dtype)
+        accelerator = device.type if device.type in ("cuda", "mps") else "cpu"  # Lightning knows no other devices.
+        trainer = pl.Trainer(accelerator=accelerator, devices=1, strategy=strategy, barebones=True, **dtype)
         lengths = {name: bundle.trainer[name] for name in LENGTHS if name in bundle.trainer}
         trainer.__class__ = type("Trainer", (pl.Trainer,), lengths)  # Most of the lengths are properties.
         vars(trainer).update(lengths)

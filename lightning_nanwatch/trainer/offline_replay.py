@@ -70,9 +70,7 @@ def replay_bundle(
         if not bundle.parameters:
             own_state = model.trainer.precision_plugin.convert_module(model).state_dict()
             case = replace(case, state={**own_state, **case.state})
-        result = replayer.run(case, float32=precision == "32-true" != bundle.precision)
-    if replayer.exception is not None:
-        raise replayer.exception
+        result = replayer.run_or_raise(case, float32=precision == "32-true" != bundle.precision)
     return _report(bundle, result, device, precision, notes)
 
 

@@ -1,6 +1,8 @@
 """How a ``Trainer`` takes its optimizer steps, and which of the user's hooks take part."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -20,6 +22,7 @@ def step_style(trainer: Trainer, callbacks: Sequence[object]) -> StepStyle:
     steps_itself = any(overrides(owner, "optimizer_step") for owner in (model, plugin, trainer.strategy))
     by_value = trainer.gradient_clip_val is not None and trainer.gradient_clip_algorithm == "value"
     scaler = getattr(plugin, "scaler", None)
+    scaler = scaler if scaler is not None and scaler.is_enabled() else None
     return StepStyle(
         automatic=model.automatic_optimization,
         user_steps=not model.automatic_optimization or steps_itself,
@@ -27,5 +30,13 @@ def step_style(trainer: Trainer, callbacks: Sequence[object]) -> StepStyle:
         has_optimizer=any(type(each).__name__ != "_MockOptimizer" for each in trainer.optimizers),
         gradient_hooks=[f"{type(owner).__name__}.{hook}" for owner, hook in hooks if overrides(owner, hook)],
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
-        scaler=scaler if scaler is not None and scaler.is_enabled() else None,
+        scaler=scaler,
+        loss_scale=partial(_deepspeed_scale, trainer.strategy.model) if scaler is None else scaler._get_scale_async,
     )
+
+
+def _deepspeed_scale(engine: Any) -> float | None:
+    """In float16, DeepSpeed scales the loss and skips the steps that overflow, as a ``GradScaler`` does."""
+    if not (hasattr(type(engine), "fp16_enabled") and engine.fp16_enabled()):
+        return None
+    return float(getattr(engine.optimizer, "loss_scale", None) or getattr(engine.optimizer, "cur_scale", 1.0))

@@ -7,13 +7,13 @@ from lightning_nanwatch.capture.training import Support
 _NO_REPLAY = "no replay, so no line, sample or cause; no replica or reduction check"
 _BY_STRATEGY = {
     "DeepSpeedStrategy": Support(
-        f"under DeepSpeed gradients are not seen, skip and rollback stop the run, and there is {_NO_REPLAY}",
+        f"under DeepSpeed skip and rollback stop the run, and there is {_NO_REPLAY}",
         sharded=True,
         sees_gradients=False,
         can_undo=False,
     ),
     "FSDPStrategy": Support(
-        f"under FSDPStrategy gradient norms are of shards, skip and rollback stop the run, and there is {_NO_REPLAY}",
+        f"under FSDPStrategy skip and rollback stop the run, and there is {_NO_REPLAY}",
         sharded=True,
         can_undo=False,
     ),

@@ -1,6 +1,7 @@
 """Finding and ending the processes of a run."""
 
 import atexit
+import math
 import os
 import signal
 import sys
@@ -19,6 +20,16 @@ def is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def spare_descriptors() -> float:
+    """How many more files and sockets this process may open."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit - psutil.Process().num_fds()
 
 
 def how_it_died(code: int) -> str:

@@ -1,5 +1,6 @@
 """The random state of torch, the rank's accelerator, Python and NumPy. Taking it does not wait for the device."""
 
+import pickle
 import random
 import zlib
 from collections.abc import Iterator
@@ -12,13 +13,11 @@ from torch import Tensor
 
 from lightning_nanwatch.records.table import EXACT
 
-_ACCELERATORS = ("cuda", "xpu", "mps")
 
-
-def device_state(device: torch.device) -> Tensor:
-    """The state of the generator that ops on this device draw from."""
-    own = device.type in _ACCELERATORS
-    return torch.get_device_module(device).get_rng_state(device) if own else torch.get_rng_state()
+def _accelerator_state(device: torch.device) -> Tensor | None:
+    """The state of the device's own generator, if it has one."""
+    has_own = device.type in ("cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name())
+    return torch.get_device_module(device).get_rng_state(device) if has_own else None
 
 
 class RandomState(NamedTuple):
@@ -30,13 +29,17 @@ class RandomState(NamedTuple):
 
     @classmethod
     def take(cls, device: torch.device) -> "RandomState":
-        accelerator = device_state(device) if device.type in _ACCELERATORS else None
+        accelerator = _accelerator_state(device)
         return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
 
-    def hash_if_used(self, device: torch.device) -> int:
-        """Return a non-zero hash of this state if the device's generator has been used since, or else 0."""
-        before = self.cpu if self.accelerator is None else self.accelerator
-        return 0 if torch.equal(before, device_state(device)) else zlib.crc32(before.numpy()) % (EXACT - 1) + 1  # type: ignore[arg-type]
+    def _hashes(self) -> list[int]:
+        states = [each.numpy().tobytes() for each in (self.accelerator, self.cpu) if each is not None]
+        states += [pickle.dumps(each) for each in (self.numpy, self.python)]
+        return [zlib.crc32(each) % (EXACT - 1) + 1 for each in states]
+
+    def hashes_of_used(self, device: torch.device) -> list[int]:
+        """A non-zero hash of this state for each generator that has been drawn from since."""
+        return [then for then, now in zip(self._hashes(), self.take(device)._hashes(), strict=True) if then != now]
 
     def apply(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)

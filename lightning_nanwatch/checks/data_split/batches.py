@@ -50,8 +50,9 @@ class BatchCheck(Check):
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
             row["structure"] = text_hash("".join(sorted(self._structure(step))))
-            if (random := step.micro_batches[-1].random) is not None:
-                row["random"] = random.hash_if_used(self.group.device)
+            random = step.micro_batches[-1].random
+            if random is not None and (used := random.hashes_of_used(self.group.device)):
+                row["random"] = used[self._steps % len(used)]  # The generators take turns in the one column.
             row["hashed"] = 1
 
     @override

@@ -1,7 +1,10 @@
 """Judges which rank the others are waiting for."""
 
 import linecache
+import re
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.progress import Progress
@@ -11,6 +14,7 @@ _PHASES = (
     *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
     *("evaluation", "end of evaluation", "end of epoch", "end of run", "finished"),
 )
+_WAITS = re.compile(r"torch/(distributed|autograd|nn/parallel)/|lightning_nanwatch/comm/")
 _MOST_GROUPS = 4
 
 
@@ -26,17 +30,35 @@ class RankStatus:
 
 def _position(rank: RankStatus) -> tuple[object, ...]:
     progress = rank.progress
-    waits_for_peers = any(file.endswith("channel.py") and name == "wait" for file, _, name in rank.stack)
-    return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives, waits_for_peers
+    return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives
 
 
-def furthest_behind(ranks: dict[int, RankStatus]) -> list[int]:
-    """Return the dead ranks, or else the silent ones, or else the last by batch, phase and collectives made."""
+def waits_for_peers(rank: RankStatus) -> bool:
+    """Whether the stack ends in a wait for other ranks. Under NCCL, any line that reads a tensor may be one too."""
+    file, _, function = rank.stack[0] if rank.stack else ("", 0, "")
+    return rank.state == "finished" or bool(_WAITS.search(Path(file).as_posix())) or "sigterm" in function
+
+
+def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
+    """Return the ranks that the evidence points to, and what it shows. The list is empty if it singles out none.
+
+    Args:
+        queued: Collectives return before they finish, so a rank that makes an extra one runs ahead of the others.
+    """
     for state in ("dead", "silent"):
         if found := [rank for rank, each in ranks.items() if each.state == state]:
-            return found
+            return found, "furthest behind"
+    busy = {rank: each for rank, each in ranks.items() if not waits_for_peers(each)}
     last = min(map(_position, ranks.values()))
-    return [rank for rank, each in ranks.items() if _position(each) == last]
+    behind = [rank for rank, each in busy.items() if _position(each) == last]
+    places = Counter(map(_position, ranks.values()))
+    usual, count = places.most_common(1)[0]
+    odd = [rank for rank, each in ranks.items() if _position(each) != usual] if 2 * count > len(ranks) else []
+    if behind and not (queued and odd and usual == last):
+        return behind, "furthest behind"
+    if behind:  # They may be stuck in their own code, or be waiting for a collective that the others left out.
+        return [], "furthest behind"
+    return (odd, "apart from the others") if odd else (sorted(busy), "not waiting for the others")
 
 
 def _place(rank: RankStatus) -> str:
@@ -54,10 +76,10 @@ def _place(rank: RankStatus) -> str:
     return "\n".join([head, *(f"    {short(file, line)} in {name}" for file, line, name in frames)])
 
 
-def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool) -> Incident:
+def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queued: bool) -> Incident:
     """Report ``seconds`` without progress. That is None if a rank's death showed before any time-out."""
-    behind = furthest_behind(ranks)
-    first = ranks[behind[0]]
+    behind, reason = blame(ranks, queued)
+    first = ranks[behind[0]] if behind else min(ranks.values(), key=_position)
     groups: dict[str, list[int]] = {}
     for rank in [*behind, *(rank for rank in ranks if rank not in behind)]:
         groups.setdefault(_place(ranks[rank]), []).append(rank)
@@ -65,9 +87,11 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool) -> In
     lines += [f"and {len(groups) - _MOST_GROUPS} more groups"] * (len(groups) > _MOST_GROUPS)
     frame = user_line((file, line) for file, line, _ in first.stack)
     details = {}
-    if frame is not None:
+    if not behind:
+        details["Origin"] = "the evidence does not single out a rank, so compare the groups below"
+    elif frame is not None:
         code = linecache.getline(*frame).strip()[:200]
-        details["Origin"] = f"furthest behind, at {short(*frame)}\n    {code}".rstrip()
+        details["Origin"] = f"{reason}, at {short(*frame)}\n    {code}".rstrip()
     if first.state == "dead":
         summary = "A rank has died"
         remedy = (
@@ -84,12 +108,12 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool) -> In
     return Incident(
         "hang",
         summary,
-        behind,
+        behind or sorted(ranks),
         stage=when.stage,
         step=when.step,
         epoch=when.epoch,
         batch_idx=when.batch_idx,
-        source=short(*frame) if frame else None,
+        source=short(*frame) if frame and behind else None,
         action="raise" if stops else "warn",
         details=details | {"Ranks": "\n".join(lines), "Next": remedy},
     )

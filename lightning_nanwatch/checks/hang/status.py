@@ -66,12 +66,6 @@ class StatusCollector:
     def publish(self, error: BaseException | None = None) -> None:
         self._group.heartbeat.channel.put(f"status/{self._group.rank}", self.own(error))
 
-    def stuck_on_sigterm(self) -> bool:
-        """Return whether this rank is in the broadcast of Lightning's SIGTERM handler, which others may not join."""
-        stack = self.own().stack
-        in_collective = any(Path(file).match("torch/distributed/*") for file, _, _ in stack[:1])
-        return in_collective and self._loop.got_sigterm(name for _, _, name in stack)
-
     def someone_died(self) -> bool:
         """Return whether a rank on this host has gone without finishing its run."""
         with suppress(RuntimeError):

@@ -1,12 +1,15 @@
 """Watches this rank's progress from the heartbeat thread, and looks at the others when it has stopped."""
 
+import signal
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
 from typing_extensions import override
 
-from lightning_nanwatch.checks.hang.judge import RankStatus, hang
+from lightning_nanwatch.checks.hang.judge import RankStatus, hang, waits_for_peers
+from lightning_nanwatch.checks.hang.signals import ArrivedSignals
 from lightning_nanwatch.checks.hang.status import StatusCollector
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
@@ -28,6 +31,8 @@ class Watchdog(Check):
         self._timeout = timeout or min(_DEFAULT, self.group.timeout / 2)
         self._collector = StatusCollector(context, self._timeout, self._ends)
         self._reported_at = -1  # This is the value of ``progress.moves`` at the last hang that was reported.
+        self._signals = context.patches.enter_context(ArrivedSignals())
+        self._last_seen, self._longest_idle = Progress(), defaultdict[str, float](float)
         self.group.heartbeat.tasks.append(self._on_heartbeat)
 
     def _on_heartbeat(self) -> None:
@@ -56,11 +61,27 @@ class Watchdog(Check):
         A death may raise no error on the other ranks, because the dead rank's loader workers keep its connections open.
         """
         group = self.group
-        if group.progress.idle > _AFTER_SIGTERM and self._collector.stuck_on_sigterm():
+        if self._is_stuck_after_sigterm():
             logger.error(f"NanWatch: rank {group.rank} got SIGTERM and is stuck in a collective, so it exits.")
             shutdown.end_processes(group, also=[])
         if not self.loop.got_sigterm() and self._collector.someone_died():
             self._report(self._collector.collect(), None, stops=True, once="death")
+
+    def _is_stuck_after_sigterm(self) -> bool:
+        """Lightning acts on SIGTERM between batches, which a rank that waits for a peer may never reach."""
+        progress, longest = self.group.progress, self._longest_idle
+        if progress.moves != self._last_seen.moves:
+            longest[self._last_seen.phase] = max(longest[self._last_seen.phase], self._last_seen.idle)
+        self._last_seen = replace(progress)
+        # A pause that this run has come back from before, such as a long backward pass, is no sign of a hang.
+        if self.group.world_size == 1 or progress.idle < max(_AFTER_SIGTERM, min(3 * longest[progress.phase], 60)):
+            return False
+        own = self._collector.own()
+        is_handled = self.loop.got_sigterm(name for _, _, name in own.stack)
+        if not (is_handled or self._signals.has_arrived(signal.SIGTERM)):
+            return False
+        # Python runs a handler only between its own instructions, so one that has not run shows a wait in C++.
+        return waits_for_peers(own) or (not is_handled and progress.phase in ("forward", "optimizer", "evaluation"))
 
     def _overdue(self, progress: Progress) -> bool:
         return progress.idle >= self._timeout + _DIAGNOSIS * (progress.phase == "diagnosis")
@@ -78,7 +99,8 @@ class Watchdog(Check):
 
     def _report(self, ranks: dict[int, RankStatus], seconds: float | None, stops: bool, once: str) -> None:
         if self.group.claim(once):
-            self.responder.tell(hang(ranks, seconds, stops), rank_0_listens=ranks[0].state == "alive")
+            incident = hang(ranks, seconds, stops, queued=self.loop.device.type != "cpu")
+            self.responder.tell(incident, rank_0_listens=ranks[0].state == "alive")
 
     @override
     def failed(self, error: BaseException) -> None:

@@ -52,7 +52,7 @@ def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
             for micro in step.micro_batches
         ],
         loss=next((nonfinite_kind(value) for flag, value in raised if flag.place == "loss"), None),
-        gradients=nonfinite_kinds(named_gradients(watcher.training, step.optimizer if step.is_due else None).items()),
+        gradients=nonfinite_kinds(named_gradients(watcher, step.optimizer if step.is_due else None).items()),
         reduced_finite=not step.averaged or (reduced is not None and bool(reduced.isfinite())),
         buffers=buffers,
         buffers_before=buffers_before,
@@ -60,11 +60,16 @@ def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
     )
 
 
-def named_gradients(training: Training, optimizer: Optimizer | None) -> dict[str, Tensor]:
-    """Return the gradients that this optimizer would apply, or with None those of the whole model."""
-    names = {id(parameter): name for name, parameter in training.model.named_parameters()}
-    parameters = training.model.parameters() if optimizer is None else parameters_of(optimizer)
-    held = enumerate(parameters if training.support.sees_gradients else [])
+def named_gradients(watcher: StepWatcher, optimizer: Optimizer | None) -> dict[str, Tensor]:
+    """The gradients that this optimizer would apply, or with None those of the whole model.
+
+    Where the strategy keeps them out of reach, the norms of this rank's own gradients stand in for them.
+    """
+    model = watcher.training.model
+    if not watcher.training.support.sees_gradients:
+        return {name.removeprefix("module."): norm for name, norm in watcher.tap.hooks.norms_by_name().items()}
+    names = {id(parameter): name.replace("_fsdp_wrapped_module.", "") for name, parameter in model.named_parameters()}
+    held = enumerate(model.parameters() if optimizer is None else parameters_of(optimizer))
     return {names.get(id(p), f"parameter {index}"): p.grad for index, p in held if p.grad is not None}
 
 
@@ -77,7 +82,7 @@ def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
 
     statistics = running_statistics(model := watcher.training.model)
     return Evidence(
-        gradients=nonfinite(named_gradients(watcher.training, step.optimizer if step.is_due else None).items()),
+        gradients=nonfinite(named_gradients(watcher, step.optimizer if step.is_due else None).items()),
         buffers=nonfinite((name, each) for name, each in model.named_buffers() if name in statistics),
         unmeasured=True,
     )

@@ -70,7 +70,8 @@ class NonfiniteGuard(Guard):
         assert isinstance(finding, Failure)
         incident = self._diagnosis.explain(step, finding, is_final)
         is_software = incident.cause not in ("device", "link") and "Weights" not in incident.details
-        if self._steps.action is Action.STOP and finding.harm is Harm.UPDATE and is_software:
+        can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
+        if self._steps.action is Action.STOP and can_skip and is_software:
             remedy = incident.details.get("Next", "fix the cause")
             return incident.with_details(Next=f'{remedy}, or pass on_nonfinite="skip"')
         return incident

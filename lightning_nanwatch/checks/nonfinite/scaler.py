@@ -13,15 +13,16 @@ SUSPECT_SCALE = 1.0
 HOPELESS_SCALE = 2.0**-10
 
 
-def is_ordinary_overflow(table: Table, compressed: bool) -> bool:
+def is_ordinary_overflow(table: Table, compressed: bool, sharded: bool) -> bool:
     """Return whether only scaled gradients are non-finite, so that the scaler will skip the step on every rank.
 
     Args:
         compressed: A communication hook may narrow the gradients, so finite ones can overflow on the way.
+        sharded: FSDP reduces in float16, and a sum that overflows there reaches only the rank with that shard.
     """
     if not (table["scale"] > 0).all() or not table.finite("loss", "buffers", "weights"):
         return False
-    return not table.finite("grad_norm") or (compressed and not np.isfinite(table["reduced_norm"]).any())
+    return sharded or not table.finite("grad_norm") or (compressed and not np.isfinite(table["reduced_norm"]).any())
 
 
 def collapsing(incident: Incident, scale: float, overflows: int, stops: bool) -> Incident:

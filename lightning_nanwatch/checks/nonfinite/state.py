@@ -74,6 +74,8 @@ class StateJudge:
         checkpoints.close()
         if error is None:
             checkpoints.damaged = False  # What the user saves after the run is up to them.
+        elif self._group.errors.device_is_lost:
+            checkpoints.damaged = True
         elif not self._check.loop.support.sharded:
             with self._group.errors.tolerated("examine the model's state"):
                 checkpoints.damaged |= self._look().shows_damage

@@ -19,7 +19,6 @@ from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.table import Table
 
 NORMS = ("loss", "reduced_norm", "buffers", "weights")
-_DAMAGED = 'damaged, so no checkpoint was written from it; on_nonfinite="rollback" can undo this, a skip cannot'
 
 
 class StepJudge:
@@ -27,6 +26,7 @@ class StepJudge:
 
     def __init__(self, context: Context, action: Action, checkpoints: Checkpoints) -> None:
         self._group, self._watcher, self._responder = context.group, context.watcher, context.responder
+        self._support = context.loop.support
         self._tally, self.action, self.checkpoints = context.settings.tally, action, checkpoints
         #: In a run that only warns, this is the key of the finding whose damage is still there.
         self.ongoing: Hashable = None
@@ -53,7 +53,9 @@ class StepJudge:
         return True
 
     def is_overflow(self, table: Table) -> bool:
-        return not table.high("unmeasured") and scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook))
+        if table.high("unmeasured"):
+            return False
+        return scaler.is_ordinary_overflow(table, bool(self._watcher.tap.comm_hook), self._support.sharded)
 
     def examine(self, step: Step, table: Table) -> Failure | None:
         """Check each rank's tensors exactly, and return None for a false alarm. A check that fails is no such proof."""
@@ -102,7 +104,8 @@ class StepJudge:
         if failure.harm is Harm.STATE:
             # After a rollback the state is sound again. It is checked once more if the run stops all the same.
             self.checkpoints.damaged = self.action is not Action.ROLL_BACK
-            return replace(failure, state=_DAMAGED)
+            advice = '; on_nonfinite="rollback" can undo this, a skip cannot' if self._support.can_undo else ""
+            return replace(failure, state=f"damaged, so no checkpoint was written from it{advice}")
         return failure
 
     def _overflow(self, step: Step, table: Table) -> Iterator[Finding]:

@@ -142,7 +142,7 @@ class UpdateJudge:
 
     def judge_side(self, optimizer: Optimizer) -> Iterator[Finding]:
         group, watcher = self._group, self._watcher
-        if not (gradients := nonfinite_kinds(named_gradients(watcher.training, optimizer).items())):
+        if not (gradients := nonfinite_kinds(named_gradients(watcher, optimizer).items())):
             return
         is_shared = watcher.ownership.updates_shared(optimizer) and not (watcher.in_backward or watcher.steps_locally)
         waits = is_shared and self._steps.action is not Action.APPLY

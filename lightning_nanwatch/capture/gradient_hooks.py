@@ -1,0 +1,108 @@
+"""Reads this rank's own gradients one by one as they arrive, for where they are reduced in place or early.
+
+The tensor that receives a gradient is not always the parameter that the optimizer holds. FSDP2 gathers each shard into
+a whole parameter. FSDP1 joins the parameters of each wrapped unit into one flat parameter. DeepSpeed takes each
+gradient away as soon as it has been accumulated, so there it is read just before that.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.utils.tensors import total_norm
+
+_WHOLE = slice(None)
+
+
+def _receivers(model: nn.Module) -> dict[int, tuple[Tensor, slice]]:
+    """Map the id of each parameter that FSDP manages to the tensor that gets its gradient, and to its part of that."""
+    found: dict[int, tuple[Tensor, slice]] = {}
+    layer: Any
+    for layer in model.modules():
+        state = layer._get_fsdp_state() if hasattr(layer, "_get_fsdp_state") else None
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for entry in (entry for group in groups if group is not None for entry in group.fsdp_params):
+            if hasattr(entry, "_unsharded_param"):
+                found[id(entry.sharded_param)] = entry._unsharded_param, _WHOLE
+        flat = getattr(vars(layer).get("_handle"), "flat_param", None)
+        if flat is not None and flat._params is not None:  # Otherwise the optimizer holds the flat parameter itself.
+            spans = zip(pairwise([0, *accumulate(flat._numels_with_padding)]), flat._is_padding_mask, strict=True)
+            parts = [slice(*span) for span, is_padding in spans if not is_padding]
+            found |= {id(parameter): (flat, part) for parameter, part in zip(flat._params, parts, strict=True)}
+    return found
+
+
+class GradientHooks:
+    """``on_gradient`` is called with each tensor whose gradient has just been read."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        support: Support,
+        measuring: Tolerance,
+        on_gradient: Callable[[Tensor], None],
+    ) -> None:
+        self._model, self._device, self._support = model, device, support
+        self._measuring, self._on_gradient = measuring, on_gradient
+        self._handles: dict[int, RemovableHandle] = {}
+        # During a backward pass, this gives the parts of each tensor that belong to each group of parameters.
+        self._parts: dict[int, dict[int, list[slice]]] = {}
+        self._norms: dict[tuple[int, int], Tensor] = {}
+
+    def is_on(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._handles
+
+    def backward(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
+        """Run a backward pass, and return its result with the norm of each group's gradients."""
+        self._norms = {}
+        with self._measuring:
+            receivers = _receivers(self._model) if self._support.sharded else {}
+            for index, group in enumerate(groups):
+                for parameter in (each for each in group if each.requires_grad and each.is_leaf):
+                    receiver, part = receivers.get(id(parameter), (parameter, _WHOLE))
+                    self._parts.setdefault(id(receiver), {}).setdefault(index, []).append(part)
+                    self._hook(receiver)
+        try:
+            result = run()
+        finally:
+            self._parts = {}
+        with self._measuring:
+            norms = [[norm for (_, at), norm in self._norms.items() if at == index] for index in range(len(groups))]
+            return result, [total_norm(each, self._device) for each in norms]
+        return result, []
+
+    def norms_by_name(self) -> dict[str, Tensor]:
+        """The norm of each parameter's own gradient in the last backward pass, if all were in the first group."""
+        return {name: self._norms[id(p), 0] for name, p in self._model.named_parameters() if (id(p), 0) in self._norms}
+
+    def _hook(self, receiver: Any) -> None:
+        handle, hooks = self._handles.get(id(receiver)), receiver._post_accumulate_grad_hooks
+        if not receiver.requires_grad:
+            return
+        if not self._support.sees_gradients:
+            self._handles[id(receiver)] = handle or receiver.register_hook(partial(self._read, receiver))
+        elif handle is None or not hooks or next(reversed(hooks)) != handle.id:
+            # Our hook comes after the user's, so that it reads the gradient that goes into the all-reduce.
+            if handle is not None:
+                handle.remove()
+            self._handles[id(receiver)] = receiver.register_post_accumulate_grad_hook(lambda t: self._read(t, t.grad))
+
+    def _read(self, receiver: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and id(receiver) in self._parts:
+            with self._measuring:
+                for index, parts in self._parts[id(receiver)].items():
+                    views = [gradient if part is _WHOLE else gradient[part] for part in parts]
+                    self._norms[id(receiver), index] = total_norm(views, self._device)
+                self._on_gradient(receiver)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
