@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint docs bench third-party
+.PHONY: setup demo test lint docs bench gpu-check third-party deepspeed
 
 setup: $(READY)
 
@@ -30,11 +30,25 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.scale
 
+# This installs nothing, so that it needs no network. PYTHON must have the package's dependencies and its `gpu-check` extra.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
 # torchvision works only with the torch that it was built for, so these models get an environment of their own.
 third-party: $(VENV)-third-party/.ready
-	$(VENV)-third-party/bin/python -m pytest -q tests/third_party
+	$(VENV)-third-party/bin/python -m pytest -q tests/third_party/test_models.py
 
 $(VENV)-third-party/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -e ".[third-party]"
+	touch $@
+
+DEEPSPEED ?= 0.16.9
+
+deepspeed: $(VENV)-deepspeed-$(DEEPSPEED)/.ready
+	PATH="$(abspath $(<D))/bin:$$PATH" $(<D)/bin/python -m pytest -q tests/third_party/test_deepspeed.py
+
+$(VENV)-deepspeed-%/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt torch -e . pytest pytest-timeout deepspeed==$*
 	touch $@

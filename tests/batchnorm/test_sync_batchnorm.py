@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 import lightning_nanwatch
 from lightning_nanwatch.batchnorm.layers import running_statistics, synchronize, unsynced_layers
 from lightning_nanwatch.utils.patches import Patches
+from tests.support.accelerators import device_of
 from tests.support.ranks import run_ranks
 
 CHANNELS = 4
@@ -174,7 +175,7 @@ def large_mean_stays_accurate(device, patches):
     exact = nn.BatchNorm1d(CHANNELS, momentum=1.0).to(device, torch.float64)
     expected = exact(batch.double())[own_rows(shares)]
     assert_close(output.double(), expected, atol=5e-3, rtol=0)  # float32 values near 1e4 are 1e-3 apart
-    assert_close(layer.running_var.double(), exact.running_var, atol=0, rtol=1e-3 if batch.is_cuda else 1e-6)
+    assert_close(layer.running_var.double(), exact.running_var, atol=0, rtol=1e-6 if batch.is_cpu else 1e-3)
 
 
 def lazy_layer_is_synchronized(device, patches):
@@ -278,9 +279,12 @@ CHECKS = {name: partial(matches_one_device, case) for name, case in CASES.items(
 }
 
 
+NOT_ON_THE_STAND_IN = [name for name in CHECKS if "copies" in name or "compil" in name]
+
+
 def run_checks(kind, world, rank):
     """Each check's traceback or None, up to the first failure, after which the ranks are out of step."""
-    device = torch.device(kind, rank % torch.cuda.device_count()) if kind == "cuda" else torch.device(kind)
+    device = device_of(kind, rank)
     own_gpu = kind == "cuda" and torch.cuda.device_count() >= world
     if kind == "cuda":
         torch.cuda.set_device(device)
@@ -288,6 +292,8 @@ def run_checks(kind, world, rank):
     dist.init_process_group("nccl" if own_gpu else "gloo")  # NCCL refuses ranks that share a GPU
     outcomes = {}
     for name, check in CHECKS.items():
+        if kind == "standin" and name in NOT_ON_THE_STAND_IN:
+            continue
         torch.manual_seed(0)
         try:
             with Patches() as patches:
@@ -306,8 +312,10 @@ def outcomes(kind, world):
 
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.parametrize("kind", DEVICES)
+@pytest.mark.parametrize("kind", [*DEVICES, "standin"])
 def test_on_ranks(kind, world, name):
+    if kind == "standin" and name in NOT_ON_THE_STAND_IN:
+        pytest.skip("the stand-in's tensors cannot be copied or compiled")
     ranks = outcomes(kind, world)
     failures = [f"rank {rank}: {each[name]}" for rank, each in enumerate(ranks) if each.get(name)]
     assert not failures, "\n".join(failures)

@@ -5,7 +5,7 @@ import re
 from operator import attrgetter
 
 import pytest
-from lightning.pytorch.overrides.distributed import DistributedSamplerWrapper
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch.utils.data import SequentialSampler
@@ -44,7 +44,7 @@ PATHS = [
     "signals._sigterm_notifier_fn",
 ]
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
-OF_TORCH = {"_compiled_call_impl", "_enabled", "_orig_mod", "_torchdynamo_orig_callable"}
+OF_TORCH = {"_compiled_call_impl", "_enabled", "_get_scale_async", "_orig_mod", "_torchdynamo_orig_callable"}
 PACKAGE = ROOT / "lightning_nanwatch"
 
 

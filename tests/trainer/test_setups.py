@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, TensorDataset
@@ -196,12 +196,3 @@ def test_compiling_the_whole_module_gains_no_graph_break(tmp_path):
 
     assert all(bare == watched and bare[1] > 0 for bare, watched in run_ranks(job))
     assert the_alarm(tmp_path).ranks == [1]
-
-
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy"])
-def test_a_strategy_that_cannot_do_everything_says_so_and_still_stops(tmp_path, name):
-    """The real ones need a GPU; DDP under their name takes the same reduced path."""
-    strategy = type(name, (DDPStrategy,), {})
-    exits = launch(lambda rank: fit(tmp_path, Net(), spoiled(rank, 1), [NanWatch("skip")], strategy=strategy()))
-    assert exits[0].output.count("NanWatch is reduced") == 1
-    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).action) == ([1], "raise")

@@ -1,0 +1,100 @@
+"""Hangs and early ends where collectives return before they finish, as under NCCL, and where they block."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from lightning_nanwatch import NanWatch
+from lightning_nanwatch.checks.hang import watchdog
+from tests.support.accelerators import on
+from tests.support.models import Net, Stream, batches, fit, hooks, the_alarm
+from tests.support.ranks import launch, run_ranks
+
+
+def stall():
+    from tests.support.standin import collectives
+
+    collectives.stall()
+
+
+def branching(folder, queued, world, makes_it):
+    def job(rank):
+        def loss(self, batch, batch_idx):
+            self.group = getattr(self, "group", None) or dist.new_group()  # gloo aborts on a mismatch in one group.
+            if batch_idx == 3 and queued:
+                stall()
+            if batch_idx == 3 and rank in makes_it:
+                dist.all_reduce(torch.ones(1, device=self.device), group=None if queued else self.group)
+            return self.loss(batch)
+
+        model = Net(loss, norm=torch.nn.LayerNorm)
+        fit(folder, model, batches(rank), [NanWatch(hang_timeout=2)], **on("standin") if queued else {})
+
+    assert all(each.code for each in launch(job, world, timeout=40))
+    return the_alarm(folder)
+
+
+@pytest.mark.parametrize("queued", [True, False])
+@pytest.mark.parametrize("makes_it", [[1], [0, 2]])
+def test_the_rank_that_makes_an_extra_collective_or_leaves_one_out_is_named(tmp_path, queued, makes_it):
+    assert branching(tmp_path, queued, 3, makes_it).ranks == [1]
+
+
+def test_two_groups_of_one_size_single_out_no_rank(tmp_path):
+    incident = branching(tmp_path, True, 4, [1, 3])
+    assert (incident.ranks, "does not single out a rank" in incident.message) == ([0, 1, 2, 3], True)
+    assert "ranks 0, 2: step 3" in incident.message and "ranks 1, 3: step 3" in incident.message
+
+
+def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahead(tmp_path):
+    def job(rank):
+        def loss(self, batch, batch_idx):
+            if batch_idx == 3:
+                time.sleep(60) if rank == 0 else stall()
+            return self.loss(batch)
+
+        fit(tmp_path, Net(loss), batches(rank), [NanWatch(hang_timeout=2)], **on("standin"))
+
+    launch(job, timeout=40)
+    assert the_alarm(tmp_path).ranks == [0]
+
+
+@pytest.mark.parametrize("where", ["in a queued collective", "in C++"])
+def test_a_rank_that_is_blocked_exits_after_sigterm(tmp_path, where):
+    def job(rank):
+        watchdog._AFTER_SIGTERM = 1.5
+        queued = where != "in C++"
+
+        def start(trainer, module, batch, batch_idx):
+            if batch_idx == 3 and rank == 0:
+                time.sleep(8)
+                os._exit(7)
+            if batch_idx == 3:
+                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+                stall() if queued else None
+
+        callbacks = [NanWatch(), hooks(on_train_batch_start=start)]
+        fit(tmp_path, Net(norm=torch.nn.LayerNorm), batches(rank), callbacks, **on("standin") if queued else {})
+
+    blocked = launch(job, timeout=40)[1]
+    assert (blocked.code, blocked.error) == (1, None)
+    assert "rank 1 got SIGTERM" in blocked.output
+
+
+def test_a_rank_that_waits_for_a_dry_stream_is_freed_and_raises(tmp_path):
+    def job(rank):
+        def end(trainer, module, outputs, batch, batch_idx):
+            if (rank, batch_idx) == (0, 3):
+                stall()
+
+        data = DataLoader(Stream(batches(rank, 8 - 4 * rank)), batch_size=None)
+        return fit(tmp_path, Net(), data, [NanWatch(), hooks(on_train_batch_end=end)], **on("standin")).error.kind
+
+    assert run_ranks(job, timeout=40) == ["uneven_batches"] * 2
+    assert the_alarm(tmp_path).ranks == [1]
