@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_nanwatch.checks.divergence.outliers import RankOutliers
+from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
 from lightning_nanwatch.checks.divergence.spikes import Spikes, SpikeWarnings
 from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.table import Table
@@ -193,16 +194,26 @@ def tables_of(trace):
 def count_alarms(tables):
     """The steps at which the default settings would warn."""
     spikes, outliers = SpikeWarnings(), RankOutliers(tables[0].world_size)
-    found = [spikes.judge(table) for table in tables] + [spikes.release()]
+    rank_spikes, found = RankSpikes(), []
+    for table in tables:
+        found.append(spikes.judge(table))
+        if spikes.spikes.run_length:
+            found += rank_spikes.release(everything=True)
+        elif table.world_size > 1:
+            if spike := rank_spikes.judge(table):
+                found += [rank_spike(spike)] * spike.is_extreme
+                rank_spikes.hold(spike, rank_spike(spike))
+            found += rank_spikes.release()
+    found += [spikes.release(), *rank_spikes.release(everything=True)]
     warnings = sum(each is not None and each.severity != "note" for each in found)
     return warnings + sum(outliers.judge(table) is not None for table in tables)
 
 
 def count_skips(tables):
     """The steps that ``on_spike="skip"`` would drop, and whether it would stop the run."""
-    spikes, budget, skips = Spikes(), SkipBudget(10, 0.25), 0
+    spikes, rank_spikes, budget, skips = Spikes(), RankSpikes(), SkipBudget(10, 0.25), 0
     for table in tables:
-        spike = spikes.judge(table) is not None
+        spike = bool(spikes.judge(table) or (table.world_size > 1 and rank_spikes.judge(table)))
         if spike and budget.refusal():
             return skips, True
         budget.note(spike)

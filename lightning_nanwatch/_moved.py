@@ -13,7 +13,7 @@ MOVED = {
     "policy.responder": {"Rules": "engine.settings"},
     "policy.rollback": {"RollbackSettings": "engine.settings"},
     "policy.nonfinite": {"GuardSettings": "checks.nonfinite.settings"},
-    "policy.inquest": {"DiagnosisSettings": "checks.nonfinite.settings"},
+    "policy.inquest": {"DiagnosisSettings": "engine.settings"},
     "diagnosis.parity": {"check_parity": "parity.comparison"},
     "diagnosis.parity_report": dict.fromkeys(("ParityReport", "ParityError"), "parity.report"),
     "diagnosis.offline": dict.fromkeys(("ReplayReport", "replay_bundle"), "trainer.offline_replay"),

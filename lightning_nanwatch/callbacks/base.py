@@ -1,7 +1,7 @@
 """The base classes, through which the pack's callbacks find each other and share one session."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class PackCallback(EitherCallback):
 
     _connection: Connection | None = None
     _has_said_so = False
+    describe_sample: Callable[[Any, int], object] | None = None
 
     def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:
         local = dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and "://" not in os.fspath(dirpath))
@@ -98,7 +99,8 @@ class PackCallback(EitherCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._emit("evaluation_batch_end", outputs, batch)
+        if self._running is not None:
+            self._running.evaluation_batch_end(outputs, batch)
 
     def _evaluation_batches_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._emit("evaluation_batches_end")
@@ -150,7 +152,8 @@ def _shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
     rules = rules_of((k for c in callbacks for k in c.rules.silence), (k for c in callbacks for k in c.rules.fatal))
     if len(folders := {callback.dirpath for callback in callbacks} - {None}) > 1:
         raise ValueError(f"The callbacks share one incident log, but were given several `dirpath`s: {folders}.")
-    return Settings(rules, severities(), next(iter(folders), None), RollbackSettings(), Tally())
+    describe = next(filter(None, (callback.describe_sample for callback in callbacks)), None)
+    return Settings(rules, severities(), next(iter(folders), None), RollbackSettings(), Tally(), describe)
 
 
 def _plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:

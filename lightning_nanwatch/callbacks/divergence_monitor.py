@@ -13,11 +13,11 @@ class DivergenceMonitor(Part):
     """Reports ``rank_outlier`` and ``loss_spike``, from the numbers that the ranks already exchange.
 
     Args:
-        on_spike: What to do when the loss or the gradient norm explodes on all ranks. ``"warn"`` only reports.
+        on_spike: What to do when the loss or the gradient norm jumps on any rank. ``"warn"`` only reports.
             ``"skip"`` drops the step on every rank. ``"raise"`` stops with the state as before the step.
             ``"rollback"`` goes back to an earlier state. Under ``"skip"`` and ``"rollback"``, a size that lasts without
             climbing is accepted as the new level after a few steps.
-        diagnose: Rerun an outlier's batch on several ranks, to tell its device from its data. Turn it off if
+        diagnose: Rerun the batch of an outlier or a spike, to find its cause or its sample. Turn it off if
             ``training_step`` has side effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_consecutive_skips: More spikes in a row than this stop the run, if the loss is still climbing.

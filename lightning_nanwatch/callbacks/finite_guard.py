@@ -8,8 +8,8 @@ from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
 from lightning_nanwatch.callbacks.options import PathLike, require_action, require_count, require_limits
-from lightning_nanwatch.checks.nonfinite.settings import DiagnosisSettings, GuardSettings
-from lightning_nanwatch.engine.settings import RollbackSettings, Settings
+from lightning_nanwatch.checks.nonfinite.settings import GuardSettings
+from lightning_nanwatch.engine.settings import DiagnosisSettings, RollbackSettings, Settings
 from lightning_nanwatch.records.tally import Tally
 
 
@@ -93,4 +93,4 @@ class FiniteGuard(Part):
     def _adjust(self, settings: Settings, stage: str) -> Settings:
         if stage == "fit":
             self._tally, self._resumed = self._tally if self._resumed else Tally(), False
-        return replace(settings, rollback=self.settings.rollback, tally=self._tally)
+        return replace(settings, rollback=self.settings.rollback, tally=self._tally, diagnosis=self.settings.diagnosis)

@@ -1,6 +1,6 @@
 """The whole pack as one callback."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from typing_extensions import override
@@ -46,6 +46,8 @@ class NanWatch(PackCallback):
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
         watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
             costs an op for each module at every step.
+        describe_sample: A function of a batch and a position in it, which returns the ``id`` of that sample. It is
+            called only after a failure. By default the id is taken from a path, name or id field of the batch.
 
     Raises:
         ValueError: If an option has a value that it cannot take.
@@ -76,9 +78,12 @@ class NanWatch(PackCallback):
         diagnosis_timeout: float = 120.0,
         max_bundles: int = 3,
         watch_layers: bool = False,
+        describe_sample: Callable[[Any, int], str] | None = None,
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
+        require(describe_sample is None or callable(describe_sample), "describe_sample", describe_sample, "a function")
+        self.describe_sample = describe_sample
         self._guard = FiniteGuard(
             on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,

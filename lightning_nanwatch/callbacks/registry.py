@@ -15,6 +15,7 @@ CHECKS = [
     "divergence",
     "hang",
     "replicas",
+    "exception",  # This comes last, so that it reports only the errors that no other check has explained.
 ]
 
 

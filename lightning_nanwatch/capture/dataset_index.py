@@ -1,16 +1,16 @@
 """Finds the dataset index of a position in a batch. The index is None if it cannot be known for certain."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import Subset, default_collate
 
+from lightning_nanwatch.capture.mixing import blended_into, mixed_into
 from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.utils.batches import map_tensors, select, tensors_of
-from lightning_nanwatch.utils.random_state import random_state_kept
 
 
 def underlying(dataset: Any, index: int) -> tuple[Any, int]:
@@ -34,7 +34,7 @@ def _alike(alone: object, row: object) -> bool:
 
 def _keeps_order(collate: Callable[[list[Any]], object], items: list[Any]) -> bool:
     size = len(items)
-    forwards, backwards = collate(list(items)), collate(items[::-1])
+    forwards, backwards = collate(copy.deepcopy(items)), collate(copy.deepcopy(items[::-1]))
     mirrored = select(backwards, list(range(size))[::-1], size)
     return _alike(forwards, mirrored) and not _alike(forwards, backwards)
 
@@ -43,45 +43,45 @@ def _part(batch: object, prefix: str) -> object:
     return map_tensors(batch, lambda path, tensor: tensor if path.startswith(prefix) else None)
 
 
-def dataset_indices(
-    data: Data, device: torch.device, micro: MicroBatch, positions: list[int], path: str | None
-) -> list[tuple[int | None, int | None]]:
-    """Return each position's index in the loader's dataset and, if that is a ``Subset``, in the dataset under it.
+def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_reorder: bool) -> list[list[int]]:
+    """For each position, the indices in the loader's dataset of the samples that may have gone into it.
 
-    With several loaders, ``path`` must say whose part of the batch is meant. A custom ``collate_fn`` or transfer hook
-    may reorder samples, so then the batch's samples are loaded again and matched.
+    There are several if ``collate_fn`` mixes or packs samples, and none if they cannot be known. A custom
+    ``collate_fn`` or transfer hook may reorder samples, so then the batch's samples are loaded again, which draws
+    random numbers.
     """
-    loaders = data.loaders
-    owners = [prefix for prefix in micro.drawn if len(loaders) == 1 or (path or "").startswith(prefix)]
-    if len(owners) != 1:
-        return [(None, None)] * len(positions)
-    drawn, loader = micro.drawn[owners[0]], loaders[owners[0]]
-    in_order = len(drawn) == micro.size and not data.may_reorder
-    found: list[int | None] = [drawn[position] if in_order else None for position in positions]
-    if not (in_order and (loader.collate_fn is default_collate or loader.batch_sampler is None)):
-        with random_state_kept(device):
-            try:
-                items = [loader.dataset[index] for index in drawn]
-                if not (in_order and _keeps_order(loader.collate_fn, items)):
-                    alone = [loader.collate_fn([item]) for item in items]
-                    rows = [select(_part(micro.batch, owners[0]), [position], micro.size) for position in positions]
-                    matches = [{i for i, each in zip(drawn, alone, strict=True) if _alike(each, row)} for row in rows]
-                    found = [each.pop() if len(each) == 1 else None for each in matches]
-            except Exception:  # The dataset may work only in a loader's worker.
-                found = [None] * len(positions)
-    return [(index, None if index is None else under_subset(loader.dataset, index)) for index in found]
+    if (prefix := loader_path(micro, path)) is None:
+        return [[] for _ in positions]
+    drawn, loader = micro.drawn[prefix], micro.loaders[prefix]
+    in_order = len(drawn) == micro.size and not may_reorder
+    if in_order and (loader.collate_fn is default_collate or loader.batch_sampler is None):
+        return [[drawn[position]] for position in positions]
+    with suppress(Exception):  # The dataset may work only in a loader's worker.
+        items, collate = [loader.dataset[index] for index in drawn], loader.collate_fn
+        rows = [select(_part(micro.batch, prefix), [position], micro.size) for position in positions]
+        alone = [None] * len(items)
+        with suppress(Exception):  # A function that packs samples may need more than one.
+            alone = [collate([copy.deepcopy(item)]) for item in items]
+        found = []
+        for position, row in zip(positions, rows, strict=True):
+            mixed = [] if may_reorder else mixed_into(collate, items, position, micro.size)
+            same = {index for index, each in zip(drawn, alone, strict=True) if _alike(each, row)}
+            if mixed is None and not same:
+                mixed = blended_into(row, alone)
+            if mixed and len(mixed) > 1:
+                found.append([drawn[each] for each in mixed])
+            elif in_order and _keeps_order(collate, items):
+                found.append([drawn[position]])
+            else:
+                found.append(list(same) if len(same) == 1 else [drawn[each] for each in mixed or () if not same])
+        return found
+    return [[] for _ in positions]
 
 
-@contextmanager
-def reloaded(data: Data, device: torch.device, micro: MicroBatch) -> Iterator[tuple[Any, list[int], list[Any]]]:
-    """Yield the only loader, the batch's indices, and its samples as the dataset returns them now.
-
-    Raises:
-        LookupError: If the indices are not known, or there are several loaders.
-    """
-    drawn, loader = micro.drawn[""], data.loaders[""]
-    with random_state_kept(device):
-        yield loader, drawn, [loader.dataset[index] for index in drawn]
+def loader_path(micro: MicroBatch, path: str | None) -> str | None:
+    """The path of the loader that made this part of the batch, if its indices are known."""
+    owners = [prefix for prefix in micro.drawn if len(micro.loaders) == 1 or (path or "").startswith(prefix)]
+    return owners[0] if len(owners) == 1 else None
 
 
 def under_subset(dataset: Any, index: int) -> int | None:

@@ -4,12 +4,14 @@ Indices are noted as the loader's own iterator takes them from its sampler, so n
 """
 
 import operator
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_nanwatch.utils.patches import Patches
 
@@ -85,3 +87,12 @@ def stream_batch_size(loader: object) -> int:
     """The batch size of a loader over an ``IterableDataset``, which draws no indices, and 0 for any other."""
     streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
     return (loader.batch_size or 0) if streams else 0  # type: ignore[attr-defined]
+
+
+def failed_fetch(error: BaseException) -> tuple[Any, list[int]] | None:
+    """If a ``DataLoader`` raised this, return its dataset and any indices that it is known to have been fetching."""
+    iterators = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if (iterator := next((each for each in iterators if isinstance(each, _BaseDataLoaderIter)), None)) is None:
+        return None
+    pending = dict(getattr(iterator._index_sampler, "pending", ()))
+    return iterator._dataset, _as_ints(pending.get(iterator._num_yielded, ()))

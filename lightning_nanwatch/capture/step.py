@@ -1,5 +1,6 @@
 """The records of the current optimizer step. None of them is kept once the next step starts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class MicroBatch:
     last: bool
     random: RandomState | None
     drawn: dict[str, list[int]]  # This maps the path of each loader's part of the batch to its dataset indices.
+    loaders: Mapping[str, Any] = field(default_factory=dict)  # These are the loaders at those paths.
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     loss: Tensor | None = None
     outline: Any = None  # This summarises a batch that was released to save memory.

@@ -208,6 +208,7 @@ class StepWatcher:
                 self._note_loss(step, loss)
         if step.dropped:
             self.drop(step)  # Manual optimization went on after the decision, and may have changed the buffers.
+            self._listener.emit("dropped", step)
         self._listener.emit("batch_end", step, loss)
         if not self.automatic:
             self.release_batches()
@@ -223,6 +224,7 @@ class StepWatcher:
         micro = MicroBatch(None, batch_idx, args[1:], 0, is_last, None, {})
         with self._group.errors.tolerated("note a batch's random state and indices"):
             micro.random, micro.drawn = RandomState.take(self._group.device), self.training.data.drawn()
+            micro.loaders = self.training.data.loaders
         step.micro_batches.append(micro)
         progress.stage, self._uncounted = "train", True
         if not isinstance(args[0], Iterator):  # A step that fetches its own batch may yet find that there is none.

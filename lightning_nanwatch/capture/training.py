@@ -17,6 +17,7 @@ class Support:
     reduced: str | None = None
     sharded: bool = False
     sees_gradients: bool = True  # The optimizer finds the reduced gradients in `.grad`.
+    can_replay: bool = True
     can_undo: bool = True  # A step can be dropped, and the model's state can be put back.
 
 
@@ -53,6 +54,9 @@ class Data(Protocol):
 
     def drawn(self) -> dict[str, list[int]]:
         """The dataset indices of the batch that was just fetched, for each loader where they are certain."""
+
+    def drawn_in_evaluation(self, dataloader_idx: int) -> tuple[Any, list[int]]:
+        """This loader of the evaluation, and the indices of its latest batch if they are certain."""
 
     def evaluation_loaders(self) -> list[tuple[Any, float]]:
         """Each loader of the evaluation, with the number of its batches that are used."""

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_nanwatch.utils.tensors import has_values, is_float, is_readable, nonfinite_kinds, screening_norm
+from lightning_nanwatch.utils.tensors import (
+    has_values,
+    is_float,
+    is_readable,
+    nonfinite_kinds,
+    screening_norm,
+    total_norm,
+)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -42,6 +49,8 @@ class Weights:
             name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
         }
         self._lenient_ids = {id(_own_shard(named[name])) for name in self._lenient}
+        frozen = {name: each for name, each in self._named() if not each.requires_grad and has_values(each)}
+        self._frozen_norms = {name: total_norm([each], device) for name, each in frozen.items() if is_float(each)}
         self._broken_at_start = bool(found.keys() - self._lenient)
         self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
         # This holds the norm of each optimizer's weights after its last update, and the step, epoch and batch of that.
@@ -78,6 +87,11 @@ class Weights:
         if self._broken_at_start:
             return None
         return next((when for norm, when in self._updates.values() if not norm.isfinite()), None)
+
+    def untouched(self) -> set[str]:
+        """The frozen parameters that are as they were at the start. A momentum encoder is frozen, but not untouched."""
+        now = {name: total_norm([p], self._device) for name, p in self._named() if name in self._frozen_norms}
+        return {name for name, norm in now.items() if torch.equal(norm, self._frozen_norms[name])}
 
     def largest(self) -> float:
         learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]

@@ -1,13 +1,15 @@
 """The base class of every check, and what the engine gives a check to work with."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.comm.rank_group import RankGroup
@@ -19,6 +21,9 @@ from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.sample_names import SampleNames
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -33,7 +38,19 @@ class Context:
     patches: Patches  # These are undone when the run ends.
     submit: Callable[["Check", Finding, Step | None], object] = field(init=False)
     watcher: StepWatcher = field(init=False)
+    #: This is the batch whose validation or test step is running, or has just raised an exception.
+    evaluation_batch: MicroBatch | None = None
+    failure_is_explained: bool = False  # A check has reported why this rank is leaving on an exception.
     awaits_rollback: bool = False  # This rank has gone back alone, so its weights differ until the others follow.
+
+    @cached_property
+    def names(self) -> SampleNames:
+        return SampleNames(self.group, self.loop.data, self.settings.describe_sample)
+
+    def replayer(self, function: StepFunction | None = None, loss_suffices: bool = False) -> Replayer:
+        """A replayer for one incident, of the training step unless another is given."""
+        deadline = time.monotonic() + self.settings.diagnosis.seconds
+        return Replayer(function or self.loop.step_function, self.loop.device, deadline, loss_suffices)
 
     def action_for(self, kind: str, wanted: str) -> Action:
         """The action that the user asked for, unless the kind is fatal or the strategy cannot undo a step."""
@@ -99,6 +116,9 @@ class Check:
     def backward_start(self, step: Step) -> None:
         """A backward pass begins."""
 
+    def dropped(self, step: Step) -> None:
+        """The step has been skipped or rolled back. This is called again if the user's step goes on after that."""
+
     def exchanged(self, step: Step, table: Table) -> None:
         """A table has arrived, and no check has judged it yet. This is collective."""
 
@@ -112,7 +132,7 @@ class Check:
         """The user's evaluation step is about to run."""
 
     def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        """The user's evaluation step has returned."""
+        """The user's evaluation step has returned. ``context.evaluation_batch`` is dropped after this."""
 
     def evaluation_batches_end(self) -> None:
         """The last batch is done, and the user's own end-of-epoch hook has not run yet."""

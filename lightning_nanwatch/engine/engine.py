@@ -47,8 +47,9 @@ class Engine:
             try:
                 for finding in check.judge(step, table):
                     finding = self._diagnose(check, finding, step)
-                    decision = self._policy.decide(check, finding, step)
-                    self._report(check, finding, decision, step)
+                    if not finding.is_held:
+                        decision = self._policy.decide(check, finding, step)
+                        self._report(check, finding, decision, step)
                 self._count(check, step)
             except Exception:
                 self._fail_closed(check, step, table)
@@ -133,8 +134,9 @@ class Engine:
         expected = self._policy.decide(check, finding, step)
         if not self._is_reported(finding, expected):
             return finding
-        self._release_earlier_findings(check)
-        self._responder.first_finding(replace(finding.incident, action=expected.action.value))
+        if not finding.is_held:
+            self._release_earlier_findings(check)
+            self._responder.first_finding(replace(finding.incident, action=expected.action.value))
         try:
             with self._group.errors.tolerated("diagnose a failure"):
                 return replace(finding, incident=check.explain(finding, step, expected.action is Action.STOP))

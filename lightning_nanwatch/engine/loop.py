@@ -32,6 +32,17 @@ class Logging(Protocol):
     def results(self) -> dict[str, Tensor]:
         """The logged values as the loop last computed them. Reading them makes no collective."""
 
+    def mark(self) -> None:
+        """Remember what has been logged so far, and the state of the model's metrics."""
+
+    def take_back(self) -> None:
+        """Go back to the mark, and also drop whatever else the current batch logs."""
+
+    def before_evaluation(self) -> None: ...
+
+    def after_evaluation(self) -> None:
+        """Keep what the evaluation has done to metrics, even if it came in the middle of a step that is dropped."""
+
 
 class Checkpoints(Protocol):
     """Keeps good checkpoints from being replaced by bad ones."""
@@ -49,6 +60,9 @@ class Loop(Training, Protocol):
     stage: str  # This is "fit", "validate", "test" or "predict".
     step_function: StepFunction
     logging: Logging
+
+    def evaluation_function(self, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> StepFunction:
+        """The user's evaluation step. ``failing`` picks the tensors to trace from what it logs and what it returns."""
 
     def placement(self) -> Placement:
         """This is collective."""

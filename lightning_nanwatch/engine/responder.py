@@ -9,7 +9,7 @@ from typing import Any
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.settings import Settings
-from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.incident import Incident, NanWatchError, listed, record_key
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -29,6 +29,7 @@ class Responder:
         # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
         self._known_to_all: set[Hashable] = set()
         self._known_alone: set[Hashable] = set()
+        self._failed_at: dict[Hashable, int] = {}
         #: An incident of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
         self.pending_stop: Incident | None = None
         #: With a single rank nothing has to wait for an exchange, so this is called after every post.
@@ -80,13 +81,21 @@ class Responder:
             if self.has_seen(key):
                 return
             self._known.add(key)
-        incident = self.complete(incident)
+        incident = self.complete(self._noting_repeats(incident))
         if self._group.is_alone:
             return self.abort(incident) if incident.action == "raise" else self.tell(incident)
         if self.reporter is not None:
             self.reporter.record(incident, key)
         if incident.action == "raise":
             raise NanWatchError(incident)
+
+    def _noting_repeats(self, incident: Incident) -> Incident:
+        """Say so if a record of this incident has made an earlier step fail."""
+        records, step = set(map(record_key, incident.samples)) - {None}, self._group.progress.step
+        earlier = sorted({first for record in records if (first := self._failed_at.setdefault(record, step)) != step})
+        return incident.with_details(
+            Again=f"the same record failed before, at step {listed(earlier, 3)}" if earlier else None
+        )
 
     def topic(
         self,

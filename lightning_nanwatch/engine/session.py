@@ -5,14 +5,14 @@ The session keeps the rank's progress, tells the checks what happens, and hands 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.update_gate import UpdateGate
 from lightning_nanwatch.comm import shutdown
@@ -21,6 +21,7 @@ from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.check import Check, Checks, Context
 from lightning_nanwatch.engine.decision import Action
 from lightning_nanwatch.engine.engine import Engine
+from lightning_nanwatch.engine.logged_values import LoggedValues
 from lightning_nanwatch.engine.loop import Loop
 from lightning_nanwatch.engine.policy import Policy
 from lightning_nanwatch.engine.responder import Responder
@@ -28,8 +29,10 @@ from lightning_nanwatch.engine.rollback import Rollback
 from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import Incident, NanWatchError
-from lightning_nanwatch.records.internal_errors import RankLostError
+from lightning_nanwatch.records.internal_errors import RankLostError, is_device_error
+from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, map_tensors
 from lightning_nanwatch.utils.patches import Patches
+from lightning_nanwatch.utils.random_state import RandomState
 
 T = TypeVar("T")
 _LAST_WAIT = 5.0  # A rank that has finished waits this many seconds for the others' results.
@@ -53,7 +56,7 @@ class Session:
         self._responder = Responder(self.group, settings, loop.logging.folder)
         self.context = Context(loop, self.group, settings, self._responder, patches)
         self._checks = Checks([], self.group.errors)
-        self._is_off = False
+        self._is_off, self._dataloader_idx = False, 0
 
     def run_loop(self, run: Callable[[], T], specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> T:
         """Call ``run`` with these checks on. In a fit, ``connect`` routes the loop's steps through this session."""
@@ -79,7 +82,10 @@ class Session:
             if self._loop.support.reduced and group.rank == 0:
                 logger.warning(f"NanWatch is reduced: {self._loop.support.reduced}.")
         checks, rollback = self._build(specs), None
-        if any(check.response is not None and check.response.action is Action.ROLL_BACK for check in checks):
+        actions = {check.response.action for check in checks if check.response is not None}
+        if actions & {Action.SKIP, Action.ROLL_BACK}:
+            checks.append(LoggedValues(context))
+        if Action.ROLL_BACK in actions:
             checks.append(rollback := Rollback(context))
         self._checks = Checks(checks, group.errors)
         self._engine = Engine(context, self._checks, Policy(context, rollback))
@@ -132,6 +138,7 @@ class Session:
             heartbeat.listen()
         if heartbeat.stop_incident is not None and shutdown.is_communication_error(error):
             return NanWatchError(heartbeat.stop_incident)
+        self.group.errors.device_is_lost |= is_device_error(error)
         self.emit("failed", error)
         shutdown.announce(self.group, f"rank {self.group.rank} has stopped with {type(error).__name__}")
         return None
@@ -202,13 +209,37 @@ class Session:
         self.group.raise_if_stopped()
         self.group.progress.batch_idx = batch_idx
         self.group.progress.enter("evaluation")
+        self._dataloader_idx = dataloader_idx
         self.emit("evaluation_batch_start", batch, batch_idx, dataloader_idx)
+
+    def evaluation_step(self, original: Callable[..., T], batch: Any, *arguments: Any) -> T:
+        """Wrap the user's validation or test step, and note what is needed to rerun it."""
+        if self.is_watching() and not isinstance(batch, Iterator):
+            with self.group.errors.tolerated("note an evaluation's batch"), suppress(UnreadableBatchError):
+                loader, drawn = self._loop.data.drawn_in_evaluation(self._dataloader_idx)
+                self.context.evaluation_batch = MicroBatch(
+                    map_tensors(batch, lambda _, tensor: tensor),  # The step may take items out of its containers.
+                    self.group.progress.batch_idx or 0,
+                    arguments,
+                    batch_size(batch, len(drawn)),
+                    False,
+                    RandomState.take(self.group.device),
+                    {"": drawn} if drawn else {},
+                    {"": loader},
+                )
+        return original(batch, *arguments)
+
+    def evaluation_batch_end(self, output: Any, batch: Any) -> None:
+        self.emit("evaluation_batch_end", output, batch)
+        self.context.evaluation_batch = None
 
     def judge_backward(self, step: Step) -> None:
         self._engine.run_step(step, at_backward=True)
 
     def judge_update(self, step: Step, exchange: bool) -> None:
         (self._engine.run_step if exchange else self._engine.run_own_update)(step)
+        if step.dropped:
+            self.emit("dropped", step)
 
     def allows_side_update(self, optimizer: Optimizer) -> bool:
         return self._engine.run_side_update(optimizer).action is Action.APPLY

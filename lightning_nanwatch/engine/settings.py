@@ -1,7 +1,8 @@
 """The user's choices that apply to all checks of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_nanwatch.records.tally import Tally
 
@@ -21,9 +22,18 @@ class RollbackSettings:
 
 
 @dataclass(frozen=True)
+class DiagnosisSettings:
+    enabled: bool
+    seconds: float
+    max_bundles: int
+
+
+@dataclass(frozen=True)
 class Settings:
     rules: Rules
     severities: Mapping[str, str]  # This gives the usual severity of each kind of incident.
     dirpath: str | None
     rollback: RollbackSettings
     tally: Tally
+    describe_sample: Callable[[Any, int], object] | None = None
+    diagnosis: DiagnosisSettings = DiagnosisSettings(enabled=True, seconds=120.0, max_bundles=3)

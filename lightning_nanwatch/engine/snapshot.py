@@ -48,12 +48,13 @@ def _states(training: Training) -> list[dict[Any, Any]]:
 class Snapshot:
     """Taking one waits for the device."""
 
-    def __init__(self, watcher: StepWatcher, with_buffers: bool = True) -> None:
+    def __init__(self, watcher: StepWatcher, only_trained: bool = False) -> None:
         self._watcher, training = watcher, watcher.training
         self.step = training.global_step
         module = training.model
-        self._parameters = {name: _Stored.of(each) for name, each in module.named_parameters() if has_values(each)}
-        buffers = module.named_buffers() if with_buffers else ()
+        kept = ((name, each) for name, each in module.named_parameters() if each.requires_grad or not only_trained)
+        self._parameters = {name: _Stored.of(each) for name, each in kept if has_values(each)}
+        buffers = () if only_trained else module.named_buffers()
         self._buffers = {name: _Stored.of(each) for name, each in buffers if has_values(each)}
         self._states = _states(training)
         self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
@@ -61,7 +62,7 @@ class Snapshot:
         moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
         self.finite = not (
             watcher.weights.damage()
-            or (with_buffers and watcher.buffers.damage())
+            or (not only_trained and watcher.buffers.damage())
             or any(isinstance(leaf, _Stored) and nonfinite_kind(leaf.values) for leaf in moments)
         )
 

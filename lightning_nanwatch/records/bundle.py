@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "bundle.pt"
 
 
@@ -37,6 +37,8 @@ class Bundle:
     numbers: dict[str, float] = field(default_factory=dict)  # The run had changed these plain attributes.
     trainer: dict[str, float] = field(default_factory=dict)  # A step may ask its trainer for these lengths.
     stay_on_host: list[str] = field(default_factory=list)  # These tensors were not on the accelerator.
+    #: The dtype and the hash of each frozen parameter that was left out. Format 1 has none.
+    fingerprints: dict[str, list[Any]] = field(default_factory=dict)
 
     def write(self, file: Path) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -112,3 +112,9 @@ def odd_ones_out(values: Mapping[int, object]) -> list[int]:
     if len(counts) == 2 and counts[0][1] == counts[1][1]:
         return sorted(values)
     return sorted(rank for rank, value in values.items() if value != counts[0][0])
+
+
+def record_key(sample: dict[str, Any]) -> Hashable:
+    """What tells the record in an entry of ``samples`` from all others, or None if nothing does."""
+    key = sample.get("index"), sample.get("id")
+    return None if key == (None, None) else key

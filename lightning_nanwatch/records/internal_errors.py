@@ -9,6 +9,7 @@ from lightning_nanwatch.records.incident import NanWatchError
 
 #: If this environment variable is set, such exceptions (except ``OSError``) are raised, so that tests see them.
 STRICT = "NANWATCH_STRICT"
+_FAILED_KERNEL = re.compile(r"device-side assert|illegal memory access")
 
 
 class RankLostError(RuntimeError):
@@ -22,7 +23,7 @@ class DeviceLostError(BaseException):
 def is_device_error(error: BaseException) -> bool:
     """Whether this is an error after which a GPU fails every further op of the process."""
     text = str(error)
-    is_sticky = re.search(r"(CUDA|HIP) error|device-side assert|illegal memory access", text) is not None
+    is_sticky = bool(re.search(r"(CUDA|HIP) error", text) or _FAILED_KERNEL.search(text))
     return is_sticky and not re.search(r"out of memory|ALLOC_FAILED|NOT_SUPPORTED", text)
 
 
@@ -62,9 +63,11 @@ class Tolerance:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception) or isinstance(error, (NanWatchError, RankLostError)):
             return False
-        if os.environ.get(STRICT) and not isinstance(error, OSError):
-            return False
-        self._errors.warn_once(self._job, f"could not {self._job} ({type(error).__name__}: {error}). {self._outcome}")
+        if not _FAILED_KERNEL.search(str(error)):  # Such an error comes again at the user's next op, and ends the run.
+            if os.environ.get(STRICT) and not isinstance(error, OSError):
+                return False
+            text = f"could not {self._job} ({type(error).__name__}: {error}). {self._outcome}"
+            self._errors.warn_once(self._job, text)
         if self._then is not None:
             self._then()
         return True

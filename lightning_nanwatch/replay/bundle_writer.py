@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +16,11 @@ from lightning_nanwatch.utils.files import replacing, shown, unused
 MAX_BUNDLE_BYTES = 1 << 30
 
 
-def write_bundle(function: StepFunction, case: Case, incident: Incident, rank: int, folder: Path) -> Incident:
+def write_bundle(
+    function: StepFunction, case: Case, incident: Incident, rank: int, folder: Path, base: Container[str] | None
+) -> Incident:
     """Write a bundle under ``folder``, and return the incident with the command that replays it."""
-    if (bundle := pack(function, case, incident, rank, MAX_BUNDLE_BYTES)) is None:
+    if (bundle := pack(function, case, incident, rank, MAX_BUNDLE_BYTES, base)) is None:
         return incident.with_details(Replay="no bundle: it would exceed 1 GiB")
     folder = unused(folder / f"step_{incident.step}")
     with replacing(folder / FILE_NAME) as scratch:

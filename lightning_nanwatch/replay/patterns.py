@@ -14,13 +14,19 @@ def is_softmax(name: str) -> bool:
     return "softmax" in name or "attention" in name or name == "logsumexp"
 
 
+def _first_values(tensor: Tensor) -> Tensor:
+    """A very large input, such as a frozen weight, is judged by its first 4 million values, which bounds the memory."""
+    values = dense(tensor)
+    return (values[: 1 + (1 << 22) * len(values) // values.numel()] if values.numel() > 1 << 22 else values).flatten()
+
+
 def describe(tensor: Tensor) -> str:
     """Summarise a tensor's dtype, shape and range.
 
     >>> describe(torch.tensor([0.0, 2.0, float("-inf")]))
     'float32[3] from 0 to 2, 1 zero, 1 not finite'
     """
-    values = dense(tensor).flatten()
+    values = _first_values(tensor)
     values = values.abs() if values.is_complex() else values
     finite = values[values.isfinite()]
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
@@ -33,7 +39,7 @@ def describe(tensor: Tensor) -> str:
 
 def explain(op: Op, name: str) -> tuple[str, str] | None:
     """Say what went wrong in the op called ``name``, or in its derivative, and what to do about it."""
-    inputs = [dense(tensor) for tensor in op.inputs if not tensor.is_complex()]
+    inputs = [_first_values(tensor) for tensor in op.inputs if not tensor.is_complex()]
     has_zero = [bool(tensor.eq(0).any()) for tensor in inputs]
     negative = bool(inputs) and bool(inputs[0].lt(0).any())
     backward = op.backward_of is not None

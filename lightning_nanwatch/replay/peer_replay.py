@@ -6,24 +6,28 @@ round, and the ranks talk through the store between rounds, so an exception on o
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay import layer_range, sample_search, verdict
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result, host_tensors
-from lightning_nanwatch.replay.sample_finder import MOST_SAMPLES_PER_RANK, SampleFinder, samples_at
+from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.sample_names import Sample, SampleNames
 from lightning_nanwatch.replay.tracer import FirstNonFinite
-from lightning_nanwatch.replay.verdict import Experiments, Sample
+from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.fingerprint import weights_hash
 from lightning_nanwatch.utils.random_state import RandomState
 
 MOST_PEERS = 3
-SHARDED = "a sharded model cannot be rerun on one rank"
+SHARDED = "a model that is sharded in this way cannot be rerun"
 _MOST_SAMPLES = 256  # One incident names at most this many.
 
 
@@ -38,7 +42,7 @@ class _RankRerun:
 
 def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
     """The reason why this micro-batch cannot be rerun, or None if it can."""
-    if watcher.training.support.sharded:
+    if not watcher.training.support.can_replay:
         return SHARDED
     if micro.batch is None:
         return "the batch was not kept"
@@ -46,10 +50,13 @@ def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
 
 
 def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
-    micro = step.micro_batches[index]
+    return case_for(watcher.training, step.micro_batches[index], watcher.buffers.saved)
+
+
+def case_for(training: Training, micro: MicroBatch, buffers: Mapping[str, Tensor]) -> Case:
     random = micro.random or RandomState.take(torch.device("cpu"))  # A case with no state is never rerun.
-    on_host = host_tensors(watcher.training.model, micro.batch, watcher.training.device)
-    return Case(micro.batch, micro.arguments, micro.size, random, watcher.buffers.saved, stay_on_host=on_host)
+    on_host = host_tensors(training.model, micro.batch, training.device)
+    return Case(micro.batch, micro.arguments, micro.size, random, buffers, stay_on_host=on_host)
 
 
 def rerun_on_peers(
@@ -57,22 +64,21 @@ def rerun_on_peers(
 ) -> dict[int, Result]:
     """Rerun the case of ``source_rank`` on each of ``peers`` that holds the same weights. This is collective."""
 
+    def weights() -> int:
+        return 0 if replayer.shards else weights_hash(replayer.function.model, group.device)  # Shards always differ.
+
     def case_and_weights() -> tuple[Case, int]:
         assert case is not None
-        return case.on_host(), weights_hash(replayer.function.model, group.device)
+        return case.on_host(), weights()
 
     received = group.share("the batch", source_rank, case_and_weights, peers)
 
-    def rerun() -> Result | None:
-        if group.rank not in peers:
-            return None
+    def rerun() -> Result:
         if received is None:
             return Result("threw", error="the batch could not be sent")
-        if received[1] != weights_hash(replayer.function.model, group.device):
-            return Result("threw", error="their weights differ")
-        return replayer.run(received[0])
+        return replayer.run(received[0]) if received[1] == weights() else Result("threw", error="their weights differ")
 
-    results = group.gather("the batch on other ranks", rerun)
+    results = replayer.gather(group, "the batch on other ranks", peers, rerun)
     return {rank: results.get(rank) or Result("threw", error="no answer") for rank in peers}
 
 
@@ -89,6 +95,7 @@ class PeerReplay:
         group: RankGroup,
         watcher: StepWatcher,
         replayer: Replayer,
+        names: SampleNames,
         step: Step,
         incident: Incident,
         failed_at: dict[int, int],
@@ -96,6 +103,7 @@ class PeerReplay:
     ) -> None:
         self._group, self._watcher, self._replayer, self._step = group, watcher, replayer, step
         self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
+        self._names = names
         self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
         #: ``case`` is this rank's step as it began. ``_case`` is the same, but may have had harmless NaNs removed.
         self.case = self._case = case_of(watcher, step, self._index)
@@ -107,8 +115,7 @@ class PeerReplay:
         if self._step.buffers_broadcast:
             state = group.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
             self.case = self._case = replace(self.case, state=state or self.case.state)
-        answers = group.gather("a rerun", lambda: self._rerun_own() if group.rank in failed else None)
-        reruns = {rank: each for rank, each in answers.items() if each is not None}
+        reruns = self._replayer.gather(group, "a rerun", failed, self._rerun_own)
         ranks = self._ranks_at_fault(incident.ranks, reruns)
         source_rank = next(
             (rank for rank in ranks if rank in reruns and reruns[rank].result.status == "failed"),
@@ -131,10 +138,10 @@ class PeerReplay:
             peers = [rank for rank in others if (rank in ranks) == (others[0] in ranks)][:MOST_PEERS]
             tried = replace(tried, peers=rerun_on_peers(group, self._replayer, source_rank, self._case, peers))
         if first.result.status == "failed" and tried.fails_on_peers and not tried.from_buffer:
-            found = group.gather("the samples", lambda: self._isolate_cause() if group.rank in ranks else None)
+            found = self._replayer.gather(group, "the samples", ranks, self._isolate_cause)
             if (own := found.get(source_rank)) is not None:
-                named = [sample for each in found.values() if each is not None for sample in each.samples]
-                tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone_index=own.lone_index)
+                named = [sample for each in found.values() for sample in each.samples]
+                tried = replace(tried, float32=own.float32, confirmed=own.confirmed, lone=own.lone)
                 tried = replace(tried, samples=named[:_MOST_SAMPLES])
 
         incident = verdict.conclude(replace(incident, ranks=ranks), tried)
@@ -158,8 +165,7 @@ class PeerReplay:
             paths = [path.removeprefix("batch")] if path and self._incident.origin == "input" else []
             case = replace(self._case, batch=micro.remains) if paths else None
             positions = sample_search.nonfinite_positions(case, paths) if case else []
-            group, data = self._group, self._watcher.training.data
-            named = samples_at(group.rank, data, group.device, micro, positions[:MOST_SAMPLES_PER_RANK], paths)
+            named = self._names.at(micro, self._case, positions, paths)
             return _RankRerun(Result("threw"), 0, None, None, named)
         if reason := obstacle(self._watcher, micro):
             return _RankRerun(Result("threw", error=reason), 0, None, None)
@@ -234,14 +240,25 @@ class PeerReplay:
         return None
 
     def _isolate_cause(self) -> Experiments:
-        own, group = self._own, self._group
-        tried = Experiments(group.rank, own)
-        if own.first_nonfinite is None:
-            return tried
-        if self._thorough and own.narrow and not tried.from_input and group.rank == self.source_rank:
-            tried = replace(tried, float32=self._replayer.run(self._case, float32=True))
-        micro, data = self._step.micro_batches[self._index], self._watcher.training.data
-        finder = SampleFinder(group.rank, self._replayer, data, micro, self._case, own)
-        named, confirmed = finder.find(self._thorough)
-        lone = finder.at([0])[0].index if self._case.size == 1 else None
-        return replace(tried, samples=named, confirmed=confirmed, lone_index=lone)
+        micro, is_source = self._step.micro_batches[self._index], self._group.rank == self.source_rank
+        tried = Experiments(self._group.rank, self._own)
+        return isolate_cause(tried, self._replayer, self._names, micro, self._case, self._thorough, is_source)
+
+
+def isolate_cause(
+    tried: Experiments,
+    replayer: Replayer,
+    names: SampleNames,
+    micro: MicroBatch,
+    case: Case,
+    thorough: bool = True,
+    tries_float32: bool = True,
+) -> Experiments:
+    """Add the rerun in float32 and the search for samples to a rerun that gave a non-finite value."""
+    if tried.own.first_nonfinite is None:
+        return tried
+    if thorough and tries_float32 and tried.own.narrow and not tried.from_input:
+        tried = replace(tried, float32=replayer.run(case, float32=True))
+    finder = SampleFinder(replayer, names, micro, case, Symptom.nonfinite(tried.own))
+    named, confirmed = finder.find(thorough)
+    return replace(tried, samples=named, confirmed=confirmed, lone=finder.lone_sample())

@@ -4,12 +4,13 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_nanwatch.replay import local_collectives
 from lightning_nanwatch.replay.index_checks import check_indices
@@ -82,13 +83,18 @@ class ReplayMode(TorchDispatchMode):
     Args:
         widen: Turn every cast to a 16-bit float into one to float32, the user's own included.
         is_cut: Samples have been taken out of the batch.
+        shared: These tensors are the model's own memory, so ``undo`` puts back any that the step has written to.
     """
 
-    def __init__(self, observer: Observer, deadline: float, widen: bool, is_cut: bool) -> None:
+    def __init__(self, observer: Observer, deadline: float, widen: bool, is_cut: bool, shared: list[Tensor]) -> None:
         super().__init__()
         self._observer, self._deadline, self._widen = observer, deadline, widen
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._is_cut = is_cut
+        self._shared: dict[int | None, list[Tensor]] = {}
+        for tensor in shared:
+            self._shared.setdefault(storage_key(tensor), []).append(tensor.data)
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._scratch: dict[int | None, Tensor] = {}
         self.saw_narrow = self.saw_collective = False
         #: An accelerator has drawn 16-bit random numbers, which its kernels lay out in another way than 32-bit ones.
@@ -98,9 +104,22 @@ class ReplayMode(TorchDispatchMode):
     def saw_own_generator(self) -> bool:
         return bool(self._generators)
 
-    def rewind_generators(self) -> None:
+    def undo(self) -> None:
+        for tensor, values in self._overwritten:
+            tensor.copy_(values)
         for generator, state in self._generators.values():
             generator.set_state(state)
+
+    def _save_shared(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        declared = op._schema.arguments
+        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+        targets = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+        for target in _tensors(targets):
+            self._overwritten += [(each, each.clone()) for each in self._shared.pop(storage_key(target), ())]
+
+    def _widened(self, name: str, tensor: Tensor) -> Tensor:
+        is_frozen = tensor.dtype in NARROW and storage_key(tensor) in self._shared
+        return tensor.float() if is_frozen and name != "embedding" else tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -118,16 +137,19 @@ class ReplayMode(TorchDispatchMode):
         if (generator := kwargs.get("generator")) is not None:
             self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
 
-        in_place = func._schema.is_mutable
+        if in_place := func._schema.is_mutable:
+            self._save_shared(func, args, kwargs)
+        if self._widen:  # Frozen weights are still narrow, and are widened one op at a time.
+            args = tree_map_only(Tensor, partial(self._widened, name), args)
         written = list(_floats(kwargs.get("out", args[0]))) if in_place and args else []
         written = written or _running_statistics(name, args)
         read = args[1:] if name in _OVERWRITES | _ONLY_SHAPE else () if name == "lift_fresh" else args
         sources = [*_tensors(read), *_tensors({key: value for key, value in kwargs.items() if key != "out"})]
         sources = [each for each in sources if not (self._scratch and storage_key(each) in self._scratch)]
         inputs = [each.clone() if any(each is target for target in written) else each for each in sources]
-        if any(not each.is_cpu for each in sources) or "roi_" in name:
-            check_indices(func, args, kwargs, self._is_cut)
+        check_indices(func, args, kwargs, self._is_cut)
         result = func(*args, **kwargs)
+        result = result.float() if self._widen and name == "embedding" and result.dtype in NARROW else result
         outputs = [*_floats(result), *written]
         if _HAS_SCRATCH.search(name):
             self._scratch |= {storage_key(each): each for each in outputs[1:]}

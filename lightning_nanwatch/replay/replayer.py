@@ -3,24 +3,28 @@
 import gc
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.capture.weights import gradients_of
+from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.internal_errors import DeviceLostError, is_device_error
 from lightning_nanwatch.replay.replay_mode import NARROW, OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, sandbox
-from lightning_nanwatch.replay.sites import Sites
+from lightning_nanwatch.replay.shards import Shards
+from lightning_nanwatch.replay.sites import Site, Sites, raised_at
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.utils.batches import change_part, map_tensors, select, tensors_of
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import is_mask, nonfinite_kind, total_norm
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,7 @@ class Case:
     numbers: Numbers = field(default_factory=dict)
     time_first: bool = False
     part: str = ""
-    #: The tensors that the user keeps on the host although the run is on an accelerator, as ``host_tensors`` names
-    #: them.
+    #: The user keeps these tensors on the host, although the run is on an accelerator. See ``host_tensors``.
     stay_on_host: frozenset[str] = frozenset()
     is_cut: bool = False
 
@@ -52,6 +55,11 @@ class Case:
         """The case with only these samples. A single sample is doubled, since BatchNorm refuses a batch of one."""
         positions = positions * 2 if len(positions) == 1 else positions
         return replace(self, batch=(make_batch or self.cut)(positions), size=len(positions), is_cut=True)
+
+    def with_copies(self, positions: list[int]) -> "Case":
+        """The case with copies of these samples in place of the others, for a batch whose size must stay as it is."""
+        kept = set(positions)
+        return self.only([each if each in kept else positions[each % len(positions)] for each in range(self.size)])
 
     def on_host(self) -> "Case":
         def copy(_: str, tensor: Tensor) -> Tensor:
@@ -73,7 +81,9 @@ class Result:
     reached: str = ""  # What was not finite: "loss", "gradient" or "buffer".
     nonfinite: list[FirstNonFinite] = field(default_factory=list)  # Where the bad values began, earliest first.
     error: str = ""
+    raised_at: Site | None = None  # Where the step raised that error.
     loss: float = math.nan
+    largest_loss: float = math.nan  # This is the largest magnitude among the losses of all backward passes.
     grad_norm: float = math.nan
     modules: list[str] = field(default_factory=list)  # The modules, in the order in which they ran.
     narrow: bool = False  # Whether any op gave a 16-bit float.
@@ -109,6 +119,7 @@ class Replayer:
     ) -> None:
         self.function, self.device, self._deadline, self._loss_suffices = function, device, deadline, loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
+        self.shards = Shards.of(function.model)
 
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
         """Rerun a case. An exception in the step gives the status ``"threw"``.
@@ -119,24 +130,35 @@ class Replayer:
         try:
             return self.run_or_raise(case, float32, keep_buffers)
         except OutOfTime:
-            reason = "the time limit ran out"
+            reason, site = "the time limit ran out", None
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"[:300]
+            site = raised_at(error)
             if is_device_error(error):
                 raise DeviceLostError(reason.splitlines()[0]) from None
         gc.collect()  # The traceback's frames may hold the rerun's tensors in a reference cycle.
-        return Result("threw", error=reason)
+        return Result("threw", error=reason, raised_at=site)
 
     def run_or_raise(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
-        def copy_of(name: str, tensor: Tensor) -> Tensor:
+        def copy_of(name: str, tensor: Tensor, may_share: bool = False) -> Tensor:
             place = self.device if tensor.is_cpu and name not in case.stay_on_host else tensor.device
+            if may_share and tensor.device == place:
+                return tensor.data
             return tensor.detach().to(place, torch.float32 if float32 and tensor.dtype in NARROW else None, copy=True)
 
         with sandbox(self.function, self.device, case.state, case.numbers, copy_of) as box:
             batch = map_tensors(case.batch, lambda path, t: copy_of(f"batch{path}", t).requires_grad_(t.requires_grad))
-            result = self._traced(case, batch, box, float32)
+            with self.shards.gathering(box) if self.shards else nullcontext():
+                result = self._traced(case, batch, box, float32)
             self.buffers_after = dict(self.function.model.named_buffers()) if keep_buffers else {}
             return result
+
+    def gather(self, group: RankGroup, label: str, ranks: list[int], rerun: Callable[[], T]) -> dict[int, T]:
+        """Call ``rerun`` on each of these ranks, and give all ranks the results. This is collective."""
+        if self.shards is not None:
+            return self.shards.take_turns(group, label, ranks, rerun)
+        answers = group.gather(label, lambda: [rerun()] if group.rank in ranks else [])
+        return {rank: answer[0] for rank, answer in answers.items() if answer}
 
     def _traced(self, case: Case, batch: Any, box: Sandbox, float32: bool) -> Result:
         module, device = self.function.model, self.device
@@ -165,16 +187,16 @@ class Replayer:
                 early.clear()  # The step has cleaned them.
 
         box.on_backward, box.on_step = on_backward, on_step
-        mode = ReplayMode(tracer, self._deadline, float32, case.is_cut)
+        mode = ReplayMode(tracer, self._deadline, float32, case.is_cut, box.shared)
         case.random.apply(device)
         try:
             with suppress(_Failed), mode:
                 self._step(batch, case.arguments, box, float32)
         finally:
-            mode.rewind_generators()
+            mode.undo()
             del box.on_backward, box.on_step  # They refer to the box, which would then outlive the rerun.
 
-        gradients = gradients_of(list(box.parameters.values()))
+        gradients = [*gradients_of(list(box.parameters.values())), *box.sharded_gradients]
         buffers = [
             each
             for name, each in module.named_buffers()
@@ -189,6 +211,7 @@ class Replayer:
                 next(iter(bad), "gradient") if failed else "",
                 (tracer.trace(next(iter(bad.values()))) if bad else early) if failed else [],
                 loss=float(losses[0].float().mean()) if losses else math.nan,
+                largest_loss=max((abs(float(each.float().mean())) for each in losses), default=math.nan),
                 grad_norm=float(total_norm(gradients, device)),
                 modules=list(tracer.modules),
                 narrow=mode.saw_narrow,

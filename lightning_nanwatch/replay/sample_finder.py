@@ -1,30 +1,46 @@
-"""Finds the samples behind a reproducible failure, and their dataset indices. This rank works alone."""
+"""The one search for the samples behind a failure that comes again. Its caller says what a failure looks like."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-import torch
-
-from lightning_nanwatch.capture.dataset_index import dataset_indices, reloaded, under_subset
 from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.replay import sample_search
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.verdict import Sample
+from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, SampleNames
 from lightning_nanwatch.utils.batches import tensors_of
+from lightning_nanwatch.utils.random_state import random_state_kept
 
-MOST_SAMPLES_PER_RANK = 64
+
+@dataclass(frozen=True)
+class Symptom:
+    """The failure to look for."""
+
+    #: This gives True for a rerun that fails in the same way, False for one that passes, and None for any other.
+    shows_in: Callable[[Result], bool | None]
+    paths: Sequence[str] = ()  # These parts of the batch hold the non-finite values that cause it.
+    rows: Sequence[int] = ()  # These positions are likely, and are tried first.
+
+    @classmethod
+    def nonfinite(cls, failure: Result) -> "Symptom":
+        first = failure.nonfinite[0]
+
+        def shows_in(result: Result) -> bool | None:
+            if result.status == "passed":
+                return False
+            return (
+                any(each.place == first.place or each.kind == first.kind == "input" for each in result.nonfinite)
+                or None
+            )
+
+        return cls(shows_in, [each.name for each in failure.nonfinite if each.kind == "input"], first.rows)
 
 
 class SampleFinder:
-    """Searches one case. ``failure`` is the result of rerunning it, and must have a ``first_nonfinite``."""
+    """Searches one case, on this rank alone."""
 
-    def __init__(
-        self, rank: int, replayer: Replayer, data: Data, micro: MicroBatch, case: Case, failure: Result
-    ) -> None:
-        self._rank, self._replayer, self._data, self._failure = rank, replayer, data, failure
-        self._paths = [first.name for first in failure.nonfinite if first.kind == "input"]
+    def __init__(self, replayer: Replayer, names: SampleNames, micro: MicroBatch, case: Case, symptom: Symptom) -> None:
+        self._replayer, self._names, self._symptom, self._paths = replayer, names, symptom, symptom.paths
         paired = len(set(map(len, micro.drawn.values()))) == 1  # The step may pair the loaders' samples up.
         for prefix, drawn in micro.drawn.items():
             if prefix and self._paths and self._paths[0].startswith(prefix):  # Each loader has its own batch size.
@@ -34,23 +50,39 @@ class SampleFinder:
         self._trials = 0
         self._threw = False
 
-    def find(self, thorough: bool) -> tuple[list[Sample], bool]:
-        """Return the samples, and whether the batch passed without them. Only a ``thorough`` search reruns it."""
+    def find(self, thorough: bool = True) -> tuple[list[Sample], bool]:
+        """Return the samples, and whether the batch passed without them.
+
+        A search that is not ``thorough`` makes one rerun at most, without the positions that are likely.
+        """
         found: list[int] = []
         hint: list[int] = []
         if (case := self._with_sample_axis()) is not None:
-            hint = (
-                sample_search.nonfinite_positions(case, self._paths)
-                if self._paths
-                else list(self._failure.nonfinite[0].rows)
-            )
-            found = self._search(case.only, hint) if thorough and case.size > 1 else []
-        if not (found or (self._paths and hint)) and thorough and self._threw and (named := self._by_collating()):
-            return named, True
-        return self.at((found or (hint if self._paths else []))[:MOST_SAMPLES_PER_RANK]), bool(found)
+            hint = self._hint(case)
+            if thorough and case.size > 1:
+                found = self._search(case.only, hint)
+            elif 0 < len(hint) < case.size and not self._paths:
+                rest = [position for position in range(case.size) if position not in hint]
+                found = hint if self._fails(case.only(rest)) is False else []
+        if not (found or (self._paths and hint)) and thorough and self._threw:
+            if named := self._by_collating():
+                return named, True
+            self._trials = 0
+            found = self._search(self._case.with_copies, hint)
+        positions = found or (hint if self._paths else [])
+        return self._names.at(self._micro, case or self._case, positions, self._paths), bool(found)
 
-    def at(self, positions: list[int]) -> list[Sample]:
-        return samples_at(self._rank, self._data, self._replayer.device, self._micro, positions, self._paths)
+    def lone_sample(self) -> Sample | None:
+        """The batch's only sample, if it has just one."""
+        return self._names.at(self._micro, self._case, [0], self._paths)[0] if self._case.size == 1 else None
+
+    def _hint(self, case: Case) -> list[int]:
+        if self._paths:
+            return sample_search.nonfinite_positions(case, self._paths)
+        drawn = self._micro.drawn.get("", [])
+        return [at for at, index in enumerate(drawn[: case.size]) if index in self._names.known] or [
+            *self._symptom.rows
+        ]
 
     def _with_sample_axis(self) -> Case | None:
         """Choose the sample axis. If the second axis also has the batch's length, try a cut along each."""
@@ -64,41 +96,32 @@ class SampleFinder:
         return None
 
     def _rerun(self, case: Case) -> Result:
-        result = self._replayer.run(case)
         self._trials += 1
-        self._threw |= result.status == "threw"
-        return result
+        return self._replayer.run(case)
 
-    def _fails_alike(self, case: Case) -> bool | None:
-        result, first = self._rerun(case), self._failure.nonfinite[0]
-        if result.status == "passed":
-            return False
-        return any(each.place == first.place or each.kind == first.kind == "input" for each in result.nonfinite) or None
+    def _fails(self, case: Case) -> bool | None:
+        verdict = self._symptom.shows_in(result := self._rerun(case))
+        self._threw |= verdict is None and result.status == "threw"
+        return verdict
 
     def _search(self, only: Callable[[list[int]], Case], hint: list[int]) -> list[int]:
         budget = sample_search.BUDGET - self._trials
-        return sample_search.search(self._case.size, lambda kept: self._fails_alike(only(kept)), hint, budget)
+        return sample_search.search(self._case.size, lambda kept: self._fails(only(kept)), hint, budget)
 
     def _by_collating(self) -> list[Sample]:
-        """Search by collating smaller batches from the dataset, for a batch that cannot be cut (joined graphs)."""
-        with suppress(Exception), reloaded(self._data, self._replayer.device, self._micro) as (loader, drawn, items):
-            self._case = replace(self._case, size=len(items))
+        """Collate smaller batches from the dataset, for a batch that cannot be cut, such as joined graphs."""
+        whole = self._case
+        with suppress(Exception), random_state_kept(self._replayer.device):
+            drawn, loader = self._micro.drawn[""], self._micro.loaders[""]
+            items = [loader.dataset[index] for index in drawn]
+            self._case = replace(whole, size=len(items))
 
             def only(kept: list[int]) -> Case:
                 return self._case.only(kept, lambda positions: loader.collate_fn([items[each] for each in positions]))
 
-            if self._fails_alike(only(list(range(len(items))))):
+            if loader.batch_sampler is not None and self._fails(only(list(range(len(items))))):
                 hint = [position for position, item in enumerate(items) if sample_search.nonfinite_parts(item)]
-                return [
-                    Sample(self._rank, position, drawn[position], under_subset(loader.dataset, drawn[position]))
-                    for position in self._search(only, hint)[:MOST_SAMPLES_PER_RANK]
-                ]
+                if found := self._search(only, hint)[:MOST_SAMPLES_PER_RANK]:
+                    return [self._names.of_record(self._micro, position, drawn[position]) for position in found]
+        self._case = whole
         return []
-
-
-def samples_at(
-    rank: int, data: Data, device: torch.device, micro: MicroBatch, positions: list[int], paths: list[str]
-) -> list[Sample]:
-    """The samples at these positions, with their dataset indices. ``paths`` are the parts of the batch concerned."""
-    indices = dataset_indices(data, device, micro, positions, next(iter(paths), None)) if positions else []
-    return [Sample(rank, position, *index) for position, index in zip(positions, indices, strict=True)]

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.utils.batches import leaves, map_leaves
+from lightning_nanwatch.utils.batches import leaves, map_leaves, tensors_of
 from lightning_nanwatch.utils.tensors import nonfinite_kinds
 
 #: Reruns the batch with only these positions: True if it fails as before, False if it passes, else None.
 Trial = Callable[[list[int]], bool | None]
 
 BUDGET = 22
+_MOST_FOUND = 16
 
 
 def _as_tensor(leaf: object) -> Tensor | None:
@@ -59,6 +60,22 @@ def nonfinite_positions(case: Case, paths: Sequence[str]) -> list[int]:
     return [] if has_nonfinite([]) else [position for position in range(case.size) if has_nonfinite([position])]
 
 
+def odd_value(case: Case, positions: list[int]) -> str | None:
+    """Describe a value of these samples that lies outside the range of the other samples, if one clearly does."""
+    rest, found = [each for each in range(case.size) if each not in positions], []
+    with suppress(Exception):  # The batch may be of a class that cannot be cut, and a part may be empty.
+        others = dict(tensors_of(case.cut(rest)))
+        for path, own in tensors_of(case.cut(positions)):
+            if path in others and own.numel() and others[path].numel() and own.dtype != torch.bool:
+                low, high = others[path].min().item(), others[path].max().item()
+                value = max(own.min().item(), own.max().item(), key=lambda each: max(low - each, each - high))
+                excess = max(low - value, value - high) / (max(abs(low), abs(high)) or 1)
+                if excess > (9 if own.is_floating_point() else 0):
+                    text = f"batch{path} holds {value:.8g}, and the other samples hold {low:.4g} to {high:.4g}"
+                    found.append((excess, text))
+    return max(found)[1] if found else None
+
+
 class _OutOfTrials(Exception):
     pass
 
@@ -69,10 +86,10 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
     >>> search(256, lambda kept: bool({17, 200} & set(kept)))
     [17, 200]
     """
-    remaining = iter(range(budget))
 
     def fails(kept: list[int]) -> bool | None:
-        if next(remaining, None) is None:
+        nonlocal budget
+        if (budget := budget - 1) < 0:
             raise _OutOfTrials
         return trial(kept)
 
@@ -81,14 +98,19 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
 
     try:
         if 0 < len(hint) < size and fails(without(hint)) is False:
-            return _narrow(sorted(hint), lambda some: trial(sorted([*without(hint), *some])), budget - 1)
+            return _narrow(sorted(hint), lambda some: trial(sorted([*without(hint), *some])), budget)
         failing: list[int] = []
         while len(rest := without(failing)) > 1 and (found := _bisect(rest, fails)) is not None:
             failing.append(found)
             if (verdict := fails(rest := without(failing))) is False:
-                return sorted(failing)
-            if verdict is None or (len(failing) == 1 and fails(rest[-1:]) and fails([rest[len(rest) // 2]])):
+                # A small batch can fail for other reasons, so each sample must also make the passing batch fail.
+                needed = [each for each in failing if len(failing) == 1 or trial(sorted([*rest, each])) is not False]
+                return sorted(needed or failing)
+            if verdict is None or (
+                len(failing) == 1 and fails(rest[-1:]) and fails([rest[len(rest) // 2]]) and fails(rest[:1])
+            ):
                 break  # The trial was unclear, or the batch seems to fail with any sample.
+            budget += size.bit_length() + 2 if len(failing) < _MOST_FOUND else 0  # This pays for finding one more.
     except _OutOfTrials:
         pass
     return []

@@ -26,9 +26,9 @@ from lightning_nanwatch.utils.attributes import Numbers, held_tensors
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.processes import signals_deferred
 from lightning_nanwatch.utils.random_state import random_state_kept
-from lightning_nanwatch.utils.tensors import has_values
+from lightning_nanwatch.utils.tensors import has_values, is_sharded
 
-Copier = Callable[[str, Tensor], Tensor]
+Copier = Callable[[str, Tensor, bool], Tensor]
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -36,6 +36,10 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 class Sandbox:
     parameters: dict[str, Tensor] = field(default_factory=dict)
     attributes: dict[str, Tensor] = field(default_factory=dict)  # Tensors that are neither parameters nor buffers.
+    #: Frozen parameters are not copied. ``ReplayMode`` saves one only if the step writes to it.
+    shared: list[Tensor] = field(default_factory=list)
+    #: Under FSDP2, this holds the first gradients that are not finite, and the norms of the others.
+    sharded_gradients: list[Tensor] = field(default_factory=list)
     has_own_generator: bool = False
     on_backward: Callable[[Tensor], None] = lambda loss: None
     on_step: Callable[[list[Tensor]], None] = lambda parameters: None
@@ -50,7 +54,8 @@ def sandbox(
     Args:
         state: Values, by name, that take the place of the model's own parameters and buffers.
         numbers: Values that take the place of its plain attributes.
-        copy_of: Makes the copy of a parameter or buffer from its name and its values.
+        copy_of: Makes the copy of a parameter or buffer from its name and its values. If its last argument is
+            true, it may return the same memory.
     """
     module = function.model
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
@@ -61,6 +66,7 @@ def sandbox(
         undo.enter_context(random_state_kept(device))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autocast(device.type, enabled=False))
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -88,8 +94,12 @@ def _swap_state(
     copies: dict[int, Tensor] = {}
     module, takes_gradient = function.model, function.trainable()
     for name, parameter in module.named_parameters():
-        if has_values(value := state.get(name, parameter)):
-            copied = nn.Parameter(copy_of(name, value), takes_gradient[name])
+        if not is_sharded(parameter) and has_values(value := state.get(name, parameter)):
+            is_frozen = (
+                not takes_gradient[name] and type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+            )
+            copied = nn.Parameter(copy_of(name, value, is_frozen), takes_gradient[name])
+            box.shared += [copied] if is_frozen else []
             vars(copied).update({key: each for key, each in vars(parameter).items() if not key.startswith("_")})
             for hook in (parameter._backward_hooks or {}).values() if copied.requires_grad else ():
                 copied.register_hook(hook)
@@ -113,7 +123,9 @@ def _swap_state(
         attributes, dot = vars(layer), f"{prefix}." if prefix else ""
         undo.callback(_put_back, attributes, dict(attributes))
         buffers = {key: state.get(dot + key, value) for key, value in layer._buffers.items()}
-        buffers = {key: copy_of(dot + key, t) if t is not None and has_values(t) else t for key, t in buffers.items()}
+        buffers = {
+            key: copy_of(dot + key, t, False) if t is not None and has_values(t) else t for key, t in buffers.items()
+        }
         parameters = {key: copies.get(id(value), value) for key, value in layer._parameters.items()}
         attributes.update({key: stand_in(dot + key, value) for key, value in attributes.items()})
         attributes.update(_buffers=buffers, _parameters=parameters)

@@ -3,6 +3,7 @@
 import linecache
 import sys
 from dataclasses import dataclass
+from traceback import walk_tb
 from types import CodeType
 
 from torch import nn
@@ -52,3 +53,10 @@ class Sites:
         in_loss = any(word in type(layer).__name__ for layer in layers[:1] for word in ("Loss", "Criterion"))
         file, line = user_line(stack) or (None, 0)
         return Site(name or None, file, line, in_model=bool(layers) and not in_loss)
+
+
+def raised_at(error: BaseException) -> Site:
+    """The user's line at which an exception was raised."""
+    frames = list(walk_tb(error.__traceback__))[::-1]
+    file, line = user_line((frame.f_code.co_filename, line) for frame, line in frames) or (None, 0)
+    return Site(None, file, line)

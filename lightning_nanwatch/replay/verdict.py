@@ -5,20 +5,13 @@ from dataclasses import dataclass, field, replace
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.replayer import Result
+from lightning_nanwatch.replay.sample_names import Sample, with_samples
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 
 _FLOAT16_MAX = 65504.0
 RNN_DROPOUT = "cuDNN draws other dropout masks for an RNN in a rerun, so that is no proof"
 _EXPLODED = 1e4
 _VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
-
-
-@dataclass(frozen=True)
-class Sample:
-    rank: int
-    position: int
-    index: int | None
-    underlying: int | None = None  # The index in the dataset that a Subset wraps.
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class Experiments:
     float32: Result | None = None
     samples: list[Sample] = field(default_factory=list)
     confirmed: bool = False  # Whether the batch passes without those samples.
-    lone_index: int | None = None  # The sample's dataset index, if the batch has only one.
+    lone: Sample | None = None  # This is the sample of a batch that has only one.
 
     @property
     def from_input(self) -> bool:
@@ -125,17 +118,6 @@ def _tested(tried: Experiments) -> str:
     return "; ".join(parts) + ("; collectives were answered locally" if tried.own.collectives else "")
 
 
-def _samples(tried: Experiments) -> str:
-    def words(sample: Sample) -> str:
-        rank = f" on rank {sample.rank}" if sample.rank != tried.rank else ""
-        index = f", dataset index {sample.index}" if sample.index is not None else ""
-        under = f" ({sample.underlying} under the Subset)" if sample.underlying is not None else ""
-        return f"position {sample.position} of the batch{rank}{index}{under}"
-
-    more = [f"and {len(tried.samples) - 4} more"] if len(tried.samples) > 4 else []
-    return "\n".join([*map(words, tried.samples[:4]), *more])
-
-
 def conclude(incident: Incident, tried: Experiments) -> Incident:
     """Complete and correct the incident with what the experiments showed."""
     cause, reason = cause_of(tried)
@@ -155,28 +137,21 @@ def conclude(incident: Incident, tried: Experiments) -> Incident:
     elif tried.own.status == "passed" and incident.origin == "input":  # The batch's bad values are harmless.
         origin = "backward" if incident.summary.endswith("gradient") else "forward"
         incident, details["Origin"] = replace(incident, origin=origin, path=None), f"the {origin} pass"
-    if tried.samples:
-        details["Sample"] = _samples(tried)
-    elif tried.batch_size == 1:
-        index = "" if tried.lone_index is None else f", dataset index {tried.lone_index}"
-        details["Sample"] = f"this rank's batch had one sample{index}"
+    if tried.batch_size == 1 and not tried.samples:
+        lone = tried.lone.words(tried.rank).partition(" of the batch")[2] if tried.lone else ""
+        details["Sample"] = f"this rank's batch had one sample{lone}"
     pattern = first.pattern if first is not None and cause in ("computation", "unknown") else None
     if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
         details["Next"] = remedy
-    return replace(incident, cause=cause, samples=_entries(tried.samples), details=details)
+    return with_samples(replace(incident, cause=cause, details=details), tried.samples, tried.rank)
 
 
 def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Incident:
     """Complete the incident for a micro-batch that was released to save memory, and so cannot be rerun."""
     untested = "whether these values cause the failure" if samples else "the line, the sample and the cause"
     reason = f"this micro-batch was released to save memory, so it was not rerun, and {untested} could not be tested"
-    details = {"Sample": _samples(Experiments(rank, Result("threw"), samples=samples))} if samples else {}
-    details["Next"] = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
-    return undiagnosed(replace(incident, samples=_entries(samples)).with_details(**details), reason)
-
-
-def _entries(samples: list[Sample]) -> list[dict[str, int | None]]:
-    return [{"rank": each.rank, "position": each.position, "index": each.index} for each in samples]
+    remedy = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
+    return undiagnosed(with_samples(incident, samples, rank).with_details(Next=remedy), reason)
 
 
 def with_weights(incident: Incident, largest: float) -> Incident:

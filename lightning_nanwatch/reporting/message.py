@@ -63,7 +63,10 @@ def render(incident: Incident) -> str:
 
 def one_line(incident: Incident) -> str:
     facts = [name_ranks(incident.ranks)] if incident.ranks else []
-    facts += [f"dataset index {each['index']}" for each in incident.samples[:3] if each["index"] is not None]
+    for each in incident.samples[:3]:
+        facts += [f"dataset index {each['index']}"] if each["index"] is not None else []
+        facts += [f"id {each['id']!r}"] if each.get("id") is not None else []
+    facts += ["failed before"] if "Again" in incident.details else []
     return f"{headline(incident)} [{', '.join([*facts, incident.kind])}]"
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.reporting import charts, heat_map
 from lightning_nanwatch.reporting.event_reader import Curve, read_curves
+from lightning_nanwatch.reporting.failed_records import failed_records
 from lightning_nanwatch.reporting.saved_runs import SavedRun, text_of
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def _section(run: SavedRun) -> dict[str, Any]:
             tag: heat_map.draw(scores, steps, f"{tag}: how far each rank is from its peers", ranks, began)
             for tag, (scores, steps, ranks) in maps.items()
         },
+        "records": failed_records(run.incidents),
         "banded": "band_median" in names,
         "charts": [charts.chart(tag, curves[tag], colours) for tag in tags[:_CHARTS]],
         "colours": colours,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.incident import Incident, record_key
 from lightning_nanwatch.records.incident_log import FILE_NAME
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.reporting import incident_file
@@ -80,7 +80,7 @@ class Reporter:
 
     def _show(self, incident: Incident) -> None:
         """Log an incident in full if it says something new, and otherwise in one line."""
-        indices = tuple(sample["index"] for sample in incident.samples)
+        indices = tuple(record_key(sample) for sample in incident.samples)
         news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
         level = logging.ERROR if incident.severity == "error" or incident.action == "raise" else logging.WARNING
         self._shown[news] += 1

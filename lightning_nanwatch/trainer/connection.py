@@ -48,6 +48,8 @@ class Connection:
             patches.callback(setattr, self, "session", None)
             if (evaluation := evaluation_loop(trainer)) is not None:
                 patches.wrap(evaluation, "run", lambda run: session.evaluation(run, trainer.sanity_checking))
+                for step in ("validation_step", "test_step"):
+                    patches.wrap(trainer.strategy, step, session.evaluation_step)
             return session.run_loop(run, specs, self._connect_steps)
 
     def _connect_steps(self, session: Session) -> None:

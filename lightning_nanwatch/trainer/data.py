@@ -25,7 +25,7 @@ class TrainerData:
         self._trainer, self._indices = trainer, DrawnIndices(patches)
         self._combined: object = None
         self._loaders: dict[str, Any] = {}
-        if trainer.state.fn == "fit":
+        if trainer.state.fn != "predict":
             patches.wrap(trainer.strategy, "process_dataloader", self._process)
 
     def _process(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
@@ -58,6 +58,13 @@ class TrainerData:
         if fetcher is None or fetcher.length is None:  # Without a length, Lightning reads one batch ahead.
             return {}
         return {path: indices for path, loader in self.loaders.items() if (indices := self._indices.latest(loader))}
+
+    def drawn_in_evaluation(self, dataloader_idx: int) -> tuple[Any, list[int]]:
+        loop = evaluation_loop(self._trainer)
+        combined, fetcher = loop._combined_loader, loop._data_fetcher
+        is_alone = len(combined.flattened) == 1 or combined._mode == "sequential"
+        loader = combined.flattened[dataloader_idx]
+        return loader, self._indices.latest(loader) if is_alone and fetcher.length is not None else []
 
     def evaluation_loaders(self) -> list[tuple[Any, float]]:
         loop = evaluation_loop(self._trainer)

@@ -6,11 +6,29 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_nanwatch.engine.loop import LogListener
 from lightning_nanwatch.trainer.data import evaluation_loop
+from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.patches import Patches
+
+
+class _Saved:
+    """A copy of a metric's state. Lightning keeps each logged key in a metric too."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._count = metric, metric.update_count
+        # A list only grows, so its length says what it held.
+        states = metric.metric_state.items()
+        self._states = {name: each.clone() if isinstance(each, Tensor) else len(each) for name, each in states}
+
+    def restore(self) -> None:
+        metric = self._metric
+        for name, saved in self._states.items():
+            setattr(metric, name, saved.clone() if isinstance(saved, Tensor) else getattr(metric, name)[:saved])
+        metric._update_count, metric._computed = self._count, None
 
 
 class TrainerLogging:
@@ -22,6 +40,55 @@ class TrainerLogging:
         if own_folder:
             self.folder = os.path.join(self.folder, f"process_{trainer.global_rank}")
         self.is_on = not (trainer.fast_dev_run or trainer.predicting)  # type: ignore[attr-defined]
+        self._metrics: list[Metric] | None = None
+        self._saved: dict[int, _Saved] = {}
+        self._shown: list[dict[str, Any]] = []
+        self._before_evaluation: dict[int, int] = {}
+        self._is_taking_back = False
+
+    def mark(self) -> None:
+        connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
+        if self._metrics is None:
+            self._patches.wrap(connector, "on_batch_end", self._on_batch_end)
+        if self._metrics is None or self._trainer.fit_loop.epoch_loop.batch_idx < 2:
+            owners: list[nn.Module] = [self._trainer.lightning_module]
+            owners += [
+                each for c in callbacks_of(self._trainer) for each in vars(c).values() if isinstance(each, nn.Module)
+            ]
+            self._metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
+        self._saved = {id(each): _Saved(each) for each in (*self._metrics, *results.values())}
+        self._shown = [dict(connector._callback_metrics), dict(connector._progress_bar_metrics)]
+        self._is_taking_back = False
+
+    def take_back(self) -> None:
+        connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
+        shown: list[dict[str, Any]] = [connector._callback_metrics, connector._progress_bar_metrics]
+        self._is_taking_back = True
+        for saved in self._saved.values():
+            saved.restore()
+        for key, result in list(results.items()):
+            result._forward_cache = None  # This is the value that Lightning would log for this step.
+            for now, before in zip(shown, self._shown, strict=False):
+                for name in (result.meta.name, result.meta.forked_name(True)):
+                    now.pop(name, None)
+                    now.update({name: before[name]} if name in before else {})
+            if id(result) not in self._saved:
+                del results[key]
+
+    def _on_batch_end(self, original: Callable[[], None]) -> None:
+        """Lightning reads the batch's values here, after the hooks that end a batch have logged theirs."""
+        if self._is_taking_back and self._trainer.training:
+            self.take_back()
+            self._is_taking_back = False
+        original()
+
+    def before_evaluation(self) -> None:
+        self._before_evaluation = {id(each): each.update_count for each in self._metrics or ()}
+
+    def after_evaluation(self) -> None:
+        for metric in self._metrics or ():
+            if metric.update_count != self._before_evaluation.get(id(metric)):
+                self._saved[id(metric)] = _Saved(metric)
 
     def step(self) -> int:
         return self._trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.training import Data
@@ -17,11 +17,10 @@ from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
 from lightning_nanwatch.trainer.logs import TrainerLogging
-from lightning_nanwatch.trainer.step_function import TrainingStep, callbacks_of, unwrap
+from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep, callbacks_of, unwrap
 from lightning_nanwatch.trainer.step_style import step_style
 from lightning_nanwatch.trainer.support import support_for
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.tensors import is_sharded
 
 
 class TrainerLoop:
@@ -41,11 +40,14 @@ class TrainerLoop:
         self.wrapped_model: nn.Module = trainer.strategy.model or self.model
         self.device, self.data = trainer.strategy.root_device, data
         self.stage: str = getattr(trainer.state.fn, "value", "")
-        self.support = support_for(trainer, self._connected, any(map(is_sharded, self.model.parameters())))
+        self.support = support_for(trainer, self._connected)
         self.style = step_style(trainer, callbacks_of(trainer))
         self.step_function: StepFunction = TrainingStep(trainer.lightning_module)
         # Without a process group each process is watched alone, and so writes to a folder of its own.
         self.logging: Logging = TrainerLogging(trainer, patches, trainer.global_rank > 0 and not self._connected)
+
+    def evaluation_function(self, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> StepFunction:
+        return EvaluationStep(self._trainer.lightning_module, failing)
 
     def placement(self) -> Placement:
         trainer, strategy = self._trainer, self._trainer.strategy

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
-from lightning_nanwatch.replay.packing import unpack
+from lightning_nanwatch.replay.packing import fingerprint, unpack
 from lightning_nanwatch.replay.replayer import Replayer, Result
 from lightning_nanwatch.replay.verdict import origin_of
 from lightning_nanwatch.trainer.bare_trainer import attached
@@ -54,7 +54,8 @@ def replay_bundle(
             as it is.
     """
     bundle = Bundle.read(path)
-    available = bundle.device_type != "cpu" and torch.get_device_module(bundle.device_type).is_available()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    available = accelerator is not None and accelerator.type == bundle.device_type
     device = torch.device(device or (bundle.device_type if available else "cpu"))
     device = torch.device(device.type, 0) if device.type != "cpu" and device.index is None else device
     precision = precision or bundle.precision
@@ -66,10 +67,15 @@ def replay_bundle(
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(name not in bundle.frozen and parameter.is_floating_point())
         replayer = Replayer(TrainingStep(model), device)
-        case = unpack(bundle)
+        case = unpack(bundle, type(model).__module__)
         if not bundle.parameters:
             own_state = model.trainer.precision_plugin.convert_module(model).state_dict()
             case = replace(case, state={**own_state, **case.state})
+        own = {name: each.detach() for name, each in model.named_parameters() if name in bundle.fingerprints}
+        base = {name: each.to(getattr(torch, bundle.fingerprints[name][0])) for name, each in own.items()}
+        if other := [name for name, each in base.items() if fingerprint(each) != bundle.fingerprints[name]]:
+            notes.append(f"the frozen weights of {listed(other, 3)} are not those of the run")
+        case = replace(case, state={**case.state, **base})
         result = replayer.run_or_raise(case, float32=precision == "32-true" != bundle.precision)
     return _report(bundle, result, device, precision, notes)
 
@@ -83,7 +89,7 @@ def _check_fit(bundle: Bundle, model: LightningModule) -> list[str]:
     if reshaped or not own.keys() & bundle.parameters.keys():
         what = f"{listed(reshaped, 3)} has another shape" if reshaped else "no parameter has the same name"
         raise BundleError(f"The bundle is of a {bundle.model_class}, and this model does not match it: {what}.")
-    new = [name for name in own if name not in bundle.parameters]
+    new = [name for name in own if name not in bundle.parameters and name not in bundle.fingerprints]
     return [f"the bundle has no weights for {listed(new, 3)}"] if new else []
 
 
@@ -92,6 +98,7 @@ def _report(bundle: Bundle, result: Result, device: torch.device, precision: str
     setting = f"on {device.type} in {precision}"
     if result.status == "failed":
         lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
+        lines[0] += "".join(f" Note that {each}." for each in doubts if "frozen" in each)
         if bundle.numbers:
             lines[0] += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
         first = result.first_nonfinite

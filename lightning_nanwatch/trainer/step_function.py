@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
+from typing_extensions import override
 
 from lightning_nanwatch.capture.optimizers import find_optimizers
 from lightning_nanwatch.utils.patches import Patches
@@ -86,3 +89,25 @@ class TrainingStep:
         trainer = self.model.trainer
         lengths = {name: value for name in LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
         return str(trainer.precision), dict(self.model.hparams), lengths
+
+
+class EvaluationStep(TrainingStep):
+    """Implements ``StepFunction`` for ``validation_step`` or ``test_step``."""
+
+    def __init__(self, model: LightningModule, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> None:
+        super().__init__(model)
+        self._failing = failing
+
+    @override
+    def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
+        model, plugin, logged = self.model, self.model.trainer.precision_plugin, dict[str, Any]()
+        vars(model).update(log=lambda name, value, *_, **__: logged.update({name: value}))
+        vars(model).update(log_dict=lambda dictionary, *_, **__: logged.update(dictionary.items()))
+        for metric in (each for each in model.modules() if isinstance(each, Metric)):
+            metric.reset()  # This is the sandbox's copy, which may hold the NaN already.
+        is_test = model.trainer.testing
+        context = plugin.test_step_context if is_test else plugin.val_step_context
+        with torch.no_grad(), nullcontext() if float32 else context():
+            output = (model.test_step if is_test else model.validation_step)(batch, *arguments)
+        for tensor in self._failing(logged, output):
+            on_backward(tensor)

@@ -7,6 +7,7 @@ from operator import attrgetter
 import pytest
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch.utils.data import SequentialSampler
 
@@ -20,6 +21,7 @@ PATHS = [
     "_logger_connector._callback_metrics",
     "fit_loop._can_stop_early",
     "fit_loop._combined_loader",
+    "fit_loop._combined_loader._mode",
     "fit_loop._data_fetcher",
     "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._accumulated_batches_reached",
@@ -28,7 +30,11 @@ PATHS = [
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._data_fetcher",
     "fit_loop.epoch_loop.val_loop._results",
+    "_logger_connector._progress_bar_metrics",
+    "result._computed",
+    "result._forward_cache",
     "lightning_module._compiler_ctx",
     "lightning_module._device",
     "lightning_module._param_requires_grad_state",
@@ -44,7 +50,14 @@ PATHS = [
     "signals._sigterm_notifier_fn",
 ]
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
-OF_TORCH = {"_compiled_call_impl", "_enabled", "_get_scale_async", "_orig_mod", "_torchdynamo_orig_callable"}
+OF_TORCH = {
+    "_compiled_call_impl",
+    "_enabled",
+    "_get_scale_async",
+    "_orig_mod",
+    "_update_count",
+    "_torchdynamo_orig_callable",
+}
 PACKAGE = ROOT / "lightning_nanwatch"
 
 
@@ -53,6 +66,7 @@ def trainer(tmp_path_factory):
     trainer = make_trainer(tmp_path_factory.mktemp("names"), [], logger=False)
     trainer.fit(Net(), loader(batches(0, 1)))
     trainer.ddp, trainer.signals, trainer.proxy = DDPStrategy(), _SignalConnector, trainer.lightning_module.optimizers()
+    trainer.result = _ResultMetric(_Metadata("training_step", "loss"), is_tensor=True)
     trainer.sampler = DistributedSamplerWrapper(SequentialSampler([0]), num_replicas=1, rank=0)
     trainer.optimizer_module = pytest.importorskip("lightning.pytorch.core.optimizer")
     return trainer

@@ -107,3 +107,4 @@ class BatchCheck(Check):
         if refused and step is not None and (layers := unsynced_layers(self.loop.model)):
             sizes = {self.group.rank: step.micro_batches[-1].size or 1}
             self.responder.tell(judge_batches.small_batch(sizes, layers[0]))
+            self.context.failure_is_explained = True

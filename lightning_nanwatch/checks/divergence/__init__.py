@@ -1,4 +1,4 @@
-"""Finds faults that stay finite: one rank that departs from the others, or a loss that explodes on all ranks."""
+"""Finds faults that stay finite: one rank that departs from the others, or a spike in the loss."""
 
 from typing import Any
 

@@ -35,16 +35,15 @@ def examine_outlier(context: Context, step: Step, outlier: Outlier, seconds: flo
     replayer = Replayer(context.loop.step_function, group.device, time.monotonic() + seconds)
     case = case_of(watcher, step, -1)
 
-    def rerun() -> Rerun | None:
-        if group.rank != suspect:
-            return None
+    def rerun() -> Rerun:
         if reason := obstacle(watcher, step.micro_batches[-1]):
             return Rerun(Result("threw", error=reason))
         result = replayer.run(case)
         return Rerun(result, _doubt(watcher, step, outlier, result))
 
     with watcher.paused_for("diagnosis"):
-        own = group.gather("the outlier's rerun", rerun).get(suspect) or Rerun(Result("threw", error="no answer"))
+        reruns = replayer.gather(group, "the outlier's rerun", [suspect], rerun)
+        own = reruns.get(suspect) or Rerun(Result("threw", error="no answer"))
         others = [rank for rank in range(group.world_size) if rank not in apart][:MOST_PEERS]
         peers = {} if own.result.status == "threw" else rerun_on_peers(group, replayer, suspect, case, others)
     return conclude(outlier, own, peers, group.world_size)

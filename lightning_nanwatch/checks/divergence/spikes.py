@@ -11,104 +11,29 @@ lasts without climbing, as when a loss term is switched on, and it becomes the n
 
 import math
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightning_nanwatch.checks.divergence.levels import TINY, levels
 from lightning_nanwatch.checks.divergence.outliers import COLUMNS, LOSS, NAMES, readings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
-_TINY = 1e-12
-_SMOOTHING = 0.03  # This is the weight of a new step in the level.
-_FIRST_STEPS = 3  # This many steps give the starting level.
-_WARM_UP = 20  # The usual variation is not known before this many steps.
-_SIGMAS = 6.0
-_MEMORY = 500  # A peak is remembered for this many steps.
-_RECURS = ((2, 40), (4, _MEMORY))  # A height recurs once this many peaks reach it within this many steps.
-_PATIENCE = 5  # After this many spikes in a row, a steady size becomes the new level.
+PATIENCE = 5  # After this many spikes in a row, a steady size becomes the new level.
 # These are factors of growth a step. A size between them is watched until the skip limit.
 _STEADY, _CLIMBING = 1.15, 1.35
 _MOST_RISES = 3  # One more new level than this within 100 steps counts as a climb.
-_HOLD = 40  # A warning waits this many steps to see whether the size lasts or recurs.
+HOLD = 40  # A warning waits this many steps to see whether the size lasts or recurs.
 
 
-@dataclass
-class _Level:
-    """The history of one quantity. Its levels and peaks are kept as logarithms."""
-
-    over_level: float
-    over_start: float
-    harmless: float  # A size below this is not a spike while the history is unreliable.
-    steps: int = 0
-    mean: float = 0.0
-    start: float = 0.0  # This is the level of the first steps, or the highest level since.
-    variance: float = 0.0
-    previous: float = 0.0
-    signed: bool = False
-    resumed: bool = False  # After a resume, the starting level is not that of an untrained model.
-    #: These are the step, the height above the level and the value of each peak that is over.
-    peaks: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_MEMORY // 2))
-    rise: tuple[int, float, float] | None = None  # This is the peak that is not over yet.
-
-    def is_spike(self, size: float) -> bool:
-        return size > self._limit() and size > self._recurring_limit()
-
-    def _limit(self) -> float:
-        if not self.steps:
-            return math.inf
-        level, swing = math.exp(self.mean), math.sqrt(self.variance)
-        above_start = math.exp(self.start) * self.over_start
-        above_level = level * self.over_level * (3 if self.signed else 1)
-        # Even a noisy quantity may not go far beyond the untrained model's value.
-        above_swings = min(level * math.exp(_SIGMAS * swing), 10 * above_start)
-        doubtful = self.signed or self.resumed or self.steps < _WARM_UP or swing > 0.7
-        return max(above_start, above_level, above_swings, self.harmless * doubtful)
-
-    def _recurring_limit(self) -> float:
-        """Return how high the peaks that keep coming back may be expected to reach.
-
-        A heavy tail goes on setting records, so this is three times the height that recurs, in logarithms, up to 30
-        times the highest peak.
-        """
-        recurring = 0.0
-        for count, steps in _RECURS:
-            heights = sorted((height for step, height, _ in self.peaks if step >= self.steps - steps), reverse=True)
-            recurring = max([recurring, *heights[count - 1 : count]])
-        highest = max((value for step, _, value in self.peaks if step >= self.steps - _MEMORY), default=self.mean)
-        return math.exp(min(self.mean + 3 * recurring, highest + math.log(30)))
-
-    def learn(self, size: float, spike: bool) -> None:
-        """Follow a step. A spike moves neither the level nor the swings, and counts only as a peak."""
-        value = math.log(size + _TINY)
-        if self.steps:
-            self._note_peak(value)
-        if spike:
-            return
-        if self.steps:
-            change = min((value - self.previous) ** 2 / 2, 9.0)
-            self.variance += (change - self.variance) * max(_SMOOTHING, 1 / (self.steps + _FIRST_STEPS))
-        self.steps += 1
-        self.previous = value
-        if self.steps <= _FIRST_STEPS:
-            self.start = self.mean = self.mean + (value - self.mean) / self.steps
-        else:
-            self.mean += max(value - self.mean, -3.0) * _SMOOTHING  # An exact zero must not drag the level down.
-            self.start = max(self.start, self.mean)
-
-    def _note_peak(self, value: float) -> None:
-        height, top = value - self.mean, self.rise[1] if self.rise else 0.0
-        if height > top:
-            self.rise = self.steps, height, value
-        elif self.rise and height < top / 3:
-            self.peaks.append(self.rise)
-            self.rise = None
-
-    def adopt(self, sizes: list[float]) -> None:
-        """Take these latest sizes for the level from now on."""
-        self.mean = self.previous = max(self.mean, math.log(sizes[-1] + _TINY))
-        self.start = max(self.start, math.log(max(sizes) + _TINY))
-        self.rise = None
+@dataclass(frozen=True)
+class Spike:
+    ranks: list[int]
+    quantity: int
+    size: float
+    level: float
+    is_extreme: bool = False  # It is so far above all earlier values that it cannot belong to a heavy tail.
 
 
 class Spikes:
@@ -119,12 +44,12 @@ class Spikes:
         limit: How many spikes in a row the caller can pass over. A steady size is accepted before there are more.
     """
 
-    def __init__(self, resumed: bool = False, limit: int = 2 * _PATIENCE) -> None:
-        self._levels = (_Level(8.0, 3.0, 5.0, resumed=resumed), _Level(30.0, 10.0, 50.0, resumed=resumed))
+    def __init__(self, resumed: bool = False, limit: int = 2 * PATIENCE) -> None:
+        self._levels = levels(resumed)
         self._limit = limit
         self._batch_size = 0.0
-        self._run_length = 0  # This counts the spikes in a row.
-        self._latest: deque[dict[int, float]] = deque(maxlen=_PATIENCE + 1)  # These are the latest spikes' sizes.
+        self.run_length = 0  # This counts the spikes in a row.
+        self._latest: deque[dict[int, float]] = deque(maxlen=PATIENCE + 1)  # These are the latest spikes' sizes.
         self._weights: deque[float] = deque(maxlen=40)  # These are the weights' norms at recent steps with no spike.
         self._rises: deque[int] = deque(maxlen=_MOST_RISES)  # A new level was accepted at each of these steps.
         #: This is the quantity and the size of the first spike in the current series.
@@ -149,12 +74,16 @@ class Spikes:
         if spike is not None and self._is_new_level(spike, typical, weights):
             spike = None
         if spike is None:
-            self._run_length, self.exploding = 0, False
+            self.run_length, self.exploding = 0, False
             self._weights.extend([weights] if weights else [])
         if slack == 1:
             for quantity, middle in typical.items():
                 self._levels[quantity].learn(middle, spike is not None)
         return spike and _incident(*spike, math.exp(self._levels[spike[0]].mean), world)
+
+    def first_spike(self) -> Spike:
+        """The first spike of the current series, as one of rank 0."""
+        return Spike([0], *self.first, math.exp(self._levels[self.first[0]].mean))
 
     def is_spike(self, quantity: int, size: float) -> bool:
         """Return whether this size would be a spike, given all that has been seen by now."""
@@ -163,12 +92,12 @@ class Spikes:
     def _is_new_level(self, spike: tuple[int, float], typical: dict[int, float], weights: float) -> bool:
         """Note one more spike in a row, and accept its size as the level if it has stopped climbing."""
         quantity, size = spike
-        if not self._run_length:
+        if not self.run_length:
             self.first = spike
             self._latest.clear()
-        self._run_length += 1
+        self.run_length += 1
         self._latest.append(typical)
-        steps, at_limit = self._levels[LOSS].steps, self._run_length > self._limit
+        steps, at_limit = self._levels[LOSS].steps, self.run_length > self._limit
         growth = _growth([each.get(quantity, size) for each in self._latest])
         # A change of task or of the loss leaves the weights as they were, and an explosion does not. Weights that
         # begin at zero grow quickly in any run, so a young run is given more room.
@@ -177,7 +106,7 @@ class Spikes:
         in_stages = len(self._rises) == _MOST_RISES and steps - self._rises[0] < 100
         far_beyond = quantity == self.first[0] and size > 1000 * self.first[1]
         self.exploding = weights_grew or in_stages or far_beyond or (at_limit and growth >= _CLIMBING)
-        if self.exploding or not (at_limit or (self._run_length > _PATIENCE and growth < _STEADY)):
+        if self.exploding or not (at_limit or (self.run_length > PATIENCE and growth < _STEADY)):
             return False
         for each in typical:
             self._levels[each].adopt([sizes[each] for sizes in self._latest if each in sizes])
@@ -201,26 +130,26 @@ class SpikeWarnings:
     """
 
     def __init__(self, resumed: bool = False) -> None:
-        self._spikes = Spikes(resumed)
-        self._held: Incident | None = None
+        self.spikes = Spikes(resumed)
+        self.held: Incident | None = None
         self._size, self._age, self._has_warned = (LOSS, 0.0), 0, False
 
     def judge(self, table: Table, step: int = 0, epoch: int = 0, batch_idx: int | None = None) -> Incident | None:
-        spike = self._spikes.judge(table)
+        spike = self.spikes.judge(table)
         if self._has_warned:
             return spike
-        if spike is not None and self._held is None:
-            self._held, self._size = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx), self._spikes.first
+        if spike is not None and self.held is None:
+            self.held, self._size = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx), self.spikes.first
             self._age = 0
         self._age += 1
-        return self.release() if self._spikes.exploding or (spike is None and self._age > _HOLD) else None
+        return self.release() if self.spikes.exploding or (spike is None and self._age > HOLD) else None
 
     def release(self) -> Incident | None:
         """Return the spike that is held back, if any, as a warning or a note according to the steps since."""
-        held, self._held = self._held, None
+        held, self.held = self.held, None
         if held is None:
             return None
-        if self._spikes.exploding or self._spikes.is_spike(*self._size):
+        if self.spikes.exploding or self.spikes.is_spike(*self._size):
             self._has_warned = True
             return held
         details = {"Found": f"The {held.details['Found']}, and that size has lasted or come back without climbing"}
@@ -236,7 +165,7 @@ def _growth(sizes: list[float]) -> float:
     """
     if len(sizes) < 2:
         return math.inf
-    return math.exp(np.polyfit(range(len(sizes)), np.log(np.array(sizes) + _TINY), 1)[0])
+    return math.exp(np.polyfit(range(len(sizes)), np.log(np.array(sizes) + TINY), 1)[0])
 
 
 def _ordered_sizes(table: Table) -> list[list[float]] | np.ndarray:

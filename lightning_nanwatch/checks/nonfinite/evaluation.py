@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +13,15 @@ from torchmetrics.utilities.data import dim_zero_sum
 from typing_extensions import override
 
 from lightning_nanwatch.capture.buffers import Buffers
-from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault
-from lightning_nanwatch.checks.nonfinite.judge import judge_evaluation
+from lightning_nanwatch.checks.nonfinite.evaluation_rerun import FirstBadBatch, rerun
+from lightning_nanwatch.checks.nonfinite.judge_evaluation import EvaluationFault, EvaluationResult, judge_evaluation
 from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
 
 _READ_EVERY = 1024  # This many flags are kept on the device between host syncs.
+_MOST_RERUNS = 3  # A rank reruns a batch in at most this many evaluations of a run.
 _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 
 
@@ -47,6 +51,16 @@ def _tensor_states(value: object) -> tuple[list[Tensor], list[Tensor]]:
     return sums, others
 
 
+def _failing(key: str, logged: dict[str, Any], output: object) -> list[Tensor]:
+    """The tensors of a rerun that go by this key in a fault."""
+    named = {f"output{path}": [tensor.max()] for path, tensor in _float_tensors(output) if tensor.numel()}
+    for name, value in logged.items():
+        sums, others = _tensor_states(value)
+        named[f"logged metric {name!r}"] = [*sums, *(each for each in others if each.isnan().any())]
+        named[f"logged value {name!r}"] = [torch.as_tensor(value)] if isinstance(value, (Tensor, float)) else []
+    return named.get(key, [])
+
+
 class EvaluationCheck(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -59,14 +73,24 @@ class EvaluationCheck(Check):
         self._faults: dict[tuple[str, int], EvaluationFault] = {}
         self._metrics: set[str] = set()
         self._where: tuple[int | None, int] = None, 0
+        self._values: list[Tensor] = []  # These are the flags of the current batch.
+        self._first_bad, self._reruns = FirstBadBatch(), 0
+        self._tried: Experiments | None = None
 
     @override
     def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
-        self._where = batch_idx, dataloader_idx
+        self._where, self._values = (batch_idx, dataloader_idx), []
 
     @override
     def evaluation_batches_end(self) -> None:
-        self._where = None, 0
+        """Rerun the first bad batch now, while the model is still in evaluation mode."""
+        self._where, first_bad, self._first_bad = (None, 0), self._first_bad, FirstBadBatch()
+        self._read()
+        if self._faults and (micro := first_bad.take()) is not None:
+            self._reruns += 1
+            self.group.progress.enter("diagnosis")
+            self._tried = rerun(self.context, micro, partial(_failing, next(iter(self._faults.values())).key))
+            self.group.progress.enter("evaluation")
 
     @override
     def evaluation_end(self) -> None:
@@ -97,9 +121,12 @@ class EvaluationCheck(Check):
             for target in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
                 flag = flag.masked_fill(target.max().isnan().to(self._device, non_blocking=True), 0)
             self._note(f"output{path}", flag)
+        if self._values and self._reruns < _MOST_RERUNS and (micro := self.context.evaluation_batch) is not None:
+            self._first_bad.add(micro, self._values)
 
     def _note(self, key: str, value: Tensor) -> None:
-        self._pending.append((EvaluationFault(key, *self._where), value.to(self._device, non_blocking=True)))
+        self._values.append(value := value.to(self._device, non_blocking=True))
+        self._pending.append((EvaluationFault(key, *self._where), value))
         if len(self._pending) >= _READ_EVERY:
             self._read()
 
@@ -110,9 +137,9 @@ class EvaluationCheck(Check):
             first = self._faults.get((fault.key, fault.dataloader_idx))
             self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
 
-    def _take(self) -> tuple[list[EvaluationFault], dict[str, str]]:
-        """Return this pass's first fault for each key, in order, and the non-finite buffers if there was a fault."""
+    def _take(self) -> EvaluationResult:
         self._computed(self.loop.logging.results())
         self._read()
-        faults, self._faults = list(self._faults.values()), {}
-        return faults, Buffers(self.loop.model, self._device).not_finite() if faults else {}
+        faults, tried = list(self._faults.values()), self._tried
+        self._faults, self._tried, self._values = {}, None, []
+        return EvaluationResult(faults, Buffers(self.loop.model, self._device).not_finite() if faults else {}, tried)

@@ -35,13 +35,3 @@ class Evidence:
         )
         flags = [flag for flag in self.flags if now or flag.place != "buffer"]
         return replace(self, buffers=now, buffers_before=before, flags=flags)
-
-
-@dataclass(frozen=True)
-class EvaluationFault:
-    """A non-finite output or logged value. ``batch_idx`` is None for a value logged after the last batch."""
-
-    key: str
-    batch_idx: int | None
-    dataloader_idx: int
-    count: int = 1

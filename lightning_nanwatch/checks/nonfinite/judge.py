@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lightning_nanwatch.capture.step import Flag
-from lightning_nanwatch.checks.nonfinite.evidence import EvaluationFault, Evidence
+from lightning_nanwatch.checks.nonfinite.evidence import Evidence
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.table import Table
@@ -267,41 +267,3 @@ def unjudged_step(table: Table | None, present: list[int]) -> Incident:
     }
     ranks = present if table is None else from_table(table, present).incident.ranks
     return Incident("nonfinite", "Non-finite step", ranks, "error", details=details)
-
-
-def judge_evaluation(faults: dict[int, tuple[list[EvaluationFault], dict[str, str]]]) -> Incident | None:
-    """Make one warning for a pass over the data, from each rank's faults and its damaged buffers.
-
-    What is logged after the last batch has often been gathered from all ranks, so it counts only if no batch failed.
-    """
-    in_batches = {r: [f for f in found if f.batch_idx is not None] for r, (found, _) in faults.items()}
-    chosen = in_batches if any(in_batches.values()) else {rank: found for rank, (found, _) in faults.items()}
-    chosen = {rank: found for rank, found in chosen.items() if found}
-    if not chosen:
-        return None
-    lines = []
-    for rank, found in list(chosen.items())[:4]:
-        first = found[0]
-        place = "after the last batch" if first.batch_idx is None else f"first in batch {first.batch_idx}"
-        place += f" of loader {first.dataloader_idx}" if first.dataloader_idx else ""
-        place += f", {first.count} batches in all" if first.count > 1 else ""
-        lines.append(f"rank {rank}: {listed(dict.fromkeys(fault.key for fault in found), 4)}, {place}")
-    damaged = {rank: buffers for rank, (_, buffers) in faults.items() if buffers}
-    if damaged:
-        state = f"not finite on {name_ranks(damaged)}: {_some(next(iter(damaged.values())))}"
-        remedy = "these buffers are used only in evaluation, which is why training looks fine"
-    else:
-        state = "finite on every rank"
-        remedy = "look for a mean over no items, such as a batch with no valid target"
-    first = next(iter(chosen.values()))[0]
-    return Incident(
-        "nonfinite",
-        f"Non-finite {first.key}",
-        sorted(chosen),
-        severity="warning",
-        batch_idx=first.batch_idx,
-        origin="buffer" if damaged else "forward",
-        cause="state" if damaged else "unknown",
-        path=first.key,
-        details={"Origin": "\n".join(lines), "Buffers": state, "Next": remedy},
-    )

@@ -2,14 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_nanwatch.engine.settings import RollbackSettings
-
-
-@dataclass(frozen=True)
-class DiagnosisSettings:
-    enabled: bool
-    seconds: float
-    max_bundles: int
+from lightning_nanwatch.engine.settings import DiagnosisSettings, RollbackSettings
 
 
 @dataclass(frozen=True)

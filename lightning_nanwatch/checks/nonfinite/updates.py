@@ -78,10 +78,11 @@ class UpdateJudge:
 
     def _back_up(self, pending: _Pending) -> None:
         # Adam's state is twice the size of the weights, and every rank of this host makes its own copy.
-        weights = sum(each.numel() * each.element_size() for each in self._watcher.training.model.parameters())
+        trained = (each for each in self._watcher.training.model.parameters() if each.requires_grad)
+        weights = sum(each.numel() * each.element_size() for each in trained)
         with self._group.errors.tolerated("copy the weights"):
             if 4 * weights * (len(self._group.local_peers) + 1) < psutil.virtual_memory().available:
-                self._backup = Snapshot(self._watcher, with_buffers=False), pending, self._watcher.update_times
+                self._backup = Snapshot(self._watcher, only_trained=True), pending, self._watcher.update_times
 
     def undo_unguarded_update(self, step: Step, before_update: bool = False) -> Generator[Finding, None, bool]:
         """If a failure that was noted has reached the weights all the same, put them back and return True."""

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from lightning_nanwatch.cli.errors import UsageError
-from lightning_nanwatch.reporting.message import plain
+from lightning_nanwatch.reporting.failed_records import failed_records
+from lightning_nanwatch.reporting.message import columns, plain
 from lightning_nanwatch.reporting.saved_runs import SavedRun, find_runs, text_of
 from lightning_nanwatch.utils.files import replacing
 
@@ -24,6 +25,11 @@ def run(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the incidents as one JSON array")
     parser.add_argument(
+        "--samples",
+        action="store_true",
+        help="print only the records that failed, once each, as JSON Lines, or with --json as one array",
+    )
+    parser.add_argument(
         "--html",
         nargs="?",
         const="",
@@ -37,13 +43,17 @@ def run(arguments: list[str]) -> int:
         raise UsageError(plain(str(error))) from error
 
     try:
-        if options.json:
+        records = failed_records(incident for saved in runs for incident in saved.incidents)
+        if options.samples:
+            for value in [records] if options.json else records:
+                print(json.dumps(value))
+        elif options.json:
             _print_json(runs)
         if options.html is not None:
             file = Path(options.html) if options.html else _default_page(options.logdir, runs)
             _write_page(runs, file)
-            print(plain(f"Wrote {file}"), file=sys.stderr if options.json else sys.stdout)
-        elif not options.json:
+            print(plain(f"Wrote {file}"), file=sys.stderr if options.json or options.samples else sys.stdout)
+        elif not (options.json or options.samples):
             _print_text(runs, options.logdir)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
@@ -69,6 +79,10 @@ def _print_text(runs: list[SavedRun], logdir: Path) -> None:
         if len(runs) > 1:
             blocks.append(plain(f"== {saved.folder}{'' if saved.incidents else ': no incidents'} =="))
         blocks += [text_of(incident) for incident in saved.incidents]
+    if records := failed_records(incident for saved in runs for incident in saved.incidents):
+        rows = [[each["stage"], each["index"], repr(each["id"]), each["count"], each["candidate"]] for each in records]
+        table = columns([["stage", "dataset index", "id", "failures", "only a candidate"], *rows])
+        blocks.append(plain(f"Records that failed (--samples prints them for a script):\n{table}"))
     encoding = sys.stdout.encoding or "utf-8"
     print("\n\n".join(blocks).encode(encoding, "backslashreplace").decode(encoding))
 

@@ -1,0 +1,74 @@
+"""Words the warning for non-finite values in validation or test."""
+
+from dataclasses import dataclass, replace
+
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.replay.verdict import Experiments, conclude
+
+
+@dataclass(frozen=True)
+class EvaluationFault:
+    """A non-finite output or logged value. ``batch_idx`` is None for a value logged after the last batch."""
+
+    key: str
+    batch_idx: int | None
+    dataloader_idx: int
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    """What one rank has found in one pass over the data."""
+
+    faults: list[EvaluationFault]  # This has the first fault for each key, in order.
+    buffers: dict[str, str]  # These are not finite. They are examined only after a fault.
+    tried: Experiments | None = None  # This is the rerun of the first bad batch.
+
+
+def judge_evaluation(results: dict[int, EvaluationResult]) -> Incident | None:
+    """Make one warning for a pass over the data, from what each rank has found.
+
+    What is logged after the last batch has often been gathered from all ranks, so it counts only if no batch failed.
+    """
+    in_batches = {r: [f for f in each.faults if f.batch_idx is not None] for r, each in results.items()}
+    chosen = in_batches if any(in_batches.values()) else {rank: each.faults for rank, each in results.items()}
+    chosen = {rank: found for rank, found in chosen.items() if found}
+    if not chosen:
+        return None
+    lines = []
+    for rank, found in list(chosen.items())[:4]:
+        first = found[0]
+        place = "after the last batch" if first.batch_idx is None else f"first in batch {first.batch_idx}"
+        place += f" of loader {first.dataloader_idx}" if first.dataloader_idx else ""
+        place += f", {first.count} batches in all" if first.count > 1 else ""
+        lines.append(f"rank {rank}: {listed(dict.fromkeys(fault.key for fault in found), 4)}, {place}")
+    damaged = {rank: each.buffers for rank, each in results.items() if each.buffers}
+    if damaged:
+        state = f"not finite on {name_ranks(damaged)}: {listed(next(iter(damaged.values())), 3)}"
+        remedy = "these buffers are used only in evaluation, which is why training looks fine"
+    else:
+        state = "finite on every rank"
+        remedy = "look for a mean over no items, such as a batch with no valid target"
+    first = next(iter(chosen.values()))[0]
+    incident = Incident(
+        "nonfinite",
+        f"Non-finite {first.key}",
+        sorted(chosen),
+        severity="warning",
+        batch_idx=first.batch_idx,
+        origin="buffer" if damaged else "forward",
+        cause="state" if damaged else "unknown",
+        path=first.key,
+        details={"Origin": "\n".join(lines), "Buffers": state, "Next": remedy},
+    )
+    reruns = [tried for rank in chosen if (tried := results[rank].tried) is not None]
+    return incident if damaged or not reruns else _with_reruns(incident, reruns)
+
+
+def _with_reruns(incident: Incident, reruns: list[Experiments]) -> Incident:
+    tried = next((each for each in reruns if each.own.status == "failed"), reruns[0])
+    tried = replace(tried, samples=[sample for each in reruns for sample in each.samples])
+    if tried.own.first_nonfinite is None:
+        return conclude(incident, tried)
+    explained = conclude(replace(incident, details={"Found": incident.details["Origin"]} | incident.details), tried)
+    return replace(explained, path=incident.path)

@@ -1,0 +1,98 @@
+"""An exception in the user's step or loader."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_nanwatch.callbacks.nan_watch import NanWatch
+from lightning_nanwatch.trainer.offline_replay import replay_bundle
+from tests.support import records as support
+from tests.support.accelerators import on
+from tests.support.models import Net, Ready, Stream, alarms, fit, make_trainer, the_alarm
+from tests.support.ranks import launch, run_ranks
+from tests.support.records import OnRecords, in_order, line_of, named, records
+
+
+@pytest.mark.parametrize(("world", "indices"), [(1, [20]), (3, [50]), (2, [34, 40]), (2, [36, 37])])
+def test_labels_out_of_range_are_named_and_the_error_goes_on(tmp_path, world, indices):
+    def job(rank):
+        rows = records(y=dict.fromkeys(indices, torch.tensor(7)))
+        make_trainer(tmp_path, [NanWatch(hang_timeout=20)]).fit(OnRecords(), in_order(rows, rank, world))
+
+    exits, incident = launch(job, world), the_alarm(tmp_path)
+    guilty = sorted({index % world for index in indices})
+    assert (incident.kind, incident.ranks, incident.step, incident.cause) == ("exception", guilty, 2, "data")
+    assert named(incident) == [(index, f"scan_{index}.npy") for index in indices]
+    assert incident.source == line_of("the loss", support.__file__) and "got 7" in incident.details["Value"]
+    for rank, each in enumerate(exits):
+        last = each.error.splitlines()[-1]
+        assert last == "IndexError: Target 7 is out of bounds." if rank in guilty else "Target 7" in last
+
+
+class Tokens(OnRecords):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50, 6)
+
+    def validation_step(self, batch, batch_idx):
+        return self(self.table(batch[0]).mean(1))  # the lookup
+
+
+def test_a_token_out_of_range_in_a_validation_stream(tmp_path):
+    def job(rank):
+        rows = [(torch.arange(4) + i, f"doc/{rank}/{i}") for i in range(24)]
+        rows[13][0][2] += 900 * rank
+        make_trainer(tmp_path).validate(Tokens(), DataLoader(Stream(rows), 8), verbose=False)
+
+    launch(job)
+    incident = the_alarm(tmp_path)
+    assert (incident.stage, incident.ranks, named(incident)) == ("validate", [1], [(None, "doc/1/13")])
+    assert incident.source == line_of("the lookup", __file__) and "915" in incident.details["Value"]
+
+
+class Unreadable(Ready):
+    def __getitem__(self, index):
+        if index == 37:
+            raise OSError("truncated file")  # the read
+        return self.items[index]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_in_a_loader_names_its_record(tmp_path, workers):
+    exits = launch(lambda rank: fit(tmp_path, OnRecords(), in_order(Unreadable(records()), rank, num_workers=workers)))
+    incident = the_alarm(tmp_path)
+    assert (incident.ranks, named(incident), incident.source) == ([1], [(37, None)], line_of("the read", __file__))
+    assert "33, 35, 37, 39, 41, 43, 45, 47" in " ".join(incident.message.split())
+    assert incident.summary == "OSError: truncated file" and "OSError" in exits[1].error
+
+
+def test_a_bug_in_the_step_blames_no_sample_and_an_interrupt_is_no_incident(tmp_path):
+    def job(_):
+        with pytest.raises(KeyError):
+            fit(tmp_path / "bug", Net(lambda _, batch, __: batch["absent"]), in_order(records(), 0, 1))
+        with pytest.raises(SystemExit):
+            fit(tmp_path / "exit", Net(lambda *_: sys.exit(3)), in_order(records(), 0, 1))
+
+    run_ranks(job, 1)
+    assert (the_alarm(tmp_path / "bug").samples, the_alarm(tmp_path / "bug").cause) == ([], "unknown")
+    assert not alarms(tmp_path / "exit")
+
+
+class Gathering(OnRecords):
+    def loss(self, batch):
+        return -self(batch["x"]).log_softmax(1).gather(1, batch["y"][:, None]).mean()
+
+
+def test_after_a_device_assert_the_batch_replays_on_the_cpu(tmp_path):
+    def job(rank):
+        fit(tmp_path, Gathering(), in_order(records(y={37: torch.tensor(7)}), rank), **on("standin"))
+
+    assert "device-side assert" in launch(job)[1].error
+    incident = the_alarm(tmp_path)
+    assert (incident.kind, incident.ranks) == ("exception", [1]) and "--device cpu" in incident.details["Replay"]
+    assert [(each["index"], each["candidate"]) for each in incident.samples] == [(i, True) for i in range(33, 48, 2)]
+    (replayed,) = launch(lambda _: replay_bundle(tmp_path / "nanwatch" / incident.bundle, Gathering(), "cpu"), 1)
+    assert "gather got 7, which is outside 0 to 2" in replayed.error
