@@ -33,6 +33,7 @@ nav:
       - Incidents: incidents.md
       - Diagnosis: diagnosis.md
       - Divergence: divergence.md
+      - Hangs: hangs.md
       - Dashboards: dashboards.md
       - Report: report.md
       - Parity: parity.md

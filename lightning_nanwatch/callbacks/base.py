@@ -14,9 +14,10 @@ from lightning_nanwatch.callbacks.registry import CHECKS, package_of, rules_of, 
 from lightning_nanwatch.engine.session import CheckSpec, Session
 from lightning_nanwatch.engine.settings import RollbackSettings, Settings
 from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.trainer.both_lightnings import EitherCallback
-from lightning_nanwatch.trainer.connection import Connection
+from lightning_nanwatch.trainer.connection import Connection, explain_outside_loop
 from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.patches import Patches
 
@@ -59,6 +60,16 @@ class PackCallback(EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (ours := _pack_in(trainer))[0] is self and not any(callback._connection for callback in ours):
             self._cannot_guard("it was added after the trainer's set-up, or its `setup` was not called")
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        ours, connection = _pack_in(trainer), self._connection
+        is_handled = connection is not None and connection.has_failed
+        if ours[0] is self and not is_handled and not all(isinstance(callback, Part) for callback in ours):
+            with InternalErrors().tolerated("report an exception"):
+                explain_outside_loop(
+                    trainer, exception, _shared_settings(ours), connection is not None and connection.has_run
+                )
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Warn that Fabric is not supported. Only Fabric calls this hook."""

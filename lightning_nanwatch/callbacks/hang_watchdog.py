@@ -12,7 +12,8 @@ from lightning_nanwatch.callbacks.options import PathLike, is_number, require
 class HangWatchdog(Part):
     """Reports each rank's step, phase and stack when no rank has moved for a while, and names the one furthest behind.
 
-    It uses the c10d store, which still works when the process group is stuck. It also names a rank that has died.
+    It uses the c10d store, which still works when the process group is stuck. It also names a rank that has died,
+    finds the first collective at which the ranks differ, and warns of collectives that cross without a hang.
 
     Args:
         hang_timeout: Seconds without progress after which it reports, and then ends every rank with exit code 1.

@@ -13,8 +13,9 @@ class RankCurves(Part):
     """Writes a TensorBoard run ``rank_N`` for each rank under the trainer's log folder. Rank 0 does all the writing.
 
     The tags under ``nanwatch/`` are ``train_loss``, ``val_loss``, ``test_loss``, ``grad_norm``, ``batch_size``,
-    ``step_time``, and ``logged/NAME`` for what is tracked. The run ``all_ranks`` has ``nanwatch_spread/...`` for each
-    of them, the heat map ``nanwatch/heat_map``, a Custom Scalars layout, and the incidents as text.
+    ``step_time``, ``data_wait``, and ``logged/NAME`` for what is tracked. The run ``all_ranks`` has
+    ``nanwatch_spread/...`` for each of them, the heat map ``nanwatch/heat_map``, a Custom Scalars layout, and the
+    incidents as text.
 
     Args:
         track: Keys of ``self.log``, or attribute names of torchmetrics metrics, to draw for each rank.

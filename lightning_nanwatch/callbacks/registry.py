@@ -15,6 +15,8 @@ CHECKS = [
     "divergence",
     "hang",
     "replicas",
+    "straggler",
+    "unused_parameters",
     "exception",  # This comes last, so that it reports only the errors that no other check has explained.
 ]
 

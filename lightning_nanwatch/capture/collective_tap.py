@@ -35,7 +35,7 @@ _OTHERS = ("barrier", "monitored_barrier", "broadcast", "reduce", "gather", "sca
 _FUNCTIONAL = ("all_reduce", "all_gather_single", "all_gather_tensor", "reduce_scatter_single", "reduce_scatter_tensor")
 
 _listeners: list[Callable[[list[Tensor]], None]] = []
-_before_hooks: list[Callable[[int], None]] = []
+_before_hooks: list[Callable[[dist.ProcessGroup, str, tuple[Any, ...]], None]] = []
 _originals: dict[str, object] = {}
 
 
@@ -43,10 +43,12 @@ def _flatten(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in _flatten(item)]
 
 
-def _wrapped(original: Callable[..., Any], position: int | None) -> Callable[..., Any]:
+def _wrapped(name: str) -> Callable[..., Any]:
+    original, position = getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)
+
     def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         for hook in _before_hooks:
-            hook(group.size())
+            hook(group, name, args)
         if position is not None and len(args) > position:
             for listener in _listeners:
                 listener(_flatten(args[position]))
@@ -61,7 +63,7 @@ def _registered(functions: list[Any], function: Any) -> Iterator[None]:
         for name in (*_CONTRIBUTION, *_OTHERS):
             if name in vars(dist.ProcessGroup):
                 _originals[name] = vars(dist.ProcessGroup)[name]
-                setattr(dist.ProcessGroup, name, _wrapped(getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)))
+                setattr(dist.ProcessGroup, name, _wrapped(name))
     functions.append(function)
     try:
         yield
@@ -76,9 +78,16 @@ def listening(listener: Callable[[list[Tensor]], None]) -> AbstractContextManage
     return _registered(_listeners, listener)
 
 
-def before_each(function: Callable[[int], None]) -> AbstractContextManager[None]:
-    """Call ``function`` with the size of the process group before every collective."""
+def before_each(function: Callable[[dist.ProcessGroup, str, tuple[Any, ...]], None]) -> AbstractContextManager[None]:
+    """Call ``function`` before every collective, with the process group and the method's name and arguments."""
     return _registered(_before_hooks, function)
+
+
+def contribution(name: str, args: tuple[Any, ...]) -> list[Tensor]:
+    """The tensors that this rank puts into a collective, if they must have the same size on every rank."""
+    position = {"broadcast": 0, "reduce": 0, "gather": 1, "scatter": 0}.get(name, _CONTRIBUTION.get(name))
+    is_even = "all_to_all" not in name and "alltoall" not in name
+    return _flatten(args[position]) if is_even and position is not None and len(args) > position else []
 
 
 def listen_to_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:

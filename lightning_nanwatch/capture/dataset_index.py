@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import Subset, default_collate
@@ -43,7 +43,12 @@ def _part(batch: object, prefix: str) -> object:
     return map_tensors(batch, lambda path, tensor: tensor if path.startswith(prefix) else None)
 
 
-def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_reorder: bool) -> list[list[int]]:
+class Sources(NamedTuple):
+    indices: list[int]
+    is_mixed: bool = False
+
+
+def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_reorder: bool) -> list[Sources]:
     """For each position, the indices in the loader's dataset of the samples that may have gone into it.
 
     There are several if ``collate_fn`` mixes or packs samples, and none if they cannot be known. A custom
@@ -51,11 +56,11 @@ def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_re
     random numbers.
     """
     if (prefix := loader_path(micro, path)) is None:
-        return [[] for _ in positions]
+        return [Sources([]) for _ in positions]
     drawn, loader = micro.drawn[prefix], micro.loaders[prefix]
     in_order = len(drawn) == micro.size and not may_reorder
     if in_order and (loader.collate_fn is default_collate or loader.batch_sampler is None):
-        return [[drawn[position]] for position in positions]
+        return [Sources([drawn[position]]) for position in positions]
     with suppress(Exception):  # The dataset may work only in a loader's worker.
         items, collate = [loader.dataset[index] for index in drawn], loader.collate_fn
         rows = [select(_part(micro.batch, prefix), [position], micro.size) for position in positions]
@@ -67,15 +72,18 @@ def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_re
             mixed = [] if may_reorder else mixed_into(collate, items, position, micro.size)
             same = {index for index, each in zip(drawn, alone, strict=True) if _alike(each, row)}
             if mixed is None and not same:
-                mixed = blended_into(row, alone)
-            if mixed and len(mixed) > 1:
-                found.append([drawn[each] for each in mixed])
+                mixed = blended_into(row, alone) or [position] * in_order
+                found.append(Sources([drawn[each] for each in mixed], is_mixed=True))
+            elif mixed and len(mixed) > 1:
+                found.append(Sources([drawn[each] for each in mixed], is_mixed=True))
             elif in_order and _keeps_order(collate, items):
-                found.append([drawn[position]])
+                found.append(Sources([drawn[position]]))
+            elif len(drawn) > micro.size:  # A row that several samples were packed into begins like the first.
+                found.append(Sources([drawn[each] for each in mixed or ()], is_mixed=True))
             else:
-                found.append(list(same) if len(same) == 1 else [drawn[each] for each in mixed or () if not same])
+                found.append(Sources(list(same) if len(same) == 1 else [drawn[e] for e in mixed or () if not same]))
         return found
-    return [[] for _ in positions]
+    return [Sources([]) for _ in positions]
 
 
 def loader_path(micro: MicroBatch, path: str | None) -> str | None:

@@ -81,13 +81,13 @@ class GradientTap:
         with torch.enable_grad(), get_gradient_edge(parameter).node.register_hook(lambda *_: None) as handle:
             return len(handle.hooks_dict_ref() or ()) > 1
 
-    def has_reduced(self) -> bool:
-        """Return False if DDP still waits for an unused parameter's gradient. DDP reports that at the next step."""
+    def unfinished_reduction(self) -> str | None:
+        """If DDP still waits for an unused parameter's gradient, return the error that it will raise next."""
         try:
             self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
-        except RuntimeError:
-            return False
-        return True
+        except RuntimeError as error:
+            return str(error)
+        return None
 
     @cached_property
     def averaged_parameters(self) -> list[Tensor]:

@@ -37,15 +37,19 @@ def find_optimizers(
     return list(found.values())
 
 
+def reduced_parameters(ddp: DistributedDataParallel) -> dict[str, Tensor]:
+    """The parameters that DDP expects a gradient for, in the order of its indices, if none was frozen since."""
+    named = ddp.module.named_parameters()
+    return {name: p for name, p in named if p.requires_grad and not {name, f".{name}"} & ddp.parameters_to_ignore}
+
+
 class Ownership:
     """Which optimizers hold parameters of the model, and which hold parameters that the ranks train together."""
 
     def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
         self._module = module
-        self._shared: set[int] | None = None  # Without DDP, every parameter counts as shared.
-        if ddp is not None:
-            kept = (p for name, p in module.named_parameters() if not {name, f".{name}"} & ddp.parameters_to_ignore)
-            self._shared = {id(each) for each in kept if each.requires_grad}
+        # Without DDP, every parameter counts as shared.
+        self._shared = None if ddp is None else set(map(id, reduced_parameters(ddp).values()))
         self._known: WeakKeyDictionary[Optimizer, tuple[int, bool, bool]] = WeakKeyDictionary()
 
     def _look_up(self, optimizer: Optimizer) -> tuple[int, bool, bool]:

@@ -40,6 +40,7 @@ class MicroBatch:
     random: RandomState | None
     drawn: dict[str, list[int]]  # This maps the path of each loader's part of the batch to its dataset indices.
     loaders: Mapping[str, Any] = field(default_factory=dict)  # These are the loaders at those paths.
+    loader_name: str | None = None  # In an evaluation with several loaders, this is the number of this batch's.
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     loss: Tensor | None = None
     outline: Any = None  # This summarises a batch that was released to save memory.

@@ -15,7 +15,7 @@ from lightning_nanwatch.utils.tensors import total_norm
 COLUMNS = (
     *("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale"),
     "other_norms",  # This sums the norms of this rank's own gradients for the other optimizers.
-    *("batch_size", "step_time", "optimizer"),
+    *("batch_size", "step_time", "data_wait", "optimizer"),
 )
 SWITCHES = (
     "last",  # This is the last batch of this rank's epoch.
@@ -56,7 +56,7 @@ def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
         row["reduced_norm"] = step.local_norms[0]
     if at_backward or not watcher.exchanges_at_backward:
         watcher.stopwatch.stop()
-        row["step_time"] = watcher.stopwatch.read()
+        row["step_time"], row["data_wait"] = watcher.stopwatch.read(), watcher.data_wait.read()
     if losses := list(map(unpacked, step.losses[step.losses_reported :] or step.losses[-1:])):
         row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         step.losses_reported = len(step.losses)

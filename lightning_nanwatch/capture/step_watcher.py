@@ -68,6 +68,7 @@ class StepWatcher:
         self.step: Step | None = None
         self._paused = False  # This is true during a replay.
         self.stopwatch = Stopwatch(device)
+        self.data_wait = Stopwatch(torch.device("cpu"))  # The loop starts and stops it around each fetch.
         self.automatic = style.automatic
         self.exchanges_at_backward = style.user_steps or not style.has_optimizer
         self.in_batch = self.in_forward = self.in_backward = self._uncounted = False
@@ -335,6 +336,7 @@ class StepWatcher:
         self._unsynchronised = ddp is not None and not spreads
         # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
         step.averaged = spreads and (made[1] > made[0] or made == [0, 0])
+        self._listener.emit("backward_end", step, loss)
         if self.exchanges_at_backward and self._brings_ranks_together(step):
             self._exchange_after_backward(step)
         if not self.automatic:

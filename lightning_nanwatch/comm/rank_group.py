@@ -77,6 +77,7 @@ class RankGroup:
         channel = Channel(store, self.rank, self.world_size, lambda: None)
         self.heartbeat = Heartbeat(channel, progress, interval=0.25 + self.world_size / 500)
         self.heartbeat.tasks.append(lambda: None if self.heartbeat.over else self.mailbox.collect(channel))
+        self.heartbeat.tasks.append(lambda: setattr(progress, "collectives", self.collectives_made()))
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)
         self.members = self.channel.agree("members", own, list)
         if self.world_size > 1:

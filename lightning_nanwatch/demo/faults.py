@@ -1,5 +1,6 @@
 """Faults to inject into an otherwise healthy run."""
 
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -52,6 +53,19 @@ class NanLayer(Callback):
 
         if trainer.global_rank == self.rank:
             pl_module.get_submodule(self.layer).register_forward_hook(add_nan)
+
+
+class EpochTimer(Callback):
+    """Makes a common mistake: it logs each epoch's time on rank 0 alone, and asks for the value to be synced."""
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = time.monotonic()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            pl_module.log("epoch_seconds", time.monotonic() - self._began, sync_dist=True)
 
 
 class BrokenLink(Callback):

@@ -116,6 +116,9 @@ class Check:
     def backward_start(self, step: Step) -> None:
         """A backward pass begins."""
 
+    def backward_end(self, step: Step, loss: Tensor) -> None:
+        """The backward pass of this loss has ended, and the ranks have not yet exchanged their rows."""
+
     def dropped(self, step: Step) -> None:
         """The step has been skipped or rolled back. This is called again if the user's step goes on after that."""
 

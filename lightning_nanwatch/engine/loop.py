@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
 
 LogListener = Callable[[str, Any, int | None], None]
@@ -78,6 +80,9 @@ class Loop(Training, Protocol):
 
     def reason_to_end(self) -> str:
         """What would end this rank's epoch or run now: ``"should_stop"``, ``"max_steps"`` or else ``"data"``."""
+
+    def purpose_reader(self, code: CodeType) -> Callable[[FrameType], Purpose] | None:
+        """If this is a function of the loop that makes collectives, return what reads their purpose from its frame."""
 
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
         """Whether the loop has had SIGTERM, or has its handler for it among these functions of the stack."""

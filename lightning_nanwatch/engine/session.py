@@ -226,6 +226,7 @@ class Session:
                     RandomState.take(self.group.device),
                     {"": drawn} if drawn else {},
                     {"": loader},
+                    str(self._dataloader_idx) if self._loop.data.evaluation_loaders()[1:] else None,
                 )
         return original(batch, *arguments)
 

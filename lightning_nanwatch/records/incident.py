@@ -117,4 +117,4 @@ def odd_ones_out(values: Mapping[int, object]) -> list[int]:
 def record_key(sample: dict[str, Any]) -> Hashable:
     """What tells the record in an entry of ``samples`` from all others, or None if nothing does."""
     key = sample.get("index"), sample.get("id")
-    return None if key == (None, None) else key
+    return None if key == (None, None) else (*key, sample.get("loader"))

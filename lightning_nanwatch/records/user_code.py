@@ -1,10 +1,13 @@
 """Tells the user's code apart from the libraries that it calls."""
 
+import linecache
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+from traceback import walk_stack
 
 _PACKAGE = Path(__file__).parents[1]
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
@@ -28,6 +31,15 @@ def user_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """Return the first ``(file, line)`` in the user's code, or else in a library. Give the innermost frame first."""
     nearest = min(stack, key=lambda frame: distance(frame[0]), default=None)
     return nearest if nearest is not None and distance(nearest[0]) < FRAMEWORK else None
+
+
+def calling_line() -> tuple[str, int] | None:
+    """The ``user_line`` of the current stack."""
+    return user_line((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(1)))
+
+
+def code_at(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()[:200]
 
 
 def short(file: str, line: int) -> str:

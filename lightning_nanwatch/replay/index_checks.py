@@ -71,4 +71,4 @@ def check_indices(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_cut
 
 class OutOfRangeError(IndexError):
     def __init__(self, op: str, value: float, low: float, high: float) -> None:
-        super().__init__(f"{op} got {value}, which is outside {low} to {high}")
+        super().__init__(f"the op {op} got {value}, which is outside {low} to {high}")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from torch.utils.data import default_collate
+
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.replay import sample_search
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
@@ -48,13 +50,23 @@ class SampleFinder:
                 micro = replace(micro, size=len(drawn))
         self._case, self._micro = case, micro
         self._trials = 0
-        self._threw = False
+        self._threw = self._has_collated = False
+        self._is_packed = len(micro.drawn.get("", ())) > case.size
+        self._has_own_collate = getattr(micro.loaders.get(""), "collate_fn", default_collate) is not default_collate
 
     def find(self, thorough: bool = True) -> tuple[list[Sample], bool]:
         """Return the samples, and whether the batch passed without them.
 
         A search that is not ``thorough`` makes one rerun at most, without the positions that are likely.
         """
+        samples, confirmed = self._in_batch(thorough)
+        is_mixed = any(each.is_candidate for each in samples) or self._is_packed
+        is_vague = not samples or samples[0].index is None or (is_mixed and (len(samples) > 1 or not self._paths))
+        if thorough and is_vague and self._has_own_collate and (records := self._by_collating()):
+            return [replace(each, is_candidate=is_mixed) for each in records], True
+        return samples, confirmed
+
+    def _in_batch(self, thorough: bool) -> tuple[list[Sample], bool]:
         found: list[int] = []
         hint: list[int] = []
         if (case := self._with_sample_axis()) is not None:
@@ -65,8 +77,8 @@ class SampleFinder:
                 rest = [position for position in range(case.size) if position not in hint]
                 found = hint if self._fails(case.only(rest)) is False else []
         if not (found or (self._paths and hint)) and thorough and self._threw:
-            if named := self._by_collating():
-                return named, True
+            if records := self._by_collating():
+                return records, True
             self._trials = 0
             found = self._search(self._case.with_copies, hint)
         positions = found or (hint if self._paths else [])
@@ -74,7 +86,11 @@ class SampleFinder:
 
     def lone_sample(self) -> Sample | None:
         """The batch's only sample, if it has just one."""
-        return self._names.at(self._micro, self._case, [0], self._paths)[0] if self._case.size == 1 else None
+        return (
+            self._names.at(self._micro, self._case, [0], self._paths)[0]
+            if self._case.size == 1 and not self._is_packed
+            else None
+        )
 
     def _hint(self, case: Case) -> list[int]:
         if self._paths:
@@ -110,7 +126,9 @@ class SampleFinder:
 
     def _by_collating(self) -> list[Sample]:
         """Collate smaller batches from the dataset, for a batch that cannot be cut, such as joined graphs."""
-        whole = self._case
+        if self._has_collated:
+            return []
+        whole, self._has_collated, self._trials = self._case, True, 0
         with suppress(Exception), random_state_kept(self._replayer.device):
             drawn, loader = self._micro.drawn[""], self._micro.loaders[""]
             items = [loader.dataset[index] for index in drawn]

@@ -20,7 +20,7 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay.replayer import Case
 from lightning_nanwatch.replay.sample_search import nonfinite_parts
 from lightning_nanwatch.reporting.message import plain
-from lightning_nanwatch.utils.batches import leaves
+from lightning_nanwatch.utils.batches import leaves, map_leaves
 from lightning_nanwatch.utils.random_state import random_state_kept
 
 MOST_SAMPLES_PER_RANK = 64
@@ -38,18 +38,22 @@ class Sample:
     underlying: int | None = None  # This is the index in the dataset that a Subset wraps.
     id: str | None = None
     is_candidate: bool = False  # It is one of the records that were mixed into this position.
+    loader: str | None = None  # If there are several loaders, this is the path or the number of this record's.
 
     def entry(self) -> dict[str, Any]:
         """The sample as an incident stores it."""
         entry = {"rank": self.rank, "position": self.position, "index": self.index, "id": self.id}
-        return entry | {"candidate": True} if self.is_candidate else entry
+        return entry | {
+            name: value for name, value in (("candidate", self.is_candidate), ("loader", self.loader)) if value
+        }
 
     def words(self, usual_rank: int) -> str:
         rank = f" on rank {self.rank}" if self.rank != usual_rank else ""
         index = f", dataset index {self.index}" if self.index is not None else ""
         under = f" ({self.underlying} under the Subset)" if self.underlying is not None else ""
         name = f", id {self.id!r}" if self.id is not None else ""
-        return f"position {self.position} of the batch{rank}{index}{under}{name}"
+        loader = f" of loader {self.loader}" if self.loader else ""
+        return f"position {self.position} of the batch{rank}{index}{under}{loader}{name}"
 
 
 def with_samples(incident: Incident, samples: list[Sample], rank: int) -> Incident:
@@ -76,7 +80,7 @@ def _fields(record: Any) -> dict[str, object]:
 def find_id(record: Any, others: Iterable[Any] = ()) -> str | None:
     """The record's path, name or id. A field that another record of the batch shares names none of them.
 
-    >>> find_id({"label": 3, "image_id": torch.tensor([17])}), find_id((torch.zeros(2), "cats/1.png"))
+    >>> find_id({"label": 3, "image_id": np.array([17])}), find_id((np.zeros(2), "cats/1.png"))
     ('17', 'cats/1.png')
     """
     rest = [_fields(each) for each in others]
@@ -104,12 +108,12 @@ class SampleNames:
         positions, path, samples = positions[:MOST_SAMPLES_PER_RANK], next(iter(paths), None), list[Sample]()
         with random_state_kept(self._group.device):
             sources = sources_of(micro, positions, path, self._data.may_reorder) if positions else []
-            for position, indices in zip(positions, sources, strict=True):
-                if len(indices) > 1:
+            for position, (indices, is_mixed) in zip(positions, sources, strict=True):
+                if indices and is_mixed:
                     named = (self.of_record(micro, position, index, path) for index in indices)
                     samples += [replace(each, is_candidate=True) for each in named]
                     continue
-                sample = Sample(self._group.rank, position, None, id=self._id(micro, case, position))
+                sample = Sample(self._group.rank, position, None, id=self._id(micro, case, position, path))
                 samples.append(self._completed(sample, micro, indices[0], path) if indices else sample)
             if any(each.is_candidate for each in samples):
                 samples = self._fewest_candidates(samples, micro.loaders[loader_path(micro, path) or ""].dataset, paths)
@@ -131,7 +135,8 @@ class SampleNames:
 
     def _with_index(self, sample: Sample, micro: MicroBatch, index: int, path: str | None) -> Sample:
         dataset = micro.loaders[loader_path(micro, path) or ""].dataset
-        return replace(sample, index=index, underlying=under_subset(dataset, index))
+        loader = micro.loader_name or (loader_path(micro, path) if len(micro.loaders) > 1 else None)
+        return replace(sample, index=index, underlying=under_subset(dataset, index), loader=loader)
 
     @staticmethod
     def _fewest_candidates(samples: list[Sample], dataset: Any, paths: Sequence[str]) -> list[Sample]:
@@ -139,7 +144,7 @@ class SampleNames:
         unique = list({each.index: each for each in samples if each.index is not None}.values())
         return [each for each in unique if paths and nonfinite_parts(dataset[each.index])] or unique
 
-    def _id(self, micro: MicroBatch, case: Case, position: int) -> str | None:
+    def _id(self, micro: MicroBatch, case: Case, position: int, path: str | None) -> str | None:
         if micro.batch is None:
             return None
         if self._describe is not None:
@@ -149,8 +154,15 @@ class SampleNames:
                 self._group.errors.warn_once("describe", plain(f"describe_sample raised {error!r}."))
         case = replace(case, batch=micro.batch)
         others = [each for each in range(min(case.size, 9)) if each != position]
+        path = path or next(iter(micro.loaders), "") if len(micro.loaders) == 1 else path
+        if (part := next((each for each in micro.loaders or [""] if (path or "").startswith(each)), None)) is None:
+            return None  # The batch comes from several loaders, and any of them may hold the record.
+
+        def record(at: int) -> Any:
+            return map_leaves(case.cut([at]), lambda where, leaf: leaf if where.startswith(part) else None)
+
         with suppress(Exception):  # A batch may be of a class that cannot be cut.
-            return bounded(find_id(case.cut([position]), (case.cut([each]) for each in others)))
+            return bounded(find_id(record(position), map(record, others)))
         return None
 
 

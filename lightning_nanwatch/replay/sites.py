@@ -1,6 +1,5 @@
 """Finds where in the user's model an op runs, from the Python stack. A module's hooks count as that module."""
 
-import linecache
 import sys
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -9,7 +8,7 @@ from types import CodeType
 from torch import nn
 from torch.utils.hooks import BackwardHook
 
-from lightning_nanwatch.records.user_code import short, user_line
+from lightning_nanwatch.records.user_code import code_at, short, user_line
 
 _CALL = nn.Module.__call__.__code__
 _HOOKS = BackwardHook.__init__.__code__.co_filename
@@ -28,7 +27,7 @@ class Site:
 
     @property
     def code(self) -> str:
-        return linecache.getline(self.file, self.line).strip()[:200] if self.file else ""
+        return code_at(self.file, self.line) if self.file else ""
 
 
 class Sites:

@@ -160,7 +160,8 @@ def with_weights(incident: Incident, largest: float) -> Incident:
         return incident
     weights = f"finite, but as large as {largest:.3g}: training had diverged before this step"
     remedy = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
-    return incident.with_details(Weights=weights, Next=remedy)
+    details = {label: text for label, text in incident.details.items() if label != "Sample"}  # No record is at fault.
+    return replace(incident, samples=[], details=details).with_details(Weights=weights, Next=remedy)
 
 
 def undiagnosed(incident: Incident, reason: str) -> Incident:

@@ -30,6 +30,7 @@ _CHARTS = {
     "Validation loss": "nanwatch/val_loss",
     "Spread of the loss across ranks": "nanwatch_spread/train_loss",
     "Step time": "nanwatch/step_time",
+    "Wait for data": "nanwatch/data_wait",
     "Batch size": "nanwatch/batch_size",
 }
 

@@ -14,7 +14,13 @@ def failed_records(incidents: Iterable[Incident]) -> list[dict[str, Any]]:
             if isinstance(sample, dict) and record_key(sample) is not None:
                 stage = "train" if incident.stage == "setup" else incident.stage
                 new = {"stage": stage, "index": sample.get("index"), "id": sample.get("id"), "candidate": True}
-                new |= {"kind": incident.kind, "cause": incident.cause, "first_step": incident.step, "count": 0}
+                new |= {
+                    "loader": sample.get("loader"),
+                    "kind": incident.kind,
+                    "cause": incident.cause,
+                    "first_step": incident.step,
+                    "count": 0,
+                }
                 record = records.setdefault(repr((stage, record_key(sample))), new)
                 record["candidate"] &= bool(sample.get("candidate"))
                 record["count"] += incident.count

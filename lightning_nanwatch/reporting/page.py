@@ -23,7 +23,7 @@ _ROWS = 1000
 _PICTURES_PER_INCIDENT = 3
 _CHARTS = 16
 _MAPPED = ("train_loss", "grad_norm")
-_LEADING = (*_MAPPED, "val_loss", "test_loss", "step_time", "batch_size")
+_LEADING = (*_MAPPED, "val_loss", "test_loss", "step_time", "data_wait", "batch_size")
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,17 @@ skips them, a resumed epoch has no start, and a spawned rank never sees ``on_exc
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_nanwatch.checks.exception.outside import report_outside
 from lightning_nanwatch.engine.session import CheckSpec, Session
 from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.trainer.data import TrainerData, evaluation_loop
 from lightning_nanwatch.trainer.loop import TrainerLoop
 from lightning_nanwatch.utils.patches import Patches
@@ -31,6 +35,7 @@ class Connection:
     def __init__(self, trainer: Trainer, callback: object, plan: Plan) -> None:
         self._trainer, self._callback, self._plan = trainer, callback, plan
         self.session: Session | None = None
+        self.has_run = self.has_failed = False  # These say whether the loop has returned, or has raised.
         self.patches = Patches()
         self._data = TrainerData(trainer, self.patches)
         self.patches.wrap(trainer, "_run_stage", self._run)
@@ -50,7 +55,10 @@ class Connection:
                 patches.wrap(evaluation, "run", lambda run: session.evaluation(run, trainer.sanity_checking))
                 for step in ("validation_step", "test_step"):
                     patches.wrap(trainer.strategy, step, session.evaluation_step)
-            return session.run_loop(run, specs, self._connect_steps)
+            self.has_failed = True
+            result = session.run_loop(run, specs, self._connect_steps)
+            self.has_run, self.has_failed = True, False
+            return result
 
     def _connect_steps(self, session: Session) -> None:
         trainer, patches, watcher = self._trainer, session.context.patches, session.context.watcher
@@ -63,8 +71,28 @@ class Connection:
 
         patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
         patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
+        patches.wrap(trainer.fit_loop.epoch_loop, "_on_before_fetch", partial(_then, watcher.data_wait.start))
+        patches.wrap(trainer.fit_loop.epoch_loop, "_on_after_fetch", partial(_then, watcher.data_wait.stop))
         patches.wrap(trainer.strategy, "training_step", watcher.training_step)
         patches.wrap(trainer.strategy, "backward", watcher.backward)
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
         if hasattr(trainer.precision_plugin, "_clip_gradients"):
             patches.wrap(trainer.precision_plugin, "_clip_gradients", clip)
+
+
+def _then(ours: Callable[[], None], original: Callable[[], None]) -> None:
+    original()
+    ours()
+
+
+def explain_outside_loop(trainer: Trainer, error: BaseException, settings: Settings, has_run: bool) -> None:
+    """Report an exception that no session has seen."""
+    is_connected = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if is_connected and isinstance(error, Exception) and "exception" not in settings.rules.silence:
+        # `trainer.log_dir` is a broadcast, which the other ranks would not answer now.
+        root = "" if "://" in str(trainer.default_root_dir) else trainer.default_root_dir
+        folder = Path(settings.dirpath or Path(root, "nanwatch")).expanduser()
+        incident = Incident(
+            "exception", stage="train" if has_run else "setup", step=trainer.global_step, epoch=trainer.current_epoch
+        )
+        report_outside(error, folder, incident, trainer.strategy.root_device)

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -14,9 +15,11 @@ from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.engine.loop import Checkpoints, Logging
 from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
 from lightning_nanwatch.trainer.logs import TrainerLogging
+from lightning_nanwatch.trainer.purposes import purpose_reader
 from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep, callbacks_of, unwrap
 from lightning_nanwatch.trainer.step_style import step_style
 from lightning_nanwatch.trainer.support import support_for
@@ -92,6 +95,9 @@ class TrainerLoop:
         if self._trainer.should_stop and self._trainer.fit_loop._can_stop_early:
             return "should_stop"
         return "max_steps" if 0 <= self._trainer.max_steps <= self.global_step else "data"
+
+    def purpose_reader(self, code: CodeType) -> Callable[[FrameType], Purpose] | None:
+        return purpose_reader(code)
 
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
         return self._trainer.received_sigterm or "_sigterm_notifier_fn" in functions

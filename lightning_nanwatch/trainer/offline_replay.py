@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
+from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.packing import fingerprint, unpack
 from lightning_nanwatch.replay.replayer import Replayer, Result
 from lightning_nanwatch.replay.verdict import origin_of
@@ -51,7 +52,7 @@ def replay_bundle(
 
     Raises:
         ValueError: If the bundle is missing or damaged, or belongs to another model. An error in the step is raised
-            as it is.
+            as it is, unless the bundle is that of an exception.
     """
     bundle = Bundle.read(path)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -76,7 +77,8 @@ def replay_bundle(
         if other := [name for name, each in base.items() if fingerprint(each) != bundle.fingerprints[name]]:
             notes.append(f"the frozen weights of {listed(other, 3)} are not those of the run")
         case = replace(case, state={**case.state, **base})
-        result = replayer.run_or_raise(case, float32=precision == "32-true" != bundle.precision)
+        rerun = replayer.run if bundle.incident["kind"] == "exception" else replayer.run_or_raise
+        result = rerun(case, float32=precision == "32-true" != bundle.precision)
     return _report(bundle, result, device, precision, notes)
 
 
@@ -96,6 +98,12 @@ def _check_fit(bundle: Bundle, model: LightningModule) -> list[str]:
 def _report(bundle: Bundle, result: Result, device: torch.device, precision: str, doubts: list[str]) -> ReplayReport:
     step = f"step {bundle.incident['step']} of rank {bundle.rank}"
     setting = f"on {device.type} in {precision}"
+    if result.raised_at is not None:
+        site, error = result.raised_at, result.error.removeprefix(f"{OutOfRangeError.__name__}: ")
+        message = (
+            f"Reproduced: {step} raises {setting}.\n\n  Found    {error}\n  Origin   {site.source}\n{'':15}{site.code}"
+        )
+        return ReplayReport("reproduced", message, None, site.source)
     if result.status == "failed":
         lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
         lines[0] += "".join(f" Note that {each}." for each in doubts if "frozen" in each)

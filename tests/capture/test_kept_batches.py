@@ -53,7 +53,7 @@ def test_a_bad_input_has_its_rank_batch_and_position_even_when_its_batch_is_gone
     assert all(map(finite, run_ranks(job)))
     incident = the_alarm(tmp_path)
     assert (incident.ranks, incident.batch_idx, incident.path) == ([1], index, "batch[0]")
-    assert incident.samples == [{"rank": 1, "position": 5, "index": 8 * index + 5}]
+    assert incident.samples == [{"rank": 1, "position": 5, "index": 8 * index + 5, "id": None}]
     assert (incident.cause, "could not be tested" in incident.details["Cause"]) == (
         "unknown" if is_gone else "data",
         is_gone,

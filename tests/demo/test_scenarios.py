@@ -11,7 +11,7 @@ from lightning_nanwatch import read_incidents
 from lightning_nanwatch.cli import main
 from tests.support.ranks import launch
 
-NAMES = ["bad-device", "broken-link", "detection-scatter", "exploding-loss", "transient", "validation-only"]
+NAMES = ["bad-device", "broken-link", "detection-scatter", "exploding-loss", "hang", "transient", "validation-only"]
 
 
 @dataclass
@@ -112,3 +112,10 @@ def test_help_and_a_wrong_name_list_the_scenarios(capsys):
     assert main(["demo", "bad-gpu"]) == 2
     for text in capsys.readouterr():
         assert re.findall(r"^  ([a-z][a-z-]+) {2,}\w", text, re.MULTILINE) == NAMES
+
+
+def test_a_hang_is_explained_with_its_key_and_its_line(tmp_path):
+    options = [f"--trainer.default_root_dir={tmp_path}", "--nanwatch.hang_timeout=3"]
+    assert all(each.code or each.value for each in launch(lambda _: main(["demo", "hang", *options])))
+    (incident,) = (each for each in read_incidents(tmp_path) if each.severity != "note")
+    assert incident.ranks == [0] and "'epoch_seconds'" in incident.message and incident.source.startswith("faults.py")

@@ -85,7 +85,9 @@ def test_one_rank_ending_hangs_no_other_and_keeps_earlier_incidents(tmp_path, gu
     exits = launch(job, timeout=20)
     assert all(each.code != 0 for each in exits)
     assert shows is None or shows in exits[guilty].error.splitlines()[-1]
-    assert [each.kind for each in alarms(tmp_path)] == ["nonfinite"] + ["hang"] * (shows is None)
+    assert [each.kind for each in alarms(tmp_path)] == ["nonfinite"] + ["hang"] * (shows is None) + ["exception"] * (
+        deed is fail
+    )
 
 
 def test_a_fault_at_every_step_stays_within_the_limits(tmp_path):

@@ -108,7 +108,7 @@ def test_samples_in_batches_that_are_hard_to_cut(tmp_path):
         "pair of lists": [(1, 3)],
         "joined": [(1, 6)],
         "packed": [(1, 6)],
-        "square and time first": [(1, None)],
+        "square and time first": [(1, 7)],
     }
 
 
@@ -119,7 +119,7 @@ def test_images_and_targets_are_not_the_two_samples_of_a_batch_of_two(tmp_path):
         model = Net(lambda s, b, _: sum(s(x[0]).mean() * t["boxes"].mean() for x, t in zip(*b, strict=True)))
         fit(tmp_path, model, DataLoader(data, 2, collate_fn=lambda items: tuple(zip(*items, strict=True))))
 
-    assert the_alarm(tmp_path, job, 1).samples == [{"rank": 0, "position": 0, "index": 4}]
+    assert the_alarm(tmp_path, job, 1).samples == [{"rank": 0, "position": 0, "index": 4, "id": None}]
 
 
 def averaging(self, batch, _):

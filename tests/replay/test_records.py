@@ -19,7 +19,7 @@ from lightning_nanwatch import NanWatch, replay_bundle
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.records.bundle import Bundle
 from tests.support.accelerators import on
-from tests.support.models import NAN, alarms, fit, make_trainer, same, the_alarm
+from tests.support.models import NAN, Net, alarms, fit, make_trainer, same, the_alarm
 from tests.support.ranks import ROOT, launch, run_ranks
 from tests.support.records import OnRecords, in_order, line_of, named, records
 
@@ -70,6 +70,24 @@ def test_mixed_samples_are_named_as_candidates(tmp_path, collate, values):
     incident = the_alarm(tmp_path, job)
     assert (37, "scan_37.npy") in named(incident) and len(incident.samples) <= 4
     assert len(incident.samples) == 1 or ("candidates" in incident.message and incident.samples[0]["candidate"])
+
+
+def test_one_row_of_packed_records_and_a_second_loader_name_the_right_record(tmp_path):
+    def join(rows):
+        return {"x": default_collate(rows)["x"][None], "y": default_collate(rows)["y"][None]}
+
+    def job(rank):
+        model = Net(lambda self, batch, _: OnRecords.loss(self, {name: each[0] for name, each in batch.items()}))
+        fit(tmp_path / "packed", model, in_order(records(x={37: BAD}), rank, collate_fn=join))
+        other = records(x={37: BAD}, file_name={37: "other.npy"})
+        model = Net(lambda self, batch, _: sum(OnRecords.loss(self, each) for each in batch.values()))
+        fit(tmp_path / "two", model, {"a": in_order(records(), rank), "b": in_order(other, rank)})
+
+    run_ranks(job)
+    assert named(the_alarm(tmp_path / "packed")) == [(37, "scan_37.npy")]
+    assert the_alarm(tmp_path / "two").samples == [
+        {"rank": 1, "position": 2, "index": 37, "id": "other.npy", "loader": "['b']"}
+    ]
 
 
 class Evaluated(Normalised):

@@ -28,12 +28,13 @@ PATHS = [
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._broadcast_sigterm_tensor",
     "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._on_after_fetch",
+    "fit_loop.epoch_loop._on_before_fetch",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._data_fetcher",
     "fit_loop.epoch_loop.val_loop._results",
     "_logger_connector._progress_bar_metrics",
-    "result._computed",
     "result._forward_cache",
     "lightning_module._compiler_ctx",
     "lightning_module._device",
@@ -52,6 +53,7 @@ PATHS = [
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
 OF_TORCH = {
     "_compiled_call_impl",
+    "_computed",
     "_enabled",
     "_get_scale_async",
     "_orig_mod",

@@ -43,7 +43,7 @@ def test_setup(tmp_path, name):
     assert not alarms(tmp_path / "healthy")
     incident = the_alarm(tmp_path / "faulty")
     assert (incident.ranks, incident.batch_idx, incident.action) == ([1], 3, "skip")
-    assert incident.cause == ("data" if name in SCALED else "unknown" if name == "fsdp2" else "computation")
+    assert incident.cause == ("data" if name in SCALED else "computation")
 
 
 @pytest.mark.parametrize("name", HEALTHY_ONLY)
@@ -104,7 +104,7 @@ def test_the_standalone_import_path(tmp_path):
         options = {"trainer_class": pl.Trainer, "logger": False}
         three_promises(tmp_path, lambda: (Standalone(), dict(options)), batches(rank), zeroed(rank))
 
-    assert the_alarm(tmp_path, job).samples == [{"rank": 1, "position": 5, "index": None}]
+    assert the_alarm(tmp_path, job).samples == [{"rank": 1, "position": 5, "index": None, "id": None}]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook", "torchrun"])

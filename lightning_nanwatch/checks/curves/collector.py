@@ -20,7 +20,7 @@ from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.curves import Curves, Point, Values
 from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, leaves
 
-_TAGS = {"train_loss": "loss", "grad_norm": "grad_norm", "batch_size": "batch_size", "step_time": "step_time"}
+_TAGS = {"train_loss": "loss"} | {name: name for name in ("grad_norm", "batch_size", "step_time", "data_wait")}
 _LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
 _EPOCH, _EVALUATION, _LAST_LOSS = "the epoch's curves", "the evaluation's curves", "the last step's loss"
 
@@ -125,9 +125,9 @@ class CurveCollector(Check):
         """
         if step is not earlier or (step.series, step.number) != (series, point.step):
             return False
-        loss, seconds = "train_loss" + suffix, "step_time" + suffix
+        loss = "train_loss" + suffix
         values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
-        values[seconds] = point.values[seconds] + values[seconds]
+        values |= {tag: point.values[tag] + values[tag] for tag in ("step_time" + suffix, "data_wait" + suffix)}
         point.values, self._latest = point.values | values, (step, series, point, count + 1)
         self._awaiting_loss = self._awaiting_loss if suffix else point
         return True

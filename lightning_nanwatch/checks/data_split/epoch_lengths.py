@@ -39,7 +39,9 @@ class EpochLengths(Check):
         self._may_be_alone = False  # This rank's epoch or run is over, and the others' may not be.
         self._collectives = 0
         self._post_lengths = self.responder.topic("the loaders' lengths", judge_lengths.unequal_lengths)
-        self.context.patches.enter_context(collective_tap.before_each(self._before_collective))
+        self.context.patches.enter_context(
+            collective_tap.before_each(lambda group, *_: self._before_collective(group.size()))
+        )
 
     @override
     def epoch_start(self) -> None:

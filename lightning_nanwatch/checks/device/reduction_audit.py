@@ -45,7 +45,9 @@ class ReductionAudit(Check):
     @override
     def measure(self, step: Step, row: Row) -> None:
         sketch, self._tap.sketch = self._tap.sketch, None
-        if sketch is not None and sketch.local is not None and sketch.reduced is not None and self._tap.has_reduced():
+        if sketch is None or sketch.local is None or sketch.reduced is None:
+            return
+        if not self._tap.unfinished_reduction():
             for names, values in ((_LOCAL, sketch.local), (_REDUCED, sketch.reduced)):
                 row.update(zip(names, (self._signs * values).sum(1), strict=True))
             row["audited"] = 1

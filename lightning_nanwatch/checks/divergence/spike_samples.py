@@ -49,7 +49,9 @@ def with_spike_samples(
         finder = SampleFinder(replayer, context.names, micro, case, symptom)
         samples = [lone] if (lone := finder.lone_sample()) else finder.find(thorough)[0]
         value = odd_value(case, sorted({each.position for each in samples})) if samples else None
-        outcome = "no few samples explain it" if thorough else "only a run's first spikes are searched"
+        outcome = (
+            "the search could not tie it to a few samples" if thorough else "only a run's first spikes are searched"
+        )
         return _Search(f"the spike comes again in a rerun, and {outcome}", micro.batch_idx, samples, value)
 
     with watcher.paused_for("diagnosis"):
@@ -61,5 +63,5 @@ def with_spike_samples(
     rank, first = next(iter(found.items()))
     samples = [sample for each in found.values() for sample in each.samples]
     incident = with_samples(replace(incident, cause="data", batch_idx=first.batch_idx), samples, rank)
-    cause = f"data: the spike comes again in a rerun, and not without {'this sample' if not samples[1:] else 'these'}"
+    cause = "data: the spike comes again in a rerun, and goes away without this data"
     return incident.with_details(Value=first.value, Cause=cause, Next="repair or remove this data")

@@ -1,18 +1,20 @@
 """Reports an exception before it leaves the loop, because the launcher then ends the other ranks."""
 
 from contextlib import suppress
+from dataclasses import replace
 from traceback import walk_tb
 
 from typing_extensions import override
 
 from lightning_nanwatch.capture.drawn_indices import failed_fetch
+from lightning_nanwatch.capture.optimizers import reduced_parameters
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.checks.exception import search
+from lightning_nanwatch.checks.exception import search, traps
 from lightning_nanwatch.checks.exception.judge import Raised, exception
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
-from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.internal_errors import DeviceLostError
 
 _PLACES = {StepWatcher.training_step.__code__: "forward", StepWatcher.backward.__code__: "backward"}
@@ -21,15 +23,21 @@ _PLACES = {StepWatcher.training_step.__code__: "forward", StepWatcher.backward._
 class ExceptionCheck(Check):
     """The ranks that have raised find each other through the store, and the first of them reports for all."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        ddp = context.watcher.tap.ddp if self.loop.stage == "fit" else None
+        self._parameters = [] if ddp is None else list(reduced_parameters(ddp))
+
     @override
     def failed(self, error: BaseException) -> None:
         group = self.group
         if self.context.failure_is_explained or group.heartbeat.over or not self._is_of_the_program(error):
             return
         raised, micro = self._locate(error)
+        raised = replace(raised, known=traps.explain(error, group.rank, self._parameters))
         group.progress.enter("diagnosis")
         everyone = group.gather_available("exception", raised)
-        if raised.place == "hook" and len(everyone) == group.world_size:
+        if raised.place == "hook" and len(everyone) == group.world_size and not raised.known:
             return  # Every rank's own traceback says all that is known.
         if is_reporter := group.claim("exception"):
             self.responder.first_finding(exception(everyone, group.world_size))
@@ -63,7 +71,7 @@ class ExceptionCheck(Check):
     def _search(self, raised: Raised, error: BaseException, micro: MicroBatch | None) -> Raised:
         if (fetch := failed_fetch(error)) is not None:
             return search.in_loader(self.context, raised, *fetch)
-        if micro is None:
+        if micro is None or raised.known:
             return raised
         return search.in_step(self.context, raised, error, micro, micro is not self.context.evaluation_batch)
 

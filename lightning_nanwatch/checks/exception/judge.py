@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from lightning_nanwatch.checks.exception.traps import likely_trap
 from lightning_nanwatch.records.incident import Incident, by_rank
 from lightning_nanwatch.records.user_code import user_line
 from lightning_nanwatch.replay.sample_names import Sample, bounded, with_samples
@@ -23,6 +24,7 @@ class Raised:
     samples: list[Sample] = field(default_factory=list)
     details: dict[str, str] = field(default_factory=dict)
     bundle: str | None = None
+    known: dict[str, str] = field(default_factory=dict)  # These lines explain an error that is a known trap.
 
     @classmethod
     def of(cls, error: BaseException, place: str, batch_idx: int | None = None) -> "Raised":
@@ -56,4 +58,5 @@ def exception(raised: dict[int, Raised], world_size: int) -> Incident:
         action="raise",
         details=details,
     )
-    return with_samples(incident, samples, rank).with_details(**first.details)
+    known = first.known or (likely_trap(first.error) if 0 not in raised and first.place == "hook" else {})
+    return with_samples(incident, samples, rank).with_details(**first.details | known)

@@ -80,7 +80,9 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
     if samples and not lone:
         details |= {"Cause": "data: a rerun raises it again, and passes without this data", "Next": _REMEDY}
     else:
-        details["Cause"] = f"unknown: a rerun raises it again{'' if lone else ', and no few samples explain it'}"
+        why = "the batch has only this sample" if lone else "the search could not tie it to a few samples"
+        details["Cause"] = f"unknown: a rerun raises it again, and {why}"
+        details["Batch"] = f"dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn and not lone else ""
     raised = replace(raised, samples=samples, details=details)
     return _with_bundle(context, raised, case.on_host(), context.watcher.weights.untouched()) if is_training else raised
 

@@ -1,14 +1,14 @@
 """Judges which rank the others are waiting for."""
 
-import linecache
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_nanwatch.checks.hang.alignment import Difference, Entry, first_difference, turns_of
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.progress import Progress
-from lightning_nanwatch.records.user_code import FRAMEWORK, distance, short, user_line
+from lightning_nanwatch.records.user_code import FRAMEWORK, code_at, distance, short, user_line
 
 _PHASES = (
     *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
@@ -26,6 +26,7 @@ class RankStatus:
     state: str = "alive"  # The other states are "silent" (with no heartbeat), "dead" and "finished".
     stack: tuple[tuple[str, int, str], ...] = ()
     collectives: int = 0
+    history: list[Entry] | None = None
 
 
 def _position(rank: RankStatus) -> tuple[object, ...]:
@@ -76,9 +77,39 @@ def _place(rank: RankStatus) -> str:
     return "\n".join([head, *(f"    {short(file, line)} in {name}" for file, line, name in frames)])
 
 
+def difference_of(ranks: dict[int, RankStatus]) -> Difference | None:
+    """The first turn at which the ranks' collectives differ, if there is one."""
+    known = {rank: each for rank, each in ranks.items() if each.history is not None}
+    turns = {
+        rank: turns_of(each.history or [], each.collectives if each.stack else None) for rank, each in known.items()
+    }
+    finished = [rank for rank, each in ranks.items() if each.progress.phase in ("end of run", "finished")]
+    return first_difference(turns | {rank: {} for rank in finished if rank not in turns}, finished) if turns else None
+
+
+def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
+    """Report a difference that has made a collective fail, or has made gloo abort a rank."""
+    dead = [rank for rank, each in ranks.items() if each.state == "dead"]
+    found = f"{name_ranks(dead)} died there, as gloo aborts on a mismatch" if dead else "a collective has failed"
+    details = {"Found": f"the calls below were made at the same turn, and {found}"} | difference.details()
+    guilty, summary = difference.ranks or sorted(difference.calls), "The ranks made different collectives"
+    return Incident(
+        "collective_mismatch",
+        summary,
+        guilty,
+        step=difference.step,
+        source=difference.source,
+        action="raise",
+        details=details,
+    )
+
+
 def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queued: bool) -> Incident:
     """Report ``seconds`` without progress. That is None if a rank's death showed before any time-out."""
-    behind, reason = blame(ranks, queued)
+    difference = difference_of(ranks) if seconds is not None else None
+    # A rank runs ahead only after an extra collective, and histories that agree show that there was none.
+    may_run_ahead = queued and any(each.history is None for each in ranks.values())
+    behind, reason = blame(ranks, may_run_ahead) if difference is None else (difference.ranks, "")
     first = ranks[behind[0]] if behind else min(ranks.values(), key=_position)
     groups: dict[str, list[int]] = {}
     for rank in [*behind, *(rank for rank in ranks if rank not in behind)]:
@@ -89,18 +120,20 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
     details = {}
     if not behind:
         details["Origin"] = "the evidence does not single out a rank, so compare the groups below"
+    elif difference is not None:
+        details["Origin"] = f"the ranks made different collectives at the same turn, at step {difference.step}"
     elif frame is not None:
-        code = linecache.getline(*frame).strip()[:200]
+        code = code_at(*frame)
         details["Origin"] = f"{reason}, at {short(*frame)}\n    {code}".rstrip()
     if first.state == "dead":
         summary = "A rank has died"
-        remedy = (
-            "look in its output and the kernel's log; running out of memory is usual. gloo also aborts a rank that "
-            "meets another collective than its own, so look at where the others were"
-        )
+        remedy = "look in its output and the kernel's log; running out of memory is usual"
     else:
         summary = f"No progress for {seconds:g} s"
         remedy = "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
+        if difference is not None:
+            details |= difference.details()
+            remedy = details["Next"]
         remedy += "" if stops else ". The run is left alone; set hang_timeout to end it"
     # The last heartbeat of a rank that gave no stack may be some steps old.
     alive = [each for each in ranks.values() if each.state == "alive"]
@@ -113,7 +146,7 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
         step=when.step,
         epoch=when.epoch,
         batch_idx=when.batch_idx,
-        source=short(*frame) if frame and behind else None,
+        source=difference.source if difference else short(*frame) if frame and behind else None,
         action="raise" if stops else "warn",
         details=details | {"Ranks": "\n".join(lines), "Next": remedy},
     )

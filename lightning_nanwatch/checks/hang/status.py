@@ -6,12 +6,15 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from traceback import walk_stack, walk_tb
+from typing import Any
 
+from lightning_nanwatch.checks.hang.history import History
 from lightning_nanwatch.checks.hang.judge import RankStatus
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.session import Session
@@ -19,6 +22,7 @@ from lightning_nanwatch.records.progress import Progress
 
 _HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat from arming the timer for this many seconds.
 _ENTRY = Session.run_loop.__name__  # The frames above this one are the same for every hang.
+_WRAPPERS = ("history.py", "patches.py", "collective_tap.py", "eval_frame.py")  # These only pass a collective on.
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -30,8 +34,8 @@ class StatusCollector:
     ``ends`` is set.
     """
 
-    def __init__(self, context: Context, timeout: float, ends: bool) -> None:
-        self._loop, self._timeout = context.loop, timeout
+    def __init__(self, context: Context, timeout: float, ends: bool, history: History | None) -> None:
+        self._history, self._timeout = history, timeout
         self._group = group = context.group
         self._thread = threading.get_ident()
         self._exits = ends and not group.local_peers
@@ -59,12 +63,20 @@ class StatusCollector:
         """Return where the training thread is, or where it was when ``error`` was raised."""
         top = sys._current_frames().get(self._thread)
         frames = reversed(list(walk_tb(error.__traceback__))) if error else walk_stack(top) if top else ()
-        inside = takewhile(lambda each: each[0].f_code.co_name != _ENTRY, frames)
+        inside: Iterable[Any] = takewhile(lambda each: each[0].f_code.co_name != _ENTRY, frames)
+        inside = dropwhile(lambda each: Path(each[0].f_code.co_filename).name in _WRAPPERS, inside)
         stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in islice(inside, 100))
         return RankStatus(replace(self._group.progress), stack=stack, collectives=self._group.collectives_made())
 
+    def with_history(self, rank: int, status: RankStatus) -> RankStatus:
+        """Add the rank's collectives, unless it has sent them itself."""
+        if self._history is None or status.history is not None:
+            return status
+        return replace(status, history=self._history.of(rank))
+
     def publish(self, error: BaseException | None = None) -> None:
-        self._group.heartbeat.channel.put(f"status/{self._group.rank}", self.own(error))
+        rank = self._group.rank
+        self._group.heartbeat.channel.put(f"status/{rank}", self.with_history(rank, self.own(error)))
 
     def someone_died(self) -> bool:
         """Return whether a rank on this host has gone without finishing its run."""
@@ -78,6 +90,9 @@ class StatusCollector:
 
     def collect(self) -> dict[int, RankStatus]:
         """Return every rank's status. This takes a few heartbeat intervals, to tell which ranks are silent."""
+        return {rank: self.with_history(rank, each) for rank, each in self._collect().items()}
+
+    def _collect(self) -> dict[int, RankStatus]:
         group = self._group
         try:
             before = self.heartbeats()
@@ -87,7 +102,8 @@ class StatusCollector:
             gone = RankStatus(group.progress, "dead")
             if group.heartbeat.host is not None and group.heartbeat.host.finished:
                 return {0: RankStatus(group.heartbeat.host, "finished"), group.rank: self.own()}
-            return {**dict.fromkeys(group.dead_local_peers() or [0], gone), group.rank: self.own()}
+            others = {peer.rank: RankStatus(group.progress) for peer in group.local_peers}
+            return others | dict.fromkeys(group.dead_local_peers() or [0], gone) | {group.rank: self.own()}
         dead, found = group.dead_local_peers(), {}
         for rank, (old, new, stack) in enumerate(zip(before, after, stacks, strict=True)):
             if new.finished:

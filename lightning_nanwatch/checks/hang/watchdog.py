@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from typing_extensions import override
 
-from lightning_nanwatch.checks.hang.judge import RankStatus, hang, waits_for_peers
+from lightning_nanwatch.checks.hang.history import History
+from lightning_nanwatch.checks.hang.judge import RankStatus, difference_of, hang, mismatch, waits_for_peers
 from lightning_nanwatch.checks.hang.signals import ArrivedSignals
 from lightning_nanwatch.checks.hang.status import StatusCollector
 from lightning_nanwatch.comm import shutdown
@@ -25,11 +26,11 @@ _REPORTERS = 3  # This many ranks take turns to report, because the first of the
 
 
 class Watchdog(Check):
-    def __init__(self, context: Context, timeout: float | None) -> None:
+    def __init__(self, context: Context, timeout: float | None, history: History | None) -> None:
         super().__init__(context)
         self._ends = timeout is not None or "hang" in context.settings.rules.fatal
         self._timeout = timeout or min(_DEFAULT, self.group.timeout / 2)
-        self._collector = StatusCollector(context, self._timeout, self._ends)
+        self._collector = StatusCollector(context, self._timeout, self._ends, history)
         self._reported_at = -1  # This is the value of ``progress.moves`` at the last hang that was reported.
         self._signals = context.patches.enter_context(ArrivedSignals())
         self._last_seen, self._longest_idle = Progress(), defaultdict[str, float](float)
@@ -99,15 +100,17 @@ class Watchdog(Check):
 
     def _report(self, ranks: dict[int, RankStatus], seconds: float | None, stops: bool, once: str) -> None:
         if self.group.claim(once):
+            difference = (
+                difference_of(ranks) if seconds is None and self.responder.wants("collective_mismatch") else None
+            )
             incident = hang(ranks, seconds, stops, queued=self.loop.device.type != "cpu")
+            incident = incident if difference is None else mismatch(ranks, difference)
             self.responder.tell(incident, rank_0_listens=ranks[0].state == "alive")
 
     @override
     def failed(self, error: BaseException) -> None:
-        """Report a peer that was killed, which shows as a broken connection long before any time-out."""
+        """Report a mismatch or a peer that was killed, which show as a broken connection long before any time-out."""
         group = self.group
-        if self.loop.got_sigterm():
-            return  # The ranks were asked to exit.
         if group.world_size == 1 or not shutdown.is_communication_error(error) or group.heartbeat.peer_has_left:
             return
         with suppress(RuntimeError):
@@ -116,8 +119,13 @@ class Watchdog(Check):
         time.sleep(0.2)
         seen = self._collector.collect()
         ranks = {rank: replace(each, state="dead") if each.state == "silent" else each for rank, each in seen.items()}
-        ranks[group.rank] = self._collector.own(error)
-        if any(each.state == "dead" for each in ranks.values()) and not group.heartbeat.peer_has_left:
+        ranks[group.rank] = self._collector.with_history(group.rank, self._collector.own(error))
+        has_died = any(each.state == "dead" for each in ranks.values())
+        if self.loop.got_sigterm():  # A launcher sends it when a rank has died, and a scheduler when time is up.
+            is_news = has_died and difference_of(ranks) is not None
+        else:
+            is_news = has_died or (self._reported_at < 0 and difference_of(ranks) is not None)
+        if is_news and not group.heartbeat.peer_has_left:
             self._report(ranks, None, stops=True, once="death")
             # Another rank may be the one that reports, so this one waits for it.
             group.channel.wait(lambda: group.heartbeat.over, BRIEF_WAIT, interruptible=False)

@@ -93,4 +93,4 @@ def test_an_unused_parameter_draws_the_error_of_ddp_and_accuses_no_link(tmp_path
         fit(tmp_path, model, batches(rank))
 
     assert all("were not used in producing the loss" in each.error for each in launch(job))
-    assert not alarms(tmp_path)
+    assert [each.kind for each in alarms(tmp_path)] == ["unused_parameters"]

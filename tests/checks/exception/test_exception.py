@@ -11,7 +11,7 @@ from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.trainer.offline_replay import replay_bundle
 from tests.support import records as support
 from tests.support.accelerators import on
-from tests.support.models import Net, Ready, Stream, alarms, fit, make_trainer, the_alarm
+from tests.support.models import Net, Ready, Stream, alarms, fit, hooks, make_trainer, the_alarm
 from tests.support.ranks import launch, run_ranks
 from tests.support.records import OnRecords, in_order, line_of, named, records
 
@@ -95,4 +95,39 @@ def test_after_a_device_assert_the_batch_replays_on_the_cpu(tmp_path):
     assert (incident.kind, incident.ranks) == ("exception", [1]) and "--device cpu" in incident.details["Replay"]
     assert [(each["index"], each["candidate"]) for each in incident.samples] == [(i, True) for i in range(33, 48, 2)]
     (replayed,) = launch(lambda _: replay_bundle(tmp_path / "nanwatch" / incident.bundle, Gathering(), "cpu"), 1)
-    assert "gather got 7, which is outside 0 to 2" in replayed.error
+    assert "gather got 7, which is outside 0 to 2" in replayed.value.message and replayed.value.outcome == "reproduced"
+
+
+def needing_a_vocabulary(hook):
+    class Model(OnRecords):
+        def prepare_data(self):
+            self.vocabulary = ["a"]
+
+    def use(self, *args, **kwargs):
+        assert self.vocabulary  # the use
+        return getattr(OnRecords, hook)(self, *args, **kwargs)
+
+    setattr(Model, hook, use)
+    return Model()
+
+
+@pytest.mark.parametrize(("world", "hook"), [(2, "setup"), (3, "configure_optimizers"), (3, "on_train_epoch_end")])
+def test_state_that_only_rank_0_has(tmp_path, world, hook):
+    def job(rank):
+        make_trainer(tmp_path, max_epochs=2).fit(needing_a_vocabulary(hook), in_order(records(), rank, world))
+
+    exits = launch(job, world)
+    incident = the_alarm(tmp_path)
+    assert (incident.ranks, incident.source) == (list(range(1, world)), line_of("the use", __file__))
+    assert "vocabulary is set in prepare_data" in incident.details["Why"]
+    assert all("no attribute 'vocabulary'" in each.error.splitlines()[-1] for each in exits)
+
+
+@pytest.mark.parametrize("guilty", [[0], [0, 1]])
+def test_an_error_in_setup_is_reported_unless_every_rank_raises_it(tmp_path, guilty):
+    def job(rank):
+        failing = hooks(setup=lambda *_, **__: 1 / (rank not in guilty))
+        fit(tmp_path, OnRecords(), in_order(records(), rank), [failing, NanWatch()])
+
+    assert all("ZeroDivisionError" in each.error.splitlines()[-1] for each in launch(job))
+    assert [each.ranks for each in alarms(tmp_path)] == ([[0]] if guilty == [0] else [])

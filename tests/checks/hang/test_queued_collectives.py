@@ -46,23 +46,24 @@ def test_the_rank_that_makes_an_extra_collective_or_leaves_one_out_is_named(tmp_
     assert branching(tmp_path, queued, 3, makes_it).ranks == [1]
 
 
-def test_two_groups_of_one_size_single_out_no_rank(tmp_path):
+def test_of_two_groups_of_one_size_the_one_with_the_extra_call_is_named(tmp_path):
     incident = branching(tmp_path, True, 4, [1, 3])
-    assert (incident.ranks, "does not single out a rank" in incident.message) == ([0, 1, 2, 3], True)
+    assert (incident.ranks, "ranks 1, 3: all_reduce of float32[1]" in incident.message) == ([1, 3], True)
     assert "ranks 0, 2: step 3" in incident.message and "ranks 1, 3: step 3" in incident.message
 
 
-def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahead(tmp_path):
+@pytest.mark.parametrize(("world", "stuck"), [(2, [0]), (3, [1, 2])])
+def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahead(tmp_path, world, stuck):
     def job(rank):
         def loss(self, batch, batch_idx):
             if batch_idx == 3:
-                time.sleep(60) if rank == 0 else stall()
+                time.sleep(60) if rank in stuck else stall()
             return self.loss(batch)
 
         fit(tmp_path, Net(loss), batches(rank), [NanWatch(hang_timeout=2)], **on("standin"))
 
-    launch(job, timeout=40)
-    assert the_alarm(tmp_path).ranks == [0]
+    launch(job, world, timeout=40)
+    assert the_alarm(tmp_path).ranks == stuck
 
 
 @pytest.mark.parametrize("where", ["in a queued collective", "in C++"])

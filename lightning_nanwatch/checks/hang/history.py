@@ -1,0 +1,141 @@
+"""Keeps this rank's latest collectives where the other ranks can read them, even after this rank has been aborted.
+
+torch's flight recorder knows neither keys nor modules, and dies with its process. So each call is noted here before it
+is made, in a ring in shared memory. Its turn is the number that torch gives it in its process group.
+"""
+
+import mmap
+import os
+import pickle
+import struct
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+from typing_extensions import override
+
+from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.hang.alignment import Entry
+from lightning_nanwatch.checks.hang.call_sites import CallSites
+from lightning_nanwatch.checks.hang.calls import BUFFERS, GRADIENTS, Call
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.user_code import calling_line
+
+_SLOTS, _SLOT_BYTES = 512, 2048
+_HEAD = struct.Struct("qqq")  # A slot begins with the entry's number, its turn and its step.
+_OPS = {
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_gather": ("allgather", "all_gather_single", "_allgather_base"),
+    "reduce_scatter": ("reduce_scatter_single", "_reduce_scatter_base"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    "barrier": ("monitored_barrier",),
+}
+_BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
+_OP_OF = {method: op for op, methods in _OPS.items() for method in methods}
+
+
+class History(Check):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        group, patches = self.group, context.patches
+        self._sites = CallSites(self.loop)
+        file = patches.enter_context(_shared_file())
+        file.truncate(_SLOTS * _SLOT_BYTES)
+        self._ring, self._descriptor = mmap.mmap(file.fileno(), 0), file.fileno()
+        self._peers: dict[int, mmap.mmap] = {}
+        self._count = 0
+        self._next_turns: dict[Any, int] = {}
+        self._encoded: dict[tuple[Any, Call], bytes] = {}
+        # gloo may abort a rank on another host too, whose last call must then be in the store.
+        self._uses_store = group.device.type == "cpu" and len(group.local_peers) + 1 < group.world_size
+        self._noting = group.errors.tolerated("note a collective")
+        #: These are the latest calls among all ranks, without the routine ones, by their turn.
+        self.unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
+        ddp = context.watcher.tap.ddp if self.loop.stage == "fit" else None
+        self._gradient_group = dist.group.WORLD if ddp is None else ddp.process_group
+        patches.enter_context(collective_tap.before_each(torch.compiler.disable(self._before_collective)))
+        patches.wrap(dist, "_broadcast_coalesced", torch.compiler.disable(self._broadcast_buffers))
+        for in_training in (False, True):
+            self.loop.logging.listen(self._logged, in_training)
+
+    @override
+    def start(self) -> None:
+        descriptors = self.group.gather("the histories", lambda: self._descriptor)
+        for peer in self.group.local_peers:
+            with (
+                suppress(OSError, ValueError, KeyError),
+                open(f"/proc/{peer.pid}/fd/{descriptors[peer.rank]}", "rb") as file,
+            ):
+                self._peers[peer.rank] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _logged(self, name: str, value: object, batch_size: int | None) -> None:
+        if name not in self._sites.logged_at and len(self._sites.logged_at) < 4096:
+            self._sites.logged_at[name] = calling_line()
+
+    def _before_collective(self, group: dist.ProcessGroup, method: str, args: tuple[Any, ...]) -> None:
+        if not torch._C._len_torch_dispatch_stack() or self.group.progress.phase != "diagnosis":  # A rerun makes none.
+            with self._noting:
+                tensors = collective_tap.contribution(method, args)
+                size = f"{str(tensors[0].dtype)[6:]}[{sum([each.numel() for each in tensors])}]" if tensors else ""
+                self._note(group, self._sites.call(_OP_OF.get(method, method), size))
+
+    def _broadcast_buffers(self, original: Callable[..., None], group: dist.ProcessGroup, *args: Any) -> None:
+        with self._noting:
+            self._note(group, self._sites.call("broadcast", "", BUFFERS))
+        original(group, *args)
+
+    @override
+    def backward_start(self, step: Step) -> None:
+        self._note(self._gradient_group, _BACKWARD)
+
+    def _note(self, group: Any, call: Call) -> None:
+        turn = max(self.group.collectives_made(group), self._next_turns.get(group, 0))
+        self._next_turns[group], step = turn + (not call.is_in_cpp), self.group.progress.step
+        if (encoded := self._encoded.get((group, call))) is None:
+            if len(self._encoded) > 4096:
+                self._encoded.clear()
+            encoded = self._encoded[group, call] = self._encode(group, call)
+        self._count += 1
+        start, slot = self._count % _SLOTS * _SLOT_BYTES, _HEAD.pack(self._count, turn, step) + encoded
+        self._ring[start : start + len(slot)] = slot
+        if self._uses_store:
+            self.group.channel.store.set(f"last call/{self.group.rank}", slot)  # type: ignore[arg-type]
+        if not (call.is_routine or call.is_in_cpp) and group is dist.group.WORLD:
+            self.unusual.append((turn, step, call))
+
+    def _encode(self, group: Any, call: Call) -> bytes:
+        ranks = () if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
+        encoded = pickle.dumps(((group.group_name, ranks[:128]), call))
+        fits = len(encoded) < _SLOT_BYTES - _HEAD.size
+        return encoded if fits else pickle.dumps(((group.group_name, ranks[:128]), Call(call.op, call.size)))
+
+    def of(self, rank: int) -> list[Entry] | None:
+        """A rank's calls, oldest first, if they can be read without its help. Any thread may ask."""
+        ring = self._ring if rank == self.group.rank else self._peers.get(rank)
+        if ring is not None:
+            return _decode([ring[start : start + _SLOT_BYTES] for start in range(0, len(ring), _SLOT_BYTES)])
+        with suppress(RuntimeError):  # The store may have gone with rank 0.
+            store = self.group.heartbeat.channel.store
+            return _decode([store.get(f"last call/{rank}")]) if store.check([f"last call/{rank}"]) else None
+        return None
+
+
+def _shared_file() -> IO[bytes]:
+    """A file with no name. On Linux it stays in memory, and other processes can open it through ``/proc``."""
+    return open(os.memfd_create("nanwatch"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+
+
+def _decode(slots: list[bytes]) -> list[Entry]:
+    entries, calls = [], dict[Call, Call]()  # Equal calls become one object, which keeps a pickle of them small.
+    for (number, turn, step), slot in sorted((_HEAD.unpack_from(slot), slot) for slot in slots):
+        with suppress(Exception):  # The rank may be writing this slot just now.
+            if number:
+                group, call = pickle.loads(slot[_HEAD.size :])
+                entries.append(Entry(group, turn, step, calls.setdefault(call, call)))
+    return entries

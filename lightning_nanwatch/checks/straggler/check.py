@@ -1,0 +1,52 @@
+"""Adds to the table what the times of the step and of the loader leave out."""
+
+import time
+from collections.abc import Iterable
+
+from typing_extensions import override
+
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.straggler.judge import Stragglers
+from lightning_nanwatch.comm.exchange import Row
+from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.utils.batches import tensors_of
+
+
+class StragglerCheck(Check):
+    columns = (
+        "between",  # These are the seconds from the last exchange to the next fetch, as for the update and for logging.
+        "values",  # This counts the values in the batch, since longer sequences take longer.
+    )
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._stragglers = Stragglers(on_accelerator=self.loop.device.type != "cpu")
+        self._exchanged_at: float | None = None
+        self._between = 0.0
+
+    @override
+    def fetch(self) -> None:
+        if self._exchanged_at is not None:
+            self._between, self._exchanged_at = time.perf_counter() - self._exchanged_at, None
+
+    @override
+    def epoch_end(self) -> None:
+        self._exchanged_at = None
+
+    @override
+    def evaluation_start(self) -> None:
+        self._exchanged_at = None
+
+    @override
+    def measure(self, step: Step, row: Row) -> None:
+        row["between"], self._between = self._between, 0.0
+        if self._stragglers.needs_sizes:
+            row["values"] = sum([each.numel() for micro in step.micro_batches for _, each in tensors_of(micro.batch)])
+
+    @override
+    def judge(self, step: Step, table: Table) -> Iterable[Finding]:
+        incident = self._stragglers.judge(table)
+        self._exchanged_at = time.perf_counter()
+        return () if incident is None else [Finding(incident, key=("straggler", incident.cause, *incident.ranks[:8]))]
