@@ -34,6 +34,7 @@ nav:
       - Diagnosis: diagnosis.md
       - Divergence: divergence.md
       - Hangs: hangs.md
+      - Silent faults: silent-faults.md
       - Dashboards: dashboards.md
       - Report: report.md
       - Parity: parity.md

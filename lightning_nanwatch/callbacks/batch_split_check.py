@@ -13,8 +13,8 @@ class BatchSplitCheck(Part):
     """Checks that ranks get different data, in batches of the same form and size, and equally many of them.
 
     At the first step it logs each rank's device, batch size and number of batches. It reports ``duplicate_data``,
-    ``batch_mismatch``, ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval``
-    and ``shared_rng``. It consumes none of your iterators or random numbers.
+    ``batch_mismatch``, ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval``,
+    ``sampler_replaced`` and ``shared_rng``. It consumes none of your iterators or random numbers.
 
     Args:
         min_batch_size: A rank with fewer samples than this draws a warning, if the model has unsynced BatchNorm.

@@ -14,7 +14,9 @@ CHECKS = [
     "device",
     "divergence",
     "hang",
+    "partial_eval",
     "replicas",
+    "schedule",
     "straggler",
     "unused_parameters",
     "exception",  # This comes last, so that it reports only the errors that no other check has explained.

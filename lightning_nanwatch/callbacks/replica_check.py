@@ -10,12 +10,13 @@ from lightning_nanwatch.callbacks.options import PathLike, require_count
 
 
 class ReplicaCheck(Part):
-    """Compares parameters and learning rates across ranks, and reports a difference as ``replica_drift``.
+    """Compares parameters, buffers and optimizers across ranks, and reports a difference as ``replica_drift``.
 
     Parameters are compared after two updates, at an interval, and at each epoch's end, and the incident names the
     first that differs. Learning rates are compared at every step.
 
-    Buffers, shards, parameters that DDP ignores, and post-local SGD differ by design and are left out.
+    Optimizer state is compared before the first update, and buffers at the first steps and at the interval. Running
+    statistics, shards, whatever DDP ignores, and post-local SGD differ by design and are left out.
 
     Args:
         every_n_steps: The interval between comparisons. A comparison reads the weights a few times over.

@@ -187,6 +187,9 @@ class Buffers:
         self.excuse({n: k for n, k in found.items() if n not in self.statistics and not self._broke_in_step(n)})
         return {name: kind for name, kind in found.items() if name not in self._ignored}
 
+    def may_be_infinite(self, name: str) -> bool:
+        return name in self._lenient or name in self._ignored
+
     def not_finite(self) -> dict[str, str]:
         """The damaged buffers, and those that were written with a NaN or an Inf outside the step."""
         return self.damage() | self.outside

@@ -72,6 +72,10 @@ class DrawnIndices:
         self._noted[id(loader)] = sampler, weakref.ref(iterator)
         return iterator
 
+    def worker_seed(self, loader: object) -> int | None:
+        iterator = noted[1]() if (noted := self._noted.get(id(loader))) else None
+        return iterator._base_seed if iterator is not None and iterator._num_workers else None
+
     def latest(self, loader: object) -> list[int]:
         """The indices of the batch that this loader has just yielded, or an empty list if they are not known."""
         found: list[int] = []

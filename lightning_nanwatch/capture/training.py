@@ -61,6 +61,12 @@ class Data(Protocol):
     def evaluation_loaders(self) -> list[tuple[Any, float]]:
         """Each loader of the evaluation, with the number of its batches that are used."""
 
+    def worker_seed(self, loader: object) -> int | None:
+        """The seed from which this loader's workers began, if it has workers and that is known."""
+
+    def reordered_sampler(self, loader: object) -> str | None:
+        """The name of the user's own sampler, if the loop has shuffled or replaced it to shard this loader."""
+
     def inner_indices(self, sampler: object) -> list[Any] | None:
         """What the user's own sampler yielded, if the loop has wrapped it in this one to shard it."""
 

@@ -1,6 +1,7 @@
 """What the engine and the checks need from a training loop. ``trainer/`` implements it for Lightning."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Protocol
@@ -14,6 +15,15 @@ from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
 
 LogListener = Callable[[str, Any, int | None], None]
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    """A value that was logged for a whole evaluation, as this rank has it."""
+
+    value: float
+    is_from_epoch_end: bool  # It was computed after the last batch, and so probably from kept outputs.
+    readers: list[str]  # These act on it, as a checkpoint or an early stop does.
 
 
 class Logging(Protocol):
@@ -33,6 +43,9 @@ class Logging(Protocol):
 
     def results(self) -> dict[str, Tensor]:
         """The logged values as the loop last computed them. Reading them makes no collective."""
+
+    def epoch_results(self) -> dict[str, EpochResult]:
+        """The results of the evaluation that has just ended. This waits for the device, and makes no collective."""
 
     def mark(self) -> None:
         """Remember what has been logged so far, and the state of the model's metrics."""
@@ -65,6 +78,12 @@ class Loop(Training, Protocol):
 
     def evaluation_function(self, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> StepFunction:
         """The user's evaluation step. ``failing`` picks the tensors to trace from what it logs and what it returns."""
+
+    def schedules(self) -> list[tuple[Any, float]]:
+        """Each scheduler that may be stepped during an epoch, and how often that will happen in the whole run."""
+
+    def unkept_predictions(self) -> int | None:
+        """The number of samples to predict, if each rank returns its results and nothing is seen to save them."""
 
     def placement(self) -> Placement:
         """This is collective."""

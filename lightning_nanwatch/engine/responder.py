@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter
 
+_NOTES_WAIT = 600.0  # Notes are shown when the run ends, or this many seconds after the first of them.
 _MOST_DEVICES = 64  # No more devices than this are listed in one incident.
 
 
@@ -29,12 +31,16 @@ class Responder:
         # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
         self._known_to_all: set[Hashable] = set()
         self._known_alone: set[Hashable] = set()
+        #: A check may add lines here that later incidents of a kind should have.
+        self.background: dict[str, dict[str, str]] = {}
         self._failed_at: dict[Hashable, int] = {}
         #: An incident of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
         self.pending_stop: Incident | None = None
         #: With a single rank nothing has to wait for an exchange, so this is called after every post.
         self.stop_on_pending: Callable[[], None] = lambda: None
         group.heartbeat.record = self._record_posted
+        if self.reporter is not None:
+            group.heartbeat.tasks.append(partial(self.reporter.show_notes, _NOTES_WAIT))
 
     @property
     def _known(self) -> set[Hashable]:
@@ -81,7 +87,7 @@ class Responder:
             if self.has_seen(key):
                 return
             self._known.add(key)
-        incident = self.complete(self._noting_repeats(incident))
+        incident = self.complete(self._noting_repeats(incident).with_details(**self.background.get(incident.kind, {})))
         if self._group.is_alone:
             return self.abort(incident) if incident.action == "raise" else self.tell(incident)
         if self.reporter is not None:

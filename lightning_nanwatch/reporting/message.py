@@ -1,6 +1,7 @@
 """Formats an incident as plain text that fits on one screen."""
 
 import re
+import shlex
 import textwrap
 from collections.abc import Sequence
 
@@ -68,6 +69,15 @@ def one_line(incident: Incident) -> str:
         facts += [f"id {each['id']!r}"] if each.get("id") is not None else []
     facts += ["failed before"] if "Again" in incident.details else []
     return f"{headline(incident)} [{', '.join([*facts, incident.kind])}]"
+
+
+def notes_in_brief(notes: Sequence[Incident], log: str) -> str:
+    """One line for each note, with what was found. The log has the rest."""
+    lines = [
+        f"  {each.kind}: {each.summary}. {each.details.get('Found', '').partition('. ')[0][:200]}" for each in notes[:8]
+    ]
+    lines += [f"  and {len(notes) - 8} more"] * (len(notes) > 8)
+    return plain("\n".join([f"NanWatch notes (`nanwatch report {shlex.quote(log)}` gives the remedies):", *lines]))
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from lightning_nanwatch.records.incident import Incident, record_key
 from lightning_nanwatch.records.incident_log import FILE_NAME
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.reporting import incident_file
-from lightning_nanwatch.reporting.message import headline, one_line, plain
+from lightning_nanwatch.reporting.message import notes_in_brief, one_line, plain
 
 MAX_LINES = 1000  # After this many lines in one run's log, incidents are only counted, in one line for each kind.
 MAX_BRIEF = 20  # The console shows at most this many incidents of one kind.
@@ -35,6 +36,7 @@ class Reporter:
         self._repeats: Counter[Hashable] = Counter()
         self._shown: Counter[Hashable] = Counter()
         self._totals: Counter[str] = Counter()
+        self._notes: list[tuple[float, Incident]] = []
 
     def first_finding(self, incident: Incident) -> None:
         """Put what is known so far on disk. The next ``record`` replaces it."""
@@ -83,16 +85,25 @@ class Reporter:
         indices = tuple(record_key(sample) for sample in incident.samples)
         news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
         level = logging.ERROR if incident.severity == "error" or incident.action == "raise" else logging.WARNING
+        if incident.action == "raise":
+            self.show_notes()
         self._shown[news] += 1
         self._shown[incident.kind] += 1
         if incident.severity == "note" and incident.action == "warn":
-            logger.info(plain(f"{headline(incident)} {' '.join(text + '.' for text in incident.details.values())}"))
+            self._notes.append((time.monotonic(), incident))
         elif incident.action == "raise" or (self._shown[news] == 1 and self._shown[incident.kind] <= 5):
             logger.log(level, f"\n{incident.message}\n")
         elif self._shown[incident.kind] <= MAX_BRIEF:
             logger.log(level, one_line(incident))
         elif self._shown[incident.kind] == MAX_BRIEF + 1:
             logger.warning(f"NanWatch: further {incident.kind} incidents go only to {self.path}")
+
+    def show_notes(self, after_seconds: float = 0) -> None:
+        """Show the notes together, if the first of them has waited this long."""
+        with self._lock:
+            if self._notes and time.monotonic() - self._notes[0][0] >= after_seconds:
+                notes, self._notes = [note for _, note in self._notes], []
+                logger.info(notes_in_brief(notes, str(self.path)))
 
     def flush(self) -> None:
         """Bring the counts on disk up to date."""
@@ -105,6 +116,7 @@ class Reporter:
 
     def close(self) -> None:
         self.flush()
+        self.show_notes()
         if any(incident.severity != "note" for incident in self._written.values()) or self._lines > len(self._written):
             totals = ", ".join(f"{kind} ({count})" for kind, count in self._totals.items())
             logger.warning(plain(f"NanWatch: {totals}" + (f", written to {self.path}" if self.path.exists() else "")))

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
 
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
 from lightning_nanwatch.trainer.step_style import overrides
@@ -25,8 +27,18 @@ class TrainerData:
         self._trainer, self._indices = trainer, DrawnIndices(patches)
         self._combined: object = None
         self._loaders: dict[str, Any] = {}
+        self._reordered: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         if trainer.state.fn != "predict":
             patches.wrap(trainer.strategy, "process_dataloader", self._process)
+            patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
+
+    def _prepare(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> object:
+        prepared, sampler = original(loader, *args, **kwargs), getattr(loader, "sampler", None)
+        # torch's own samplers are either random or in the order of the dataset, which sharding keeps.
+        is_users = not type(sampler).__module__.startswith("torch.")
+        if prepared is not loader and is_users and not _keeps_order(prepared.sampler):
+            self._reordered[prepared] = type(sampler).__name__
+        return prepared
 
     def _process(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         self._indices.follow(loader := original(*args, **kwargs))
@@ -71,9 +83,19 @@ class TrainerData:
         loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
         return list(zip(loaders, loop.max_batches, strict=False))
 
+    def worker_seed(self, loader: object) -> int | None:
+        return self._indices.worker_seed(loader)
+
+    def reordered_sampler(self, loader: object) -> str | None:
+        return self._reordered.get(loader) if isinstance(loader, DataLoader) else None
+
     def inner_indices(self, sampler: object) -> list[Any] | None:
         # Lightning shards a custom sampler by listing what it yields, and giving each rank a part of that list.
         return getattr(getattr(sampler, "dataset", None), "_sampler_list", None)
+
+
+def _keeps_order(sampler: Any) -> bool:
+    return "Wrapper" in type(sampler).__name__ and not sampler.shuffle
 
 
 def _paths(node: object, loaders: list[Any], path: str = "") -> dict[str, Any]:

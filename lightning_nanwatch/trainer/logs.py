@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_nanwatch.engine.loop import LogListener
+from lightning_nanwatch.engine.loop import EpochResult, LogListener
 from lightning_nanwatch.trainer.data import evaluation_loop
 from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.patches import Patches
@@ -105,6 +105,19 @@ class TrainerLogging:
 
         if (loop := self._trainer.fit_loop.epoch_loop if in_training else evaluation_loop(self._trainer)) is not None:
             self._patches.wrap(loop._results, "log", log)
+
+    def epoch_results(self) -> dict[str, EpochResult]:
+        trainer, values, found = self._trainer, self.results(), {}
+        readers = [(type(each).__name__, getattr(each, "monitor", None)) for each in callbacks_of(trainer)]
+        readers += [(type(each.scheduler).__name__, each.monitor) for each in trainer.lr_scheduler_configs]
+        for meta in (each.meta for each in evaluation_loop(trainer)._results.values() if each.meta.on_epoch):
+            has_suffix = meta.add_dataloader_idx and meta.dataloader_idx is not None
+            suffix = f"/dataloader_idx_{meta.dataloader_idx}" if has_suffix else ""
+            keys = [name + suffix for name in (meta.forked_name(False), meta.name)]
+            if keys[0] in values:
+                acting = [name for name, monitor in readers if monitor in keys and trainer.state.fn == "fit"]
+                found[keys[0]] = EpochResult(float(values[keys[0]]), meta.fx.endswith("epoch_end"), acting)
+        return found
 
     def results(self) -> dict[str, Tensor]:
         results = self._trainer._logger_connector._callback_metrics  # The public property may sync the ranks.

@@ -19,6 +19,7 @@ from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
 from lightning_nanwatch.trainer.logs import TrainerLogging
+from lightning_nanwatch.trainer.predictions import unkept_predictions
 from lightning_nanwatch.trainer.purposes import purpose_reader
 from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep, callbacks_of, unwrap
 from lightning_nanwatch.trainer.step_style import step_style
@@ -51,6 +52,16 @@ class TrainerLoop:
 
     def evaluation_function(self, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> StepFunction:
         return EvaluationStep(self._trainer.lightning_module, failing)
+
+    def schedules(self) -> list[tuple[Any, float]]:
+        steps, configs = self._trainer.estimated_stepping_batches, self._trainer.lr_scheduler_configs
+        if not self.style.automatic:  # The user's code steps them, and max_steps counts the steps of every optimizer.
+            is_known = self._trainer.max_steps < 0 or len(self.optimizers) == 1
+            return [(each.scheduler, steps) for each in configs if is_known]
+        return [(each.scheduler, steps / each.frequency) for each in configs if each.interval == "step"]
+
+    def unkept_predictions(self) -> int | None:
+        return unkept_predictions(self._trainer)
 
     def placement(self) -> Placement:
         trainer, strategy = self._trainer, self._trainer.strategy

@@ -28,8 +28,8 @@ _BY_FILE = {
 def _logged_key(frame: FrameType) -> Purpose:
     key = frame.f_locals["self"].meta.name
     remedy = (
-        "log the same keys in the same order on every rank, or pass rank_zero_only=True in place of sync_dist=True "
-        "for a value that only rank 0 has"
+        "log the same keys in the same order on every rank, and with on_step=True for equally many batches. For a "
+        "value that only rank 0 has, pass rank_zero_only=True in place of sync_dist=True"
     )
     return Purpose(f"the logged key {key!r}", remedy, key=key)
 

@@ -18,6 +18,7 @@ from tests.support.ranks import ROOT
 PATHS = [
     "_run_stage",
     "_checkpoint_connector.dump_checkpoint",
+    "_data_connector._prepare_dataloader",
     "_logger_connector._callback_metrics",
     "fit_loop._can_stop_early",
     "fit_loop._combined_loader",

@@ -1,6 +1,7 @@
 """Checks that the ranks get different data, in batches of the same form and size, and equally many of them."""
 
 from lightning_nanwatch.checks.data_split.batches import BatchCheck
+from lightning_nanwatch.checks.data_split.datasets import DatasetCheck
 from lightning_nanwatch.checks.data_split.epoch_lengths import EpochLengths
 from lightning_nanwatch.checks.data_split.samplers import EvaluationPadding, SamplerCheck
 from lightning_nanwatch.engine.check import Check, Context
@@ -14,6 +15,7 @@ KINDS = {
     "repeated_order": "warning",
     "padded_eval": "note",
     "shared_rng": "note",
+    "sampler_replaced": "note",
 }
 
 
@@ -21,6 +23,7 @@ def build(context: Context, min_batch_size: int) -> list[Check]:
     several = context.group.world_size > 1
     checks: list[Check] = [EvaluationPadding(context)] if several else []
     if context.loop.stage == "fit":
-        checks += [BatchCheck(context, min_batch_size), SamplerCheck(context)]
-        checks += [EpochLengths(context)] if several else []
+        datasets = DatasetCheck(context) if several else None
+        checks += [BatchCheck(context, min_batch_size), SamplerCheck(context, datasets)]
+        checks += [] if datasets is None else [datasets, EpochLengths(context)]
     return checks

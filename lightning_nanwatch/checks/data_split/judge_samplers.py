@@ -28,6 +28,7 @@ class Split:
     seed: int | None  # This is the seed of that sampler, if it shuffles.
     with_replacement: bool
     reads_all: bool  # The loader reads the whole base dataset in every epoch.
+    sampler: str | None = None  # This is the name of the user's sampler, if Lightning has wrapped one.
 
 
 def _differ(first: Contents, second: Contents) -> bool:
@@ -68,6 +69,7 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
             f"each rank holds other samples, and a DistributedSampler then gives it 1/{first.replicas} of those: "
             "the data is sharded twice, or was split or made with another seed on each rank"
         )
+        found += f". Lightning has sharded what {first.sampler} gave to each rank" if first.sampler else ""
         remedy = "if you shard it yourself pass Trainer(use_distributed_sampler=False); otherwise seed the split"
         return _mismatch(sorted(splits), found, remedy)
     return None

@@ -147,4 +147,5 @@ def split_of(loader: object, data: Data) -> Split | None:
         sampler.seed if sampler is not None and sampler.shuffle else None,
         with_replacement or _oversamples(dataset),
         plain and whole and len(dataset) == len(base),
+        data.reordered_sampler(loader),
     )

@@ -33,6 +33,7 @@ class Raised:
             file, line = user_line((file, int(line)) for file, line in _FRAME.findall(text)[::-1]) or (None, 0)
             text, site = text.splitlines()[-1].partition(": ")[2], Site(None, file, line)
         first_line = next(iter(text.splitlines()), "").rstrip(".")
+        first_line = first_line.partition(". ")[0] if len(first_line) > 160 else first_line
         return cls(str(bounded(f"{type(error).__name__}: {first_line}".rstrip(": "))), site, place, batch_idx)
 
 

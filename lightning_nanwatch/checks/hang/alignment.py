@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import NamedTuple
 
-from lightning_nanwatch.checks.hang.calls import Call, conflict
+from lightning_nanwatch.checks.hang.calls import GRADIENTS, Call, conflict
 from lightning_nanwatch.records.incident import name_ranks
 
 Group = tuple[str, tuple[int, ...]]  # This is a process group's name and its ranks, or no ranks for all of them.
@@ -38,6 +38,12 @@ class Difference:
         remedies = (each.remedy for call in self._by_interest() for each in (call.purpose, call.feature) if each)
         first = self._by_interest()[0]
         remedy = next(filter(None, remedies), usual_remedy) if first.purpose is not None else usual_remedy
+        if (
+            len({(call.op, call.subject, call.lines) for call in self._by_interest()})
+            == 1
+            < len({call.size for call in self._by_interest()})
+        ):
+            remedy = "the tensors must have one size and dtype on every rank, so pad them, or use all_gather_object"
         return {"Calls": "\n".join(lines), "Next": remedy}
 
     def _by_interest(self) -> list[Call]:
@@ -120,7 +126,9 @@ def _extraness(call: Call | None) -> int:
     """How likely a call is to be an extra one, and not just the next that its rank had to make."""
     if call is None or call.is_routine:
         return 0 if call is None else 1 + (call.op == "broadcast" and call.is_in_cpp)
-    return 3 if not call.lines else 4 if call.op == "barrier" and call.purpose is None else 5
+    return (
+        3 if not call.lines or call.purpose == GRADIENTS else 4 if call.op == "barrier" and call.purpose is None else 5
+    )
 
 
 def _odd_side(sides: list[list[int]], calls: dict[int, Call | None], later: dict[int, list[Call]]) -> list[int]:

@@ -1,8 +1,11 @@
 """Reads from the Python stack what a collective is for, and which lines of the user's code led to it."""
 
+import dis
 import sys
 from collections.abc import Callable
-from itertools import takewhile
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise, takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -18,11 +21,11 @@ from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance
 
 _MOST_LINES = 3
-_LOOP_KEYS = {"key", "k", "name", "metric", "metric_name", "task"}
+_OF_OBJECTS = ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list")
 _MODULE_CALL = nn.Module._call_impl.__code__
-_SAME_LAYERS = "every rank must run the same layers in the same order, so take this layer out of the branch"
+_SAME_LAYERS = "every rank must run the same layers in the same order, so take this call out of its branch"
 _EXCHANGE = Purpose("NanWatch's comparison after the backward pass", is_routine=True)
-_END, _USER, _MODULE = "end", "user", "module"
+_END, _USER, _MODULE, _OBJECTS = "end", "user", "module", "objects"
 
 
 class CallSites:
@@ -46,13 +49,17 @@ class CallSites:
                 break
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
-                labels += _loop_keys(frame)
+                labels += _loop_keys(frame) if purpose is None else []
+            elif role is _OBJECTS:
+                op, size = code.co_name, ""
             elif role is _MODULE and purpose is None and len(labels) < 2:
                 labels += [f"in {name}"] if (name := self._name(frame.f_locals["self"])) else []
             elif callable(role):
                 found = role(frame)
                 if found.is_routine:
                     return Call(op, size, found)
+                if purpose is not None and found.key is not None:  # A metric is being computed because it was logged.
+                    purpose = replace(found, subject=f"{purpose.subject}, under {found.subject}")
                 feature, purpose = feature or (found if found.is_feature else None), purpose or found
             frame = frame.f_back
         if purpose is not None and purpose.key and (line := self.logged_at.get(purpose.key)) and line not in lines:
@@ -63,6 +70,8 @@ class CallSites:
         file, name = Path(code.co_filename).as_posix(), code.co_name
         if code is Session.run_loop.__code__:
             return _END
+        if name in _OF_OBJECTS and file.endswith("distributed_c10d.py"):
+            return _OBJECTS
         if code is _MODULE_CALL:
             return _MODULE
         if code is Exchange.__call__.__code__:
@@ -93,7 +102,9 @@ class CallSites:
     def _fsdp(self, frame: FrameType) -> Purpose:
         module = self._name(frame.f_locals["self"].modules[0]) or "the model"
         what = "parameters" if frame.f_code.co_name == "unshard" else "gradients"
-        return Purpose(f"FSDP's {what} of {module}", f"{_SAME_LAYERS}, or shard it only as part of its parent")
+        return Purpose(
+            f"FSDP's {what} of {module}", f"{_SAME_LAYERS}. Even to draw a sample, call the model on every rank"
+        )
 
     def _batch_norm(self, frame: FrameType) -> Purpose:
         outer = takewhile(lambda each: each.f_code.co_name != "backward", (each for each, _ in walk_stack(frame)))
@@ -103,7 +114,15 @@ class CallSites:
         return Purpose(f"the synced BatchNorm {self._name(layer)}".rstrip(), f"{_SAME_LAYERS}, or leave it unsynced")
 
 
+@lru_cache(maxsize=1024)
+def _loop_variables(code: CodeType) -> list[str]:
+    """The first variable of each ``for`` loop in a function."""
+    steps = [each for each in dis.get_instructions(code) if each.opname not in ("UNPACK_SEQUENCE", "EXTENDED_ARG")]
+    names = (after.argval for each, after in pairwise(steps) if each.opname == "FOR_ITER")
+    return sorted({name[0] if isinstance(name, tuple) else str(name) for name in names})
+
+
 def _loop_keys(frame: FrameType) -> list[str]:
-    """The strings that a loop over names may be at. Other frames are not read, as that keeps their variables alive."""
-    names = sorted(_LOOP_KEYS.intersection(frame.f_code.co_varnames))
+    """The strings that a function's loops are at. Other frames are not read, as that keeps their variables alive."""
+    names = _loop_variables(frame.f_code)
     return [f"{name}={value[:40]!r}" for name in names if isinstance(value := frame.f_locals.get(name), str)]

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.records.user_code import code_at, short
 
-_ROOTED = ("barrier", "broadcast", "reduce", "gather", "scatter")  # Each rank may make these from a line of its own.
+# Each rank may make these from a line of its own.
+_ROOTED = (
+    "barrier",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "gather_object",
+    "scatter_object_list",
+    "broadcast_object_list",
+)
 _PLACEHOLDER = re.compile(r"zeros|empty|dummy|placeholder", re.IGNORECASE)
 GRADIENTS = Purpose("the averaging of the gradients", is_routine=True)
 BUFFERS = Purpose(
@@ -41,7 +51,8 @@ class Call:
 
     @property
     def code(self) -> str:
-        return code_at(*self.lines[0]) if self.lines else ""
+        """The text of the user's line, without a comment and without what is done with the result."""
+        return re.sub(r"^(return |[\w., ]+= *)|\s*#.*", "", code_at(*self.lines[0])) if self.lines else ""
 
     def words(self) -> str:
         if self.purpose is None:

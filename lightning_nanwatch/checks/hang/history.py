@@ -92,7 +92,8 @@ class History(Check):
 
     @override
     def backward_start(self, step: Step) -> None:
-        self._note(self._gradient_group, _BACKWARD)
+        is_users = not self.loop.style.automatic  # A rank may then make a backward pass too many.
+        self._note(self._gradient_group, self._sites.call("all_reduce", "", GRADIENTS) if is_users else _BACKWARD)
 
     def _note(self, group: Any, call: Call) -> None:
         turn = max(self.group.collectives_made(group), self._next_turns.get(group, 0))

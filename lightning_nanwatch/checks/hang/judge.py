@@ -92,12 +92,17 @@ def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
     dead = [rank for rank, each in ranks.items() if each.state == "dead"]
     found = f"{name_ranks(dead)} died there, as gloo aborts on a mismatch" if dead else "a collective has failed"
     details = {"Found": f"the calls below were made at the same turn, and {found}"} | difference.details()
+    alive = [each for each in ranks.values() if each.stack]  # The last heartbeat of a dead rank may be some steps old.
+    when = min(alive or ranks.values(), key=_position).progress
     guilty, summary = difference.ranks or sorted(difference.calls), "The ranks made different collectives"
     return Incident(
         "collective_mismatch",
         summary,
         guilty,
+        stage=when.stage,
         step=difference.step,
+        epoch=when.epoch,
+        batch_idx=when.batch_idx,
         source=difference.source,
         action="raise",
         details=details,

@@ -1,12 +1,15 @@
 """Measures what should be the same on every rank of a data-parallel run."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.weights import state_holder
 from lightning_nanwatch.checks.replicas.judge import Replica
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
-from lightning_nanwatch.utils.tensors import has_values
+from lightning_nanwatch.utils.tensors import has_values, is_sharded
 
 
 def learning_rates(watcher: StepWatcher) -> list[float]:
@@ -33,16 +36,44 @@ def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
     }
 
 
-def checksum(watcher: StepWatcher) -> tuple[Tensor, Tensor]:
-    """Return the two halves of a 32-bit hash of the replicated parameters, without waiting for the device."""
-    hashes = [tensor_hash(each).to(watcher.training.device) for each in replicated_parameters(watcher).values()]
-    total = tensor_hash(torch.stack(hashes) if hashes else torch.zeros(1, device=watcher.training.device))
-    return (total >> 16).float(), (total & 0xFFFF).float()
+def optimizer_state(watcher: StepWatcher) -> dict[str, Tensor]:
+    """The state for the replicated parameters. An optimizer that shards its state keeps it in an inner one."""
+    names = {id(parameter): name for name, parameter in replicated_parameters(watcher).items()}
+    return {
+        f"{key!r} of {names[id(parameter)]}": torch.as_tensor(value)
+        for optimizer in watcher.training.optimizers
+        for parameter, state in (
+            getattr(optimizer, "state", {}).items() if state_holder(optimizer) is optimizer else ()
+        )
+        for key, value in (state.items() if id(parameter) in names else ())
+        if isinstance(value, (int, float))
+        or (isinstance(value, Tensor) and has_values(value) and not is_sharded(value))
+    }
 
 
-def describe(watcher: StepWatcher) -> Replica:
-    named = replicated_parameters(watcher)
-    hashes = dict(zip(named, tensor_hashes(named.values(), watcher.training.device), strict=True))
+def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Return a 32-bit hash that does not depend on the tensors' order, without waiting for the device."""
+    hashes = [tensor_hash(each).to(device, non_blocking=True) for each in tensors]
+    return torch.stack(hashes).sum(dtype=torch.int32) if hashes else torch.zeros((), dtype=torch.int32, device=device)
+
+
+def _hashes(named: dict[str, Tensor], device: torch.device) -> dict[str, int]:
+    return dict(zip(named, tensor_hashes(named.values(), device), strict=True))
+
+
+def describe(watcher: StepWatcher, unseen_backward: tuple[str, int] | None) -> Replica:
+    training, named = watcher.training, replicated_parameters(watcher)
     averaged = set(map(id, watcher.tap.averaged_parameters))
-    unreduced = [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged]
-    return Replica(hashes, learning_rates(watcher), unreduced, watcher.update_times, watcher.steps_locally)
+    groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
+    return Replica(
+        _hashes(named, training.device),
+        learning_rates(watcher),
+        [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged],
+        watcher.update_times,
+        watcher.steps_locally,
+        state=_hashes(optimizer_state(watcher), training.device),
+        state_follows_weights=any(g.get("weight_decay") and not g.get("decoupled_weight_decay") for g in groups),
+        frozen=[name for name, each in named.items() if not each.requires_grad],
+        gradient_hooks=training.style.gradient_hooks,
+        unseen_backward=unseen_backward,
+    )

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from typing_extensions import override
 
+from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.stopwatch import Stopwatch
 from lightning_nanwatch.checks.straggler.judge import Stragglers
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.engine.check import Check, Context
@@ -17,6 +19,7 @@ from lightning_nanwatch.utils.batches import tensors_of
 class StragglerCheck(Check):
     columns = (
         "between",  # These are the seconds from the last exchange to the next fetch, as for the update and for logging.
+        "until_collective",  # These are the seconds from the start of the step to its first collective, if it has one.
         "values",  # This counts the values in the batch, since longer sequences take longer.
     )
 
@@ -25,6 +28,18 @@ class StragglerCheck(Check):
         self._stragglers = Stragglers(on_accelerator=self.loop.device.type != "cpu")
         self._exchanged_at: float | None = None
         self._between = 0.0
+        self._stopwatch, self._has_collectives = Stopwatch(self.loop.device), False
+        context.patches.enter_context(collective_tap.before_each(self._before_collective))
+
+    def _before_collective(self, *_: object) -> None:
+        if self.context.watcher.in_forward:
+            self._has_collectives = True
+            self._stopwatch.stop()
+
+    @override
+    def batch_start(self, step: Step) -> None:
+        if self._has_collectives:
+            self._stopwatch.start()
 
     @override
     def fetch(self) -> None:
@@ -42,6 +57,7 @@ class StragglerCheck(Check):
     @override
     def measure(self, step: Step, row: Row) -> None:
         row["between"], self._between = self._between, 0.0
+        row["until_collective"] = self._stopwatch.read() if self._has_collectives else 0.0
         if self._stragglers.needs_sizes:
             row["values"] = sum([each.numel() for micro in step.micro_batches for _, each in tensors_of(micro.batch)])
 

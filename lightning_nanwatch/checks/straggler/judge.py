@@ -17,7 +17,7 @@ _LEAST_TOTAL = 0.5  # The others must lose this many seconds in a window.
 _DATA_SHARE = 0.25
 # A device's own clock times the steps on an accelerator. On a CPU, other programs can make a rank twice as slow.
 _COMPUTE_SHARE = {True: 0.2, False: 0.6}
-_TIMES = ("data_wait", "step_time", "between")
+_TIMES = ("data_wait", "step_time", "between", "until_collective")
 
 
 class Stragglers:
@@ -38,7 +38,9 @@ class Stragglers:
             self._last_gap = self._steps
         if self._steps % 4 or self._steps <= _WINDOW or not self.needs_sizes:
             return None
-        data, step, between = (np.array([each[name] for each in self._tables], dtype=float) for name in _TIMES)
+        data, step, between, until_collective = (
+            np.array([each[name] for each in self._tables], dtype=float) for name in _TIMES
+        )
         total = data + step + between
         wall = np.sort(total.max(axis=1))[:-2].sum()  # The two longest steps may have compiled or saved a checkpoint.
         larger = np.maximum(self._ratio("batch_size"), self._ratio("values"))
@@ -52,11 +54,12 @@ class Stragglers:
 
         # Attention takes time with the square of a sequence's length.
         longer = np.maximum(self._ratio("values") / self._ratio("batch_size"), 1)
-        excess = total - _typical(total) * larger * longer
-        is_late = excess > np.maximum(_LEAST_SECONDS, self._share * total)
-        lost = np.sort(excess, axis=0)[:-2].sum(axis=0)
-        if ranks := np.flatnonzero((is_late.sum(axis=0) >= _WINDOW - 2) & (lost > _LEAST_TOTAL)).tolist():
-            return _incident(ranks, lost[ranks].max() / wall, step + between, is_data=False)
+        for computing in (step + between, until_collective + between):
+            excess = data + computing - _typical(data + computing) * larger * longer
+            is_late = excess > np.maximum(_LEAST_SECONDS, self._share * total)
+            lost = np.sort(excess, axis=0)[:-2].sum(axis=0)
+            if ranks := np.flatnonzero((is_late.sum(axis=0) >= _WINDOW - 2) & (lost > _LEAST_TOTAL)).tolist():
+                return _incident(ranks, lost[ranks].max() / wall, computing, is_data=False)
         return None
 
     def _ratio(self, column: str) -> np.ndarray:

@@ -39,8 +39,8 @@ def unused_parameters(missing: dict[int, Missing], world_size: int, finds_unused
             "on all ranks. find_unused_parameters=True does not help here"
         )
     elif first.frozen:
-        cause = f"{by_module(first.frozen)} was frozen after DDP had wrapped the model"
-        remedy = "freeze it before training begins, give it a learning rate of 0, or pass find_unused_parameters=True"
+        cause = f"{by_module(first.frozen)} was frozen after DDP had wrapped the model, as toggle_optimizer also does"
+        remedy = "pass find_unused_parameters=True, or freeze it before training begins if it should never train"
     elif is_static:
         cause = "static_graph=True needs the same parameters to be used at every step, and a branch has skipped these"
         remedy = "pass find_unused_parameters=True to DDP in place of static_graph=True"

@@ -149,8 +149,8 @@ def one_helper(rank):
 
 
 def one_loop(rank):
-    for key in ["hits", "misses"][:: -1 if rank == 1 else 1]:
-        dist.all_reduce(torch.ones(1) * len(key))
+    for field, rows in [("hits", [1]), ("misses", [2])][:: -1 if rank == 1 else 1]:
+        dist.all_gather_object([None] * dist.get_world_size(), [*rows, len(field)])
 
 
 def meant_to_meet(rank, subgroup):
@@ -160,11 +160,13 @@ def meant_to_meet(rank, subgroup):
         dist.broadcast(value, 0)
         dist.all_reduce(value)
         mean(value)
+        dist.gather_object(rank, [None] * dist.get_world_size())
     else:
         dist.barrier()
         dist.broadcast(torch.ones(2), 0)
         dist.all_reduce(torch.zeros_like(value))
         mean(value * 2)
+        dist.gather_object(rank)
         dist.all_reduce(value[:1], group=subgroup)
 
 
@@ -180,7 +182,7 @@ def test_crossed_calls_are_a_warning_and_calls_that_are_meant_to_meet_are_quiet(
 
     run_ranks(job, world)
     assert not alarms(tmp_path / "quiet")
-    for name, words in [("two_lines", "(first)"), ("one_helper", "ones(1) * 2"), ("one_loop", "key='misses'")]:
+    for name, words in [("two_lines", "(first)"), ("one_helper", "ones(1) * 2"), ("one_loop", "field='misses'")]:
         incident = the_alarm(tmp_path / name)
         assert (incident.kind, incident.severity) == ("collective_mismatch", "warning")
         assert incident.ranks == ([1] if world == 3 else [0, 1]) and words in incident.details["Calls"]

@@ -16,7 +16,12 @@ from tests.support.ranks import run_ranks
 
 def first_finding(data, step, on_accelerator=True, **sizes):
     judge, world = Stragglers(on_accelerator), data.shape[1]
-    sizes = {"batch_size": [8] * world, "values": [80] * world, "between": [0] * world} | sizes
+    sizes = {
+        "batch_size": [8] * world,
+        "values": [80] * world,
+        "between": [0] * world,
+        "until_collective": [0] * world,
+    } | sizes
     tables = (Table.of(data_wait=d, step_time=s, **sizes) for d, s in zip(data, step, strict=True))
     return next(filter(None, map(judge.judge, tables)), None)
 
@@ -50,6 +55,7 @@ def test_a_slow_rank_is_named_and_a_larger_batch_is_not(tmp_path, world, cause):
     def job(rank):
         def loss(self, batch, _):
             time.sleep(0.08 * (rank == 1 and cause != "data"))
+            self.log("synced", 1.0, sync_dist=True)
             return self.loss(batch)
 
         for name, size in (("slow", 8), ("larger", 320 if rank == 1 else 8)):

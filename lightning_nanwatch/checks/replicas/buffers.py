@@ -1,0 +1,104 @@
+"""Compares the buffers that the ranks begin a step with. Running statistics and observers differ by design."""
+
+import re
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks, odd_ones_out
+from lightning_nanwatch.utils.fingerprint import tensor_hashes
+from lightning_nanwatch.utils.tensors import nonfinite_kind
+
+_STATISTICS = re.compile(r"running_(mean|var|std)$|num_batches_tracked$")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    hash: int
+    shape: tuple[int, ...]
+    is_updated: bool  # Training writes to it.
+    nonfinite: str | None
+    is_statistic: bool  # It grows at each step or begins at infinity, as a history or a best score does.
+
+
+def compared_buffers(watcher: StepWatcher) -> dict[str, Tensor]:
+    """The copies from the start of the step, which is before DDP's broadcast and after any reduction of the user's."""
+    model, ddp = watcher.training.model, watcher.tap.ddp
+    ignored = ddp.parameters_to_ignore if ddp is not None else set()
+    observers = tuple(f"{name}." for name, layer in model.named_modules() if hasattr(layer, "calculate_qparams"))
+    return {
+        name: copy
+        for name, copy in watcher.buffers.saved.items()
+        if not (_STATISTICS.search(name) or name.startswith(observers) or {name, f".{name}"} & ignored)
+    }
+
+
+def describe_buffers(watcher: StepWatcher, is_within_epoch: bool) -> dict[str, Buffer]:
+    """``is_within_epoch`` says that only training steps have run since DDP last made the buffers alike."""
+    saved, device, current = (
+        compared_buffers(watcher),
+        watcher.training.device,
+        dict(watcher.training.model.named_buffers()),
+    )
+    before, now = (tensor_hashes([each.get(name, saved[name]) for name in saved], device) for each in (saved, current))
+    return {
+        name: Buffer(
+            old,
+            tuple(copy.shape),
+            is_within_epoch or old != new,
+            nonfinite_kind(copy),
+            current.get(name, copy).shape != copy.shape or watcher.buffers.may_be_infinite(name),
+        )
+        for (name, copy), old, new in zip(saved.items(), before, now, strict=True)
+    }
+
+
+def differing(ranks: dict[int, dict[str, Buffer]]) -> list[str]:
+    """Buffers whose shapes differ are left out, since they are caches that grow with each rank's inputs."""
+    first = next(iter(ranks.values()))
+    alike = [n for n in first if all(n in each and each[n].shape == first[n].shape for each in ranks.values())]
+    return [name for name in alike if len({each[name].hash for each in ranks.values()}) > 1]
+
+
+def _incident(summary: str, name: str, ranks: list[int], severity: str, **details: str) -> Incident:
+    module = name.rpartition(".")[0] or None
+    return Incident(
+        "replica_drift", summary, ranks, severity, origin="buffer", path=name, module=module, details=details
+    )
+
+
+def apart_from_start(ranks: dict[int, dict[str, Buffer]]) -> Incident | None:
+    """Judge the buffers of the first step, in a run where nothing broadcasts them."""
+    if not (names := differing(ranks)):
+        return None
+    bad = {name: [rank for rank, each in ranks.items() if each[name].nonfinite] for name in names}
+    names.sort(key=lambda name: not bad[name])
+    details = {
+        "Found": f"{listed(names, 4)} differed between the ranks before the first step, and nothing broadcasts buffers"
+    }
+    if bad[names[0]]:
+        details["Buffer"] = f"{names[0]} has not been finite on {name_ranks(bad[names[0]])} since the start"
+    details["Next"] = (
+        "fill them from one seed or broadcast them. After to_empty, or after loading on one rank, fill non-persistent "
+        "buffers again on every rank, since no checkpoint holds them"
+    )
+    guilty = bad[names[0]] or odd_ones_out({rank: each[names[0]].hash for rank, each in ranks.items()})
+    return _incident("Ranks begin with different buffers", names[0], guilty, "warning", **details)
+
+
+def updated_locally(ranks: dict[int, dict[str, Buffer]], is_broadcast: bool) -> Incident | None:
+    """Judge the buffers of a later step."""
+    if not (names := [name for name in differing(ranks) if next(iter(ranks.values()))[name].is_updated]):
+        return None
+    first = next(iter(ranks.values()))
+    names.sort(key=lambda name: first[name].is_statistic)
+    severity = "warning" if is_broadcast and not first[names[0]].is_statistic else "note"
+    found = f"Each rank updates {listed(names, 4)} from its own data, and the values differ after a step"
+    if is_broadcast:
+        found += ". DDP then overwrites them with rank 0's, so only rank 0's data reaches them"
+    else:
+        found += ". Nothing broadcasts them, and a checkpoint holds only rank 0's"
+    remedy = "All-reduce or all-gather what goes into each update, so that every rank makes the same one"
+    summary = "Buffers discard the other ranks' data" if is_broadcast else "Each rank keeps buffers of its own"
+    return _incident(summary, names[0], sorted(ranks), severity, Found=found, Next=remedy)
