@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/nanwatch demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

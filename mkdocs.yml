@@ -30,6 +30,9 @@ nav:
       - Symptoms: symptoms.md
       - Promises: promises.md
       - Callbacks: callbacks.md
+      - Your logger: loggers.md
+      - No code change: no-code-change.md
+      - Your own loop: own-loop.md
       - Incidents: incidents.md
       - Diagnosis: diagnosis.md
       - Divergence: divergence.md

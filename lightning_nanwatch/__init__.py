@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
     from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
     from lightning_nanwatch.callbacks.nan_watch import NanWatch
+    from lightning_nanwatch.callbacks.own_loop import guard
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
     from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
@@ -42,6 +43,7 @@ __all__ = [
     "SyncBatchNorm",
     "check_parity",
     "check_scatter",
+    "guard",
     "read_incidents",
     "replay_bundle",
 ]
@@ -61,6 +63,7 @@ _HOMES = {
     "SyncBatchNorm": "callbacks.sync_batchnorm",
     "check_parity": "parity.comparison",
     "check_scatter": "parity.scatter",
+    "guard": "callbacks.own_loop",
     "read_incidents": "records.incident_log",
     "replay_bundle": "trainer.offline_replay",
 }

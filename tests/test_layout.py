@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
     *("records", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "engine", "checks"),
-    *("trainer", "callbacks", "parity", "demo", "cli"),
+    *("plain", "trainer", "callbacks", "parity", "demo", "cli"),
 ]
 
 

@@ -14,6 +14,7 @@ from lightning_nanwatch.callbacks.registry import CHECKS, package_of, rules_of, 
 from lightning_nanwatch.engine.session import CheckSpec, Session
 from lightning_nanwatch.engine.settings import RollbackSettings, Settings
 from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.trainer.both_lightnings import EitherCallback
@@ -28,6 +29,8 @@ class PackCallback(EitherCallback):
     _connection: Connection | None = None
     _has_said_so = False
     describe_sample: Callable[[Any, int], object] | None = None
+    on_incident: Callable[[Incident], object] | None = None
+    _is_from_environment = False  # Such a callback gives way to one that the user adds later.
 
     def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:
         local = dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and "://" not in os.fspath(dirpath))
@@ -45,8 +48,8 @@ class PackCallback(EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.teardown(trainer, pl_module, stage)
         if (ours := _pack_in(trainer))[0] is self:
-            parts, has_all = _choose_parts(ours), not all(isinstance(callback, Part) for callback in ours)
-            self._connection = Connection(trainer, self, partial(_plan, _shared_settings(ours), parts, has_all, stage))
+            parts, has_all = choose_parts(ours), not all(isinstance(callback, Part) for callback in ours)
+            self._connection = Connection(trainer, self, partial(plan, shared_settings(ours), parts, has_all, stage))
             for part in parts:
                 part._prepare(trainer, self._connection.patches)
 
@@ -68,12 +71,14 @@ class PackCallback(EitherCallback):
         if ours[0] is self and not is_handled and not all(isinstance(callback, Part) for callback in ours):
             with InternalErrors().tolerated("report an exception"):
                 explain_outside_loop(
-                    trainer, exception, _shared_settings(ours), connection is not None and connection.has_run
+                    trainer, exception, shared_settings(ours), connection is not None and connection.has_run
                 )
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Warn that Fabric is not supported. Only Fabric calls this hook."""
-        self._cannot_guard("it needs a Lightning Trainer, and does not work under Fabric")
+        self._cannot_guard(
+            "it needs a Lightning Trainer, and does not work under Fabric. Use lightning_nanwatch.guard there"
+        )
 
     on_after_optimizer_step = on_after_setup  # Fabric calls this one even if no module was set up.
 
@@ -144,10 +149,12 @@ class Part(PackCallback):
 
 
 def _pack_in(trainer: Trainer) -> list[PackCallback]:
-    return [callback for callback in callbacks_of(trainer) if isinstance(callback, PackCallback)]
+    ours = [callback for callback in callbacks_of(trainer) if isinstance(callback, PackCallback)]
+    has_own = any(not (isinstance(each, Part) or each._is_from_environment) for each in ours)
+    return [each for each in ours if not (has_own and each._is_from_environment)]
 
 
-def _choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
+def choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
     """Choose one part of each type. A part that the user has listed replaces ``NanWatch``'s own."""
     chosen: dict[str, Part] = {}
     for alone in (False, True):
@@ -159,15 +166,18 @@ def _choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
     return list(chosen.values())
 
 
-def _shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
+def shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
     rules = rules_of((k for c in callbacks for k in c.rules.silence), (k for c in callbacks for k in c.rules.fatal))
     if len(folders := {callback.dirpath for callback in callbacks} - {None}) > 1:
         raise ValueError(f"The callbacks share one incident log, but were given several `dirpath`s: {folders}.")
     describe = next(filter(None, (callback.describe_sample for callback in callbacks)), None)
-    return Settings(rules, severities(), next(iter(folders), None), RollbackSettings(), Tally(), describe)
+    on_incident = next(filter(None, (callback.on_incident for callback in callbacks)), None)
+    asks_for_curves = any(isinstance(callback, Part) and callback._check == "curves" for callback in callbacks)
+    dirpath = next(iter(folders), None)
+    return Settings(rules, severities(), dirpath, RollbackSettings(), Tally(), describe, on_incident, asks_for_curves)
 
 
-def _plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:
+def plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:
     """Return the run's settings and checks. ``NanWatch`` sets ``has_all``, which adds those that have no callback."""
     by_check, specs = {part._check: part for part in parts}, []
     for check in CHECKS:

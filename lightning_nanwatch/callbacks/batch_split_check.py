@@ -18,7 +18,7 @@ class BatchSplitCheck(Part):
 
     Args:
         min_batch_size: A rank with fewer samples than this draws a warning, if the model has unsynced BatchNorm.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

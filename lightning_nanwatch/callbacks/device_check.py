@@ -18,7 +18,7 @@ class DeviceCheck(Part):
 
     Args:
         every_n_steps: The interval between checksums of the reduced gradient.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run. Their start-up test is left out.
         fatal: Kinds of incident that stop the run, even as warnings.
 

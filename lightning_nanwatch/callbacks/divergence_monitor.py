@@ -22,7 +22,7 @@ class DivergenceMonitor(Part):
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_consecutive_skips: More spikes in a row than this stop the run, if the loss is still climbing.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

@@ -31,7 +31,7 @@ class FiniteGuard(Part):
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
         watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
             costs an op for each module at every step.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

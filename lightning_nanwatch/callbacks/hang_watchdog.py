@@ -18,7 +18,7 @@ class HangWatchdog(Part):
     Args:
         hang_timeout: Seconds without progress after which it reports, and then ends every rank with exit code 1.
             By default it reports after 10 minutes, or half the backend's time-out if that is less, and ends nothing.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

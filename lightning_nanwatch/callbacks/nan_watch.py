@@ -15,6 +15,7 @@ from lightning_nanwatch.callbacks.options import PathLike, require
 from lightning_nanwatch.callbacks.rank_curves import RankCurves
 from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
 from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+from lightning_nanwatch.records.incident import Incident
 
 
 class NanWatch(PackCallback):
@@ -29,7 +30,7 @@ class NanWatch(PackCallback):
         sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
         hang_timeout: Seconds without progress after which the run is reported and ended. By default a hang is
             reported after 10 minutes, and nothing is ended.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         on_spike: What to do when loss or gradients explode while still finite: ``"warn"``, ``"skip"``,
             ``"rollback"`` or ``"raise"``.
         track: Keys of ``self.log``, or attribute names of torchmetrics metrics, to draw for each rank.
@@ -48,6 +49,8 @@ class NanWatch(PackCallback):
             costs an op for each module at every step.
         describe_sample: A function of a batch and a position in it, which returns the ``id`` of that sample. It is
             called only after a failure. By default the id is taken from a path, name or id field of the batch.
+        on_incident: A function that is called with each ``Incident`` on rank 0, before any stop. It may be called on
+            another thread, and an exception in it draws one warning.
 
     Raises:
         ValueError: If an option has a value that it cannot take.
@@ -79,11 +82,13 @@ class NanWatch(PackCallback):
         max_bundles: int = 3,
         watch_layers: bool = False,
         describe_sample: Callable[[Any, int], str] | None = None,
+        on_incident: Callable[[Incident], Any] | None = None,
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
         require(describe_sample is None or callable(describe_sample), "describe_sample", describe_sample, "a function")
-        self.describe_sample = describe_sample
+        require(on_incident is None or callable(on_incident), "on_incident", on_incident, "a function")
+        self.describe_sample, self.on_incident = describe_sample, on_incident
         self._guard = FiniteGuard(
             on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,

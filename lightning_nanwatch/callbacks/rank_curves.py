@@ -21,7 +21,7 @@ class RankCurves(Part):
         track: Keys of ``self.log``, or attribute names of torchmetrics metrics, to draw for each rank.
         max_rank_runs: With more ranks than this, the runs are ``band_min``, ``band_median`` and ``band_max``, and
             those of the ranks that incidents name.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
 
     Examples:
         >>> RankCurves(track=["train_acc", "val_acc"]).track

@@ -20,7 +20,7 @@ class ReplicaCheck(Part):
 
     Args:
         every_n_steps: The interval between comparisons. A comparison reads the weights a few times over.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the trainer's log folder.
+        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         silence: Kinds of incident that are neither reported nor stop the run.
         fatal: Kinds of incident that stop the run, even as warnings.
 

@@ -59,9 +59,10 @@ class DrawnIndices:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return
         if type(loader)._get_iterator is DataLoader._get_iterator and "_get_iterator" not in vars(loader):
-            self._patches.wrap(loader, "_get_iterator", lambda make: self._make_iterator(make, loader))
+            self._patches.wrap(loader, "_get_iterator", lambda make: self.make_iterator(make, loader))
 
-    def _make_iterator(self, make: Callable[[], Iterator[Any]], loader: DataLoader) -> Iterator[Any]:
+    def make_iterator(self, make: Callable[[], Iterator[Any]], loader: DataLoader) -> Iterator[Any]:
+        """Call ``make``, which makes this loader's iterator, so that the iterator's indices are recorded."""
         if not getattr(loader, "in_order", True):
             return make()
         name = "batch_sampler" if loader.batch_sampler is not None else "sampler"

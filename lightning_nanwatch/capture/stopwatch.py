@@ -31,6 +31,10 @@ class Stopwatch:
             self._spans.append((self._start, self._now()))
             self._start = None
 
+    def add(self, seconds: float) -> None:
+        """Count time that was measured elsewhere. This works only for the host's clock."""
+        self._spans.append((0.0, seconds))
+
     def read(self) -> float:
         """Return the total seconds between each start and stop since the last reading."""
         spans, self._spans = self._spans, []

@@ -111,6 +111,10 @@ class UpdateGate:
         if not clips_first:
             clip()
 
+    def ask(self, optimizer: Optimizer) -> bool:
+        """Judge the update now, for a loop that asks before it steps, and return whether it may be made."""
+        return self._allows(optimizer, scaler_follows=True)
+
     def _watches(self, optimizer: Optimizer) -> bool:
         return self._watcher.active() and (
             optimizer in self._stepping or self._watcher.ownership.updates_model(optimizer)

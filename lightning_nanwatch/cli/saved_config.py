@@ -14,16 +14,17 @@ class SaveConfig(SaveConfigCallback):
     """Writes ``config.yaml`` over an earlier run's, but never over a file that this run was started from.
 
     Only the TensorBoard and CSV loggers give a run a folder of its own. Otherwise the log folder is often the
-    user's project, where ``config.yaml`` is theirs, so the copy goes to ``nanwatch/config.yaml``.
+    user's project, where ``config.yaml`` is theirs, or another logger's store. So the copy then goes to
+    ``nanwatch/config.yaml`` under ``default_root_dir``.
     """
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = trainer.log_dir  # This is a broadcast, so every rank must read it.
-        if folder is None or not trainer.is_global_zero:
+        if not trainer.is_global_zero:
             return
-        if not isinstance(trainer.logger, TensorBoardLogger | CSVLogger):
-            folder = os.path.join(folder, "nanwatch")
+        if folder is None or not isinstance(trainer.logger, TensorBoardLogger | CSVLogger):
+            folder = os.path.join(trainer.default_root_dir, "nanwatch")
         path = os.path.join(folder, self.config_filename)
         sources = {os.path.realpath(source.absolute) for source in self.config.get("config") or () if source}
         if os.path.realpath(path) in sources:

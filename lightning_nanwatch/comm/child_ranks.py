@@ -32,7 +32,7 @@ from lightning_nanwatch.utils.processes import how_it_died
 
 _STARTUP = 300.0  # The imports get this many seconds, as they can be slow on a network file system.
 _LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_", "PL_GLOBAL_SEED")
-_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
+_LEFT_OUT = {"NANWATCH", "RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
 _HOST = (
     "import sys; sys.path[:] = sys.argv[2:]; from lightning_nanwatch.comm.child_ranks import _host; _host(sys.argv[1])"
 )
@@ -80,7 +80,7 @@ def run_on_ranks(
     Raises:
         RankError: If a rank throws, dies or is still running at the time limit.
     """
-    environment = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES and not k.startswith(_LAUNCHERS)}
+    environment = {k: v for k, v in os.environ.items() if k not in _LEFT_OUT and not k.startswith(_LAUNCHERS)}
     environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // world_size)))
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"

@@ -17,7 +17,10 @@ class Verdict(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        default = Path(trainer.log_dir or ".", "nanwatch")  # log_dir is a broadcast, so every rank must read it.
+        folder = trainer.log_dir  # This is a broadcast, so every rank must read it.
+        default = Path(
+            folder if folder and hasattr(trainer.logger, "log_dir") else trainer.default_root_dir, "nanwatch"
+        )
         packs = [each for each in trainer.callbacks if isinstance(each, NanWatch)]  # type: ignore[attr-defined]
         self._folder = Path(packs[0].dirpath or default) if packs else None
         self._earlier = len(self._incidents())

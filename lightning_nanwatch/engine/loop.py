@@ -10,9 +10,11 @@ from torch import Tensor
 
 from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
+from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
+from lightning_nanwatch.reporting.delivery import Destination
 
 LogListener = Callable[[str, Any, int | None], None]
 
@@ -29,8 +31,11 @@ class EpochResult:
 class Logging(Protocol):
     """The values that the user's code logs, and where and when the loop writes them."""
 
-    folder: str
+    folders: Folders
     is_on: bool
+
+    def other_loggers(self) -> list[Destination]:
+        """Where curves and incidents should go besides TensorBoard. Call this only on rank 0."""
 
     def step(self) -> int:
         """The step at which a value that is logged now would be drawn."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.incident import Incident, NanWatchError, listed, record_key
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.message import render
@@ -22,12 +22,13 @@ _MOST_DEVICES = 64  # No more devices than this are listed in one incident.
 class Responder:
     """The engine reports through this. Checks use only ``wants``, ``has_seen``, ``forget``, ``topic`` and ``tell``."""
 
-    def __init__(self, group: RankGroup, settings: Settings, log_folder: str) -> None:
+    def __init__(self, group: RankGroup, settings: Settings, folders: Folders) -> None:
         self._group, self._settings = group, settings
-        # The incident log needs a file system that can append and rename, so a remote log folder does not get it.
-        default = Path("nanwatch") if "://" in log_folder else Path(log_folder, "nanwatch")
-        self.folder = (default if settings.dirpath is None else Path(settings.dirpath).expanduser()).absolute()
-        self.reporter = Reporter(self.folder) if group.rank == 0 else None
+        self.folders = folders.given(settings.dirpath, settings.asks_for_curves)
+        self.folder = self.folders.incidents
+        self.reporter = (
+            Reporter(self.folder, self.folders.is_asked_for, settings.on_incident) if group.rank == 0 else None
+        )
         # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
         self._known_to_all: set[Hashable] = set()
         self._known_alone: set[Hashable] = set()
@@ -126,7 +127,7 @@ class Responder:
             if incident.action == "raise":
                 self.pending_stop = self.pending_stop or incident
             else:
-                (self.reporter or Reporter(self.folder)).record(incident, key(incident))
+                (self.reporter or Reporter(self.folder, self.folders.is_asked_for)).record(incident, key(incident))
 
         def post(look: Callable[[], Any], round: Hashable = None) -> None:
             self._group.mailbox.post(label, look, round)
@@ -155,7 +156,7 @@ class Responder:
         shutdown.abort(self._group, incident, written=here)
 
     def _record_posted(self, incident: Incident) -> None:
-        reporter = self.reporter or Reporter(self.folder)
+        reporter = self.reporter or Reporter(self.folder, self.folders.is_asked_for)
         place = (incident.epoch, incident.batch_idx) if incident.kind == "nonfinite" else None
         reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step, place))
 

@@ -6,7 +6,7 @@ The session keeps the rank's progress, tells the checks what happens, and hands 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -53,16 +53,22 @@ class Session:
     def __init__(self, loop: Loop, settings: Settings, patches: Patches) -> None:
         self._loop = loop
         self.group = RankGroup(loop.placement(), loop.progress(), patches)
-        self._responder = Responder(self.group, settings, loop.logging.folder)
+        self._responder = Responder(self.group, settings, loop.logging.folders)
         self.context = Context(loop, self.group, settings, self._responder, patches)
         self._checks = Checks([], self.group.errors)
         self._is_off, self._dataloader_idx = False, 0
 
     def run_loop(self, run: Callable[[], T], specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> T:
         """Call ``run`` with these checks on. In a fit, ``connect`` routes the loop's steps through this session."""
+        with self.running(specs, connect):
+            return run()
+
+    @contextmanager
+    def running(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> Iterator[None]:
+        """Do the same for a block."""
         try:
             self._open(specs, connect)
-            result = run()
+            yield
             together = self._finish()
         except BaseException as error:
             stop = self._explain(error)
@@ -71,7 +77,6 @@ class Session:
                 raise stop from None
             raise
         self._close(None, BRIEF_WAIT if together else 0)
-        return result
 
     def _open(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> None:
         context, group = self.context, self.group
@@ -161,9 +166,15 @@ class Session:
     def epoch(self, run: Callable[[], None], number: int) -> None:
         if not self.is_watching():
             return run()
+        self.begin_epoch(number)
+        run()
+        self.end_epoch()
+
+    def begin_epoch(self, number: int) -> None:
         self.group.progress.begin_pass(self._loop.global_step, number)
         self.emit("epoch_start")
-        run()
+
+    def end_epoch(self) -> None:
         self.group.progress.enter("end of epoch")
         self.emit("epoch_end")
         if self._responder.reporter is not None:

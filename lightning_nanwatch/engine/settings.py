@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.tally import Tally
 
 
@@ -36,4 +37,6 @@ class Settings:
     rollback: RollbackSettings
     tally: Tally
     describe_sample: Callable[[Any, int], object] | None = None
+    on_incident: Callable[[Incident], object] | None = None
+    asks_for_curves: bool = False  # The user wants them written even if the loop has no logger.
     diagnosis: DiagnosisSettings = DiagnosisSettings(enabled=True, seconds=120.0, max_bundles=3)

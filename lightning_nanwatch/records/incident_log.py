@@ -5,6 +5,7 @@ import os
 import warnings
 from pathlib import Path
 
+from lightning_nanwatch.records.folders import is_run_folder
 from lightning_nanwatch.records.incident import SCHEMA, Incident
 
 FILE_NAME = "incidents.jsonl"
@@ -14,8 +15,10 @@ def find_logs(path: str | os.PathLike[str]) -> list[Path]:
     """Return the path itself if it is a file, or else every incident log under it, oldest first."""
     path = Path(path)
     if not path.exists():
-        if path.name == FILE_NAME and path.parent.is_dir():
-            return []  # A run without incidents writes no log.
+        if path.name == FILE_NAME and path.parent.is_dir():  # A run without incidents writes no log.
+            return [log for log in find_logs(path.parent) if is_run_folder(log.parent)]
+        if (folder := path.parent if path.name == FILE_NAME else path).name == "nanwatch" and folder.parent.is_dir():
+            return []  # Without a logger, it does not make this folder either.
         raise FileNotFoundError(f"There is no incident log or log folder at {path}.")
     if not path.is_dir():
         return [path]

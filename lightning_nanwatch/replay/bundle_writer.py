@@ -26,7 +26,9 @@ def write_bundle(
     with replacing(folder / FILE_NAME) as scratch:
         bundle.write(scratch)
     command = f"replay_bundle({shown(folder)!r}, model)"
-    if name := _import_name(type(function.model)):
+    if not hasattr(function.model, "training_step"):
+        command = f"replay_bundle({shown(folder)!r}, model, compute_loss=compute_loss)"
+    elif name := _import_name(type(function.model)):
         command = shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
     return replace(incident, bundle=folder.name).with_details(Replay=command)
 

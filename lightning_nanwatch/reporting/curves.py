@@ -50,19 +50,27 @@ def _scalars(values: dict[str, float]) -> Summary:
     return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
 
 
+def _by_run(values: Values, ranks: list[int], band: bool) -> dict[str, dict[str, float]]:
+    runs = {
+        f"rank_{rank}": {
+            f"nanwatch/{tag}": each[rank] for tag, each in values.items() if each[rank] is not np.ma.masked
+        }
+        for rank in ranks
+    }
+    if band:
+        present = {f"nanwatch/{tag}": np.ma.compressed(each).astype(float) for tag, each in values.items()}
+        finite = {tag: each[np.isfinite(each)] for tag, each in present.items()}
+        for run, statistic in _BAND.items():
+            runs[run] = {tag: statistic(each) if len(each) else np.nan for tag, each in finite.items()}
+    return runs
+
+
 def _events(point: Point, ranks: list[int], band: bool) -> Iterator[tuple[str, int, Summary]]:
-    for rank in ranks:
-        own = {f"nanwatch/{tag}": each[rank] for tag, each in point.values.items() if each[rank] is not np.ma.masked}
-        if own:
-            yield f"rank_{rank}", point.step, _scalars(own)
     present = {tag: np.ma.compressed(each).astype(float) for tag, each in point.values.items()}
     with np.errstate(invalid="ignore"):
         spread = {f"nanwatch_spread/{tag}": np.ptp(each) for tag, each in present.items() if len(each) > 1}
-    if spread:
-        yield SHARED_RUN, point.step, _scalars(spread)
-    finite = {f"nanwatch/{tag}": each[np.isfinite(each)] for tag, each in present.items()} if band else {}
-    for run, statistic in _BAND.items() if finite else ():
-        yield run, point.step, _scalars({tag: statistic(each) if len(each) else np.nan for tag, each in finite.items()})
+    runs = _by_run(point.values, ranks, band) | {SHARED_RUN: spread}
+    return ((run, point.step, _scalars(values)) for run, values in runs.items() if values)
 
 
 def _picture(paint: Callable[[], tuple[int, bytes]]) -> Iterator[tuple[str, int, Summary]]:
@@ -78,8 +86,8 @@ class Curves:
     With more than ``most_runs`` ranks, it writes their minimum, median and maximum, and the ranks that incidents name.
     """
 
-    def __init__(self, folder: str, world_size: int, most_runs: int) -> None:
-        self._files = EventFiles(folder)
+    def __init__(self, folder: str, world_size: int, most_runs: int, is_held: bool = False) -> None:
+        self._files = EventFiles(folder, is_held)
         self._world_size, self._most_runs = world_size, most_runs
         self._band = world_size > most_runs
         self._ranks = [] if self._band else list(range(world_size))
@@ -102,6 +110,11 @@ class Curves:
 
     def write(self, point: Point) -> None:
         self._files.submit(partial(_events, point, self._ranks, self._band), point.when)
+
+    def flat(self, values: Values) -> dict[str, float]:
+        """The same curves for a logger that has one run, under keys such as ``nanwatch/train_loss/rank_1``."""
+        by_run = _by_run(values, self._ranks, self._band)
+        return {f"{tag}/{run}": float(value) for run, each in by_run.items() for tag, value in each.items()}
 
     def _draw(self) -> None:
         with self._lock:
@@ -127,6 +140,7 @@ class Curves:
 
     def add_incident(self, incident: Incident) -> None:
         if incident.severity != "note":
+            self._files.release()
             self._follow(incident)
         # The Text tab renders Markdown. An indented block is shown as it is, whatever it contains.
         block = "\n".join(f"    {line}" for line in incident.message.splitlines())

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,8 +25,11 @@ _TIMEOUT_SECONDS = 30.0
 
 
 class EventFiles:
-    def __init__(self, folder: str) -> None:
+    """With ``is_held``, the latest jobs wait in memory and no file is made, until ``release`` is called."""
+
+    def __init__(self, folder: str, is_held: bool = False) -> None:
         self._folder = folder
+        self._held: deque[tuple[Job, float]] | None = deque(maxlen=256) if is_held else None
         self._files: dict[str, Any] = {}
         self._jobs: queue.Queue[tuple[Job, float] | threading.Event | None] = queue.Queue()
         self._errors = InternalErrors()
@@ -33,8 +37,15 @@ class EventFiles:
         self._thread.start()
 
     def submit(self, job: Job, when: float | None = None) -> None:
-        if self._jobs.qsize() < _BACKLOG:
+        if (held := self._held) is not None:
+            held.append((job, when or time.time()))
+        elif self._jobs.qsize() < _BACKLOG:
             self._jobs.put((job, when or time.time()))
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        for each in list(held or ()):
+            self.submit(*each)
 
     def flush(self) -> None:
         self._jobs.put(done := threading.Event())

@@ -71,13 +71,15 @@ def one_line(incident: Incident) -> str:
     return f"{headline(incident)} [{', '.join([*facts, incident.kind])}]"
 
 
-def notes_in_brief(notes: Sequence[Incident], log: str) -> str:
-    """One line for each note, with what was found. The log has the rest."""
-    lines = [
-        f"  {each.kind}: {each.summary}. {each.details.get('Found', '').partition('. ')[0][:200]}" for each in notes[:8]
-    ]
-    lines += [f"  and {len(notes) - 8} more"] * (len(notes) > 8)
-    return plain("\n".join([f"NanWatch notes (`nanwatch report {shlex.quote(log)}` gives the remedies):", *lines]))
+def notes_in_brief(notes: Sequence[Incident], log: str | None) -> str:
+    """One line for each note. It has the remedy too, unless there is a log that does."""
+
+    def line(note: Incident) -> str:
+        found, remedy = note.details.get("Found", "").partition(". ")[0][:200], note.details.get("Next", "")
+        return f"  {note.kind}: " + ". ".join(filter(None, [note.summary, found, "" if log else remedy]))
+
+    title = f"NanWatch notes (`nanwatch report {shlex.quote(log)}` gives the remedies):" if log else "NanWatch notes:"
+    return plain("\n".join([title, *map(line, notes[:8]), *[f"  and {len(notes) - 8} more"] * (len(notes) > 8)]))
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:

@@ -21,12 +21,20 @@ MAX_BRIEF = 20  # The console shows at most this many incidents of one kind.
 
 
 class Reporter:
-    """Writes and shows incidents. It is safe to call from any thread."""
+    """Writes and shows incidents. It is safe to call from any thread.
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
-        with suppress(OSError):  # Make the folder now, so that reading a healthy run's incidents does not fail.
-            folder.mkdir(parents=True, exist_ok=True)
+    Args:
+        writes_notes: If this is false, notes are written only once there is a warning or an error too.
+    """
+
+    def __init__(
+        self, folder: Path, writes_notes: bool = True, on_incident: Callable[[Incident], object] | None = None
+    ) -> None:
+        self.path, self._on_incident = folder / FILE_NAME, on_incident
+        self._unwritten: list[tuple[Incident, Incident | None]] | None = None if writes_notes else []
+        if writes_notes:
+            with suppress(OSError):  # Make the folder now, so that reading a healthy run's incidents does not fail.
+                folder.mkdir(parents=True, exist_ok=True)
         self.sinks: list[Callable[[Incident], None]] = []
         self._errors = InternalErrors()
         self._lock = threading.RLock()
@@ -64,8 +72,16 @@ class Reporter:
                 self._written[key] = incident
             self._show(incident)
             for sink in self.sinks:
-                with self._errors.tolerated("show an incident in TensorBoard"):
+                with self._errors.tolerated("pass an incident to the loggers"):
                     sink(incident)
+            self.call_user(incident)
+
+    def call_user(self, incident: Incident) -> None:
+        try:
+            if self._on_incident is not None:
+                self._on_incident(incident)
+        except Exception as error:
+            self._errors.warn_once("on_incident", plain(f"on_incident raised {error!r}. Training goes on."))
 
     def repeat(self, key: Hashable) -> None:
         with self._lock:
@@ -74,6 +90,13 @@ class Reporter:
                 self._totals[self._written[key].kind] += 1
 
     def _write(self, incident: Incident, replaced: Incident | None = None) -> None:
+        if self._unwritten is not None:
+            self._unwritten.append((incident, replaced))
+            if incident.severity != "note" or incident.action != "warn":
+                held, self._unwritten = self._unwritten, None
+                for each in held:
+                    self._write(*each)
+            return
         with self._errors.tolerated(f"write to {self.path}"):
             if replaced is None:
                 incident_file.append(self.path, incident)
@@ -103,7 +126,7 @@ class Reporter:
         with self._lock:
             if self._notes and time.monotonic() - self._notes[0][0] >= after_seconds:
                 notes, self._notes = [note for _, note in self._notes], []
-                logger.info(notes_in_brief(notes, str(self.path)))
+                logger.info(notes_in_brief(notes, str(self.path) if self._unwritten is None else None))
 
     def flush(self) -> None:
         """Bring the counts on disk up to date."""

@@ -34,7 +34,12 @@ def _simulate_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> 
     strategy.global_rank, strategy.world_size = rank, world_size
     if world_size > 1:
         strategy.all_gather = all_gather
-    if dist.is_available() and not dist.is_initialized():  # The step may call torch.distributed itself.
+    simulate_process_group(rank, world_size, undo)
+
+
+def simulate_process_group(rank: int, world_size: int, undo: Patches) -> None:
+    """The step may call ``torch.distributed`` itself."""
+    if dist.is_available() and not dist.is_initialized():
         import_module("torch.testing._internal.distributed.fake_pg")
         undo.callback(setattr, sys, "excepthook", sys.excepthook)
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)

@@ -6,7 +6,6 @@ skips them, a resumed epoch has no start, and a spawned rank never sees ``on_exc
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +15,9 @@ from torch.optim import Optimizer
 from lightning_nanwatch.checks.exception.outside import report_outside
 from lightning_nanwatch.engine.session import CheckSpec, Session
 from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.records.folders import new_run
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.trainer.data import TrainerData, evaluation_loop
 from lightning_nanwatch.trainer.loop import TrainerLoop
 from lightning_nanwatch.utils.patches import Patches
@@ -89,10 +90,10 @@ def explain_outside_loop(trainer: Trainer, error: BaseException, settings: Setti
     """Report an exception that no session has seen."""
     is_connected = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if is_connected and isinstance(error, Exception) and "exception" not in settings.rules.silence:
-        # `trainer.log_dir` is a broadcast, which the other ranks would not answer now.
-        root = "" if "://" in str(trainer.default_root_dir) else trainer.default_root_dir
-        folder = Path(settings.dirpath or Path(root, "nanwatch")).expanduser()
+        # The other ranks would not answer a broadcast of the logger's folder now.
+        folder = new_run(str(trainer.default_root_dir)).given(settings.dirpath, False).incidents
+        reporter = Reporter(folder, False, settings.on_incident if trainer.is_global_zero else None)
         incident = Incident(
             "exception", stage="train" if has_run else "setup", step=trainer.global_step, epoch=trainer.current_epoch
         )
-        report_outside(error, folder, incident, trainer.strategy.root_device)
+        report_outside(error, reporter, incident, trainer.strategy.root_device)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,41 +11,41 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_nanwatch.engine.loop import EpochResult, LogListener
+from lightning_nanwatch.records.folders import Folders, in_log_folder, is_run_folder
+from lightning_nanwatch.reporting.delivery import Destination
 from lightning_nanwatch.trainer.data import evaluation_loop
+from lightning_nanwatch.trainer.loggers import destinations, folders_for
 from lightning_nanwatch.trainer.step_function import callbacks_of
+from lightning_nanwatch.utils.metric_state import SavedMetric
 from lightning_nanwatch.utils.patches import Patches
 
-
-class _Saved:
-    """A copy of a metric's state. Lightning keeps each logged key in a metric too."""
-
-    def __init__(self, metric: Metric) -> None:
-        self._metric, self._count = metric, metric.update_count
-        # A list only grows, so its length says what it held.
-        states = metric.metric_state.items()
-        self._states = {name: each.clone() if isinstance(each, Tensor) else len(each) for name, each in states}
-
-    def restore(self) -> None:
-        metric = self._metric
-        for name, saved in self._states.items():
-            setattr(metric, name, saved.clone() if isinstance(saved, Tensor) else getattr(metric, name)[:saved])
-        metric._update_count, metric._computed = self._count, None
+#: A trainer keeps its folder from `fit` to `test`, as it keeps the version of its logger.
+_FOLDERS: WeakKeyDictionary[Trainer, Any] = WeakKeyDictionary()
 
 
 class TrainerLogging:
-    """Implements ``Logging``. Creating it is collective, because Lightning broadcasts the log folder."""
+    """Implements ``Logging``. Creating it is collective, because rank 0 broadcasts the folders."""
 
     def __init__(self, trainer: Trainer, patches: Patches, own_folder: bool) -> None:
         self._trainer, self._patches = trainer, patches
-        self.folder = str(trainer.log_dir or trainer.default_root_dir)
+        if trainer not in _FOLDERS:
+            is_first = trainer.is_global_zero or own_folder
+            folders = folders_for(trainer.loggers, str(trainer.default_root_dir)) if is_first else None
+            _FOLDERS[trainer] = trainer.strategy.broadcast(folders)
+        self.folders: Folders = _FOLDERS[trainer]
+        if trainer.loggers and not is_run_folder(self.folders.incidents):
+            del _FOLDERS[trainer]  # The user may give the trainer another logger before its next run.
         if own_folder:
-            self.folder = os.path.join(self.folder, f"process_{trainer.global_rank}")
+            self.folders = in_log_folder(os.path.join(self.folders.curves, f"process_{trainer.global_rank}"), True)
         self.is_on = not (trainer.fast_dev_run or trainer.predicting)  # type: ignore[attr-defined]
         self._metrics: list[Metric] | None = None
-        self._saved: dict[int, _Saved] = {}
+        self._saved: dict[int, SavedMetric] = {}
         self._shown: list[dict[str, Any]] = []
         self._before_evaluation: dict[int, int] = {}
         self._is_taking_back = False
+
+    def other_loggers(self) -> list[Destination]:
+        return destinations(self._trainer.loggers, self._patches)
 
     def mark(self) -> None:
         connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
@@ -56,7 +57,7 @@ class TrainerLogging:
                 each for c in callbacks_of(self._trainer) for each in vars(c).values() if isinstance(each, nn.Module)
             ]
             self._metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
-        self._saved = {id(each): _Saved(each) for each in (*self._metrics, *results.values())}
+        self._saved = {id(each): SavedMetric(each) for each in (*self._metrics, *results.values())}
         self._shown = [dict(connector._callback_metrics), dict(connector._progress_bar_metrics)]
         self._is_taking_back = False
 
@@ -88,7 +89,7 @@ class TrainerLogging:
     def after_evaluation(self) -> None:
         for metric in self._metrics or ():
             if metric.update_count != self._before_evaluation.get(id(metric)):
-                self._saved[id(metric)] = _Saved(metric)
+                self._saved[id(metric)] = SavedMetric(metric)
 
     def step(self) -> int:
         return self._trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -1,18 +1,24 @@
 """Replaying a bundle in one process, away from the run that wrote it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from torch import nn
+from torch.optim import Optimizer
 
+from lightning_nanwatch.plain.setup import Setup
+from lightning_nanwatch.plain.step_function import PlainStep
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.packing import fingerprint, unpack
 from lightning_nanwatch.replay.replayer import Replayer, Result
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.verdict import origin_of
-from lightning_nanwatch.trainer.bare_trainer import attached
+from lightning_nanwatch.trainer.bare_trainer import attached, simulate_process_group
 from lightning_nanwatch.trainer.step_function import TrainingStep
 from lightning_nanwatch.utils.patches import Patches
 
@@ -36,9 +42,10 @@ class ReplayReport:
 
 def replay_bundle(
     path: str | os.PathLike[str],
-    model: LightningModule,
+    model: nn.Module,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    compute_loss: Callable[..., Any] | None = None,
 ) -> ReplayReport:
     """Run a recorded step on ``model``'s code, with the recorded batch, weights, buffers and random state.
 
@@ -46,9 +53,10 @@ def replay_bundle(
 
     Args:
         path: A bundle's folder, as in the message. ``Incident.bundle`` is its name beside the incident log.
-        model: A ``LightningModule`` built as in the run.
+        model: A ``LightningModule`` built as in the run, or the model that ``guard`` had, without its wrappers.
         device: Where to run. The default is a device of the recorded type if there is one, and otherwise the CPU.
         precision: A precision that ``Trainer`` accepts. The default is the recorded one.
+        compute_loss: For a bundle that ``guard`` wrote, the function that was given to ``step``.
 
     Raises:
         ValueError: If the bundle is missing or damaged, or belongs to another model. An error in the step is raised
@@ -60,18 +68,20 @@ def replay_bundle(
     device = torch.device(device or (bundle.device_type if available else "cpu"))
     device = torch.device(device.type, 0) if device.type != "cpu" and device.index is None else device
     precision = precision or bundle.precision
-    with attached(model, device, precision, bundle), Patches() as undo:
+    with Patches() as undo:
+        function = _step_function(model, compute_loss, device, precision, bundle, undo)
         notes = _check_fit(bundle, model)
         for name, layer in model.named_modules():
             undo.set(layer, "training", name not in bundle.in_eval_mode)
         for name, parameter in model.named_parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(name not in bundle.frozen and parameter.is_floating_point())
-        replayer = Replayer(TrainingStep(model), device)
+        replayer = Replayer(function, device)
         case = unpack(bundle, type(model).__module__)
         if not bundle.parameters:
-            own_state = model.trainer.precision_plugin.convert_module(model).state_dict()
-            case = replace(case, state={**own_state, **case.state})
+            if isinstance(function, TrainingStep):
+                function.model.trainer.precision_plugin.convert_module(model)
+            case = replace(case, state={**model.state_dict(), **case.state})
         own = {name: each.detach() for name, each in model.named_parameters() if name in bundle.fingerprints}
         base = {name: each.to(getattr(torch, bundle.fingerprints[name][0])) for name, each in own.items()}
         if other := [name for name, each in base.items() if fingerprint(each) != bundle.fingerprints[name]]:
@@ -82,7 +92,26 @@ def replay_bundle(
     return _report(bundle, result, device, precision, notes)
 
 
-def _check_fit(bundle: Bundle, model: LightningModule) -> list[str]:
+def _step_function(
+    model: Any,
+    compute_loss: Callable[..., Any] | None,
+    device: torch.device,
+    precision: str,
+    bundle: Bundle,
+    undo: Patches,
+) -> StepFunction:
+    if compute_loss is None:
+        if not hasattr(model, "training_step"):
+            raise BundleError("This model has no training_step, so pass the function of its loss as `compute_loss`.")
+        undo.enter_context(attached(model, device, precision, bundle))
+        return TrainingStep(model)
+    simulate_process_group(bundle.rank, bundle.incident["world_size"], undo)
+    function = PlainStep(Setup.plain(model, Optimizer([torch.zeros(1)], {}), None), device)
+    function.function, function.autocast = compute_loss, precision
+    return function
+
+
+def _check_fit(bundle: Bundle, model: nn.Module) -> list[str]:
     own = dict(model.named_parameters())
     if not bundle.parameters:
         return ["the bundle has no weights, so the model's own were used"]

@@ -1,7 +1,9 @@
 """Rerunning a ``LightningModule``'s ``training_step``."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -30,6 +32,14 @@ def optimizer_proxies(trainer: Trainer) -> Sequence[Any]:
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def callbacks_so_far() -> list[Any]:
+    """The callbacks of the trainer that is being built, which Lightning does not pass to an entry point."""
+    builders = (
+        frame.f_locals["self"] for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "on_trainer_init"
+    )
+    return next((callbacks_of(each.trainer) for each in builders), [])
 
 
 def _nothing(*_: Any, **__: Any) -> None:

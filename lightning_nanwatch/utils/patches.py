@@ -47,6 +47,10 @@ class Patches(ExitStack):
 
         self.callback(undo)
 
+    def set_on_class(self, owner: type, name: str, value: object) -> None:
+        self.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, value)
+
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Route calls of ``owner.name(...)`` through ``around(original, ...)``."""
         self.set(owner, name, _Wrapper(owner, name, around))

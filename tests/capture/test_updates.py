@@ -167,7 +167,7 @@ def test_fabric_is_told_that_it_is_not_guarded(tmp_path):
         optimizer.step()
 
     (only,) = launch(job, 1)
-    assert (only.error, only.output.count("does not work under Fabric")) == (None, 1)
+    assert (only.error, only.output.count("does not work under Fabric. Use lightning_nanwatch.guard")) == (None, 1)
 
 
 def test_a_callback_that_is_added_too_late_says_so(tmp_path):

@@ -35,7 +35,7 @@ def test_python_examples(code):
         if "lightning_logs" in code:
             fit("lightning_logs/version_0", Net(), spoiled(rank, 0))
         names = {
-            "Trainer": lambda callbacks, **_: make_trainer(".", callbacks),
+            "Trainer": lambda callbacks, logger=True, **_: make_trainer(".", callbacks, logger=logger),
             "model": Validated(norm=torch.nn.LayerNorm if "parity" in code else torch.nn.BatchNorm1d),
             "loader": DataLoader(dataset(), 8),
             "batch": samples(8),
@@ -44,7 +44,7 @@ def test_python_examples(code):
         }
         exec(code, names)
 
-    run_ranks(job, 2 if ".fit(" in code else 1)
+    run_ranks(job, 2 if ".fit(" in code or "guard(" in code else 1)
 
 
 def commands():

@@ -94,6 +94,22 @@ def test_the_demo_runs_from_the_wheel(python, installed, tmp_path):
     assert "nonfinite" in {incident.kind for incident in read_incidents(tmp_path)}
 
 
+def test_the_three_ways_in_work_from_the_wheel(python, installed, tmp_path):
+    (tmp_path / "train.py").write_text((ROOT / "tests" / "support" / "unchanged.py").read_text())
+    code = """
+import os, torch, lightning.pytorch as pl, lightning_nanwatch as pack, train
+os.environ["NANWATCH"] = "skip"
+trainer = pl.Trainer(accelerator="cpu", logger=pl.loggers.CSVLogger("."), max_epochs=1, log_every_n_steps=1)
+trainer.fit(model := train.Unchanged())
+with pack.guard(model.layer, model.configure_optimizers(), "skip") as watch:
+    watch.step(lambda layer, batch: layer(batch).sum(), torch.full((2, 2), torch.nan))
+    print(pack.__file__, watch.ok())
+"""
+    assert f"{installed / PACKAGE / '__init__.py'} False" in python("-c", code)
+    assert "nanwatch/train_loss/rank_0" in next(tmp_path.rglob("metrics.csv")).read_text()
+    assert "callbacks_factory" in next(installed.glob("*.dist-info/entry_points.txt")).read_text()
+
+
 def test_without_its_extra_the_demo_names_it(python, installed):
     printed = python("-S", installed / "bin" / "nanwatch", "demo", status=2)  # -S hides every dependency
     assert "[demo]" in printed

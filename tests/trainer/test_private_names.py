@@ -5,6 +5,7 @@ import re
 from operator import attrgetter
 
 import pytest
+from lightning.fabric import Fabric, wrappers
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
@@ -43,6 +44,9 @@ PATHS = [
     "lightning_module._trainer",
     "precision_plugin._clip_gradients",
     "strategy._lightning_optimizers",
+    "fabric_model._forward_module",
+    "fabric_model._strategy",
+    "fabric_wrappers._in_fabric_backward",
     "ddp._layer_sync",
     "ddp._timeout",
     "optimizer_module._MockOptimizer",
@@ -54,11 +58,11 @@ PATHS = [
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
 OF_TORCH = {
     "_compiled_call_impl",
-    "_computed",
     "_enabled",
     "_get_scale_async",
+    "_getframe",
+    "_modules",
     "_orig_mod",
-    "_update_count",
     "_torchdynamo_orig_callable",
 }
 PACKAGE = ROOT / "lightning_nanwatch"
@@ -70,6 +74,7 @@ def trainer(tmp_path_factory):
     trainer.fit(Net(), loader(batches(0, 1)))
     trainer.ddp, trainer.signals, trainer.proxy = DDPStrategy(), _SignalConnector, trainer.lightning_module.optimizers()
     trainer.result = _ResultMetric(_Metadata("training_step", "loss"), is_tensor=True)
+    trainer.fabric_model, trainer.fabric_wrappers = Fabric(accelerator="cpu").setup(Net()), wrappers
     trainer.sampler = DistributedSamplerWrapper(SequentialSampler([0]), num_replicas=1, rank=0)
     trainer.optimizer_module = pytest.importorskip("lightning.pytorch.core.optimizer")
     return trainer

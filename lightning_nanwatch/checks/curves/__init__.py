@@ -1,4 +1,4 @@
-"""Collects each rank's loss, gradient norm, step time and tracked values for TensorBoard."""
+"""Collects each rank's loss, gradient norm, step time and tracked values for TensorBoard and the other loggers."""
 
 from lightning_nanwatch.checks.curves.collector import CurveCollector
 from lightning_nanwatch.engine.check import Check, Context

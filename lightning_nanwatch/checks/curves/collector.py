@@ -18,6 +18,7 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.curves import Curves, Point, Values
+from lightning_nanwatch.reporting.delivery import Delivery
 from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, leaves
 
 _TAGS = {"train_loss": "loss"} | {name: name for name in ("grad_norm", "batch_size", "step_time", "data_wait")}
@@ -50,7 +51,14 @@ class CurveCollector(Check):
         self._latest: tuple[Step, int, Point, int] | None = None
         for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
             group.mailbox.subscribe(topic, self._write_results)
-        self._curves = Curves(self.loop.logging.folder, group.world_size, max_rank_runs) if group.rank == 0 else None
+        self._curves: Curves | None = None
+        self._others: list[Delivery] = []
+        self._unsent: tuple[int, Point] | None = None  # This is the latest point, with the loggers' step for it.
+        if group.rank == 0:
+            folders = self.responder.folders
+            self._curves = Curves(folders.curves, group.world_size, max_rank_runs, not (folders.is_asked_for or names))
+            with group.errors.tolerated("connect to the other loggers"):
+                self._others = list(map(Delivery, self.loop.logging.other_loggers()))
         self.loop.logging.listen(self._logged_in_evaluation, in_training=False)
         if names and self.loop.stage == "fit":
             self.loop.logging.listen(self._logged_in_training, in_training=True)
@@ -93,12 +101,17 @@ class CurveCollector(Check):
     @override
     def judge(self, step: Step, table: Table) -> Iterable[Finding]:
         self._draw(step, table)
+        for other in self._others:
+            other.send()
         return ()
 
     @override
     def recorded(self, incident: Incident) -> None:
         if self._curves is not None:
             self._curves.add_incident(incident)
+        self._pass_on_latest(even_if_unwanted=incident.severity != "note")
+        for other in self._others:
+            other.report(incident)
 
     def _draw(self, step: Step, table: Table) -> None:
         if self._curves is None:
@@ -115,6 +128,21 @@ class CurveCollector(Check):
         self._latest = (step, step.series, point, 1) if self._manual else None
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
+        if self._others:
+            self._pass_on_latest()
+            self._unsent = self.loop.logging.step(), point
+            if point.wanted and not self._manual:  # Under manual optimization the point may still be added to.
+                self._pass_on_latest()
+
+    def _pass_on_latest(self, even_if_unwanted: bool = False) -> None:
+        unsent, self._unsent = self._unsent, None
+        if unsent is not None and (unsent[1].wanted or even_if_unwanted):
+            self._pass_on(unsent[0], unsent[1].values)
+
+    def _pass_on(self, step: int, values: Values) -> None:
+        if self._curves is not None and self._others and (flat := self._curves.flat(values)):
+            for other in self._others:
+                other.add(step, dict(flat))
 
     def _merge(
         self, step: Step, values: Values, suffix: str, earlier: Step, series: int, point: Point, count: int
@@ -197,12 +225,16 @@ class CurveCollector(Check):
             values = _by_tag({rank: each for rank, (at, each) in seen.items() if at == step}, self.group.world_size)
             self._amend_loss(values.pop("returned", None))
             self._curves.write(Point(step, values, wanted=True))
+            self._pass_on(step, values)
 
     @override
     def close(self, error: BaseException | None) -> None:
         if self._curves is None:
             return
         self._curves.close(failed=error is not None)
+        self._pass_on_latest()
+        for other in self._others:
+            other.close()
         missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
         if missing and error is None and self.loop.stage == "fit":
             text = f"`track` names {missing}, which this run neither logged nor has as a metric."

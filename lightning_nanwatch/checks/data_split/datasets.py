@@ -1,8 +1,6 @@
 """Compares the ranks' datasets and the seeds of their loader workers, once, without holding up the training."""
 
-import re
 from functools import partial
-from typing import Any
 
 from typing_extensions import override
 
@@ -11,11 +9,9 @@ from lightning_nanwatch.checks.data_split import judge_datasets, sampler_facts
 from lightning_nanwatch.checks.data_split.probe import Probe, start_probe
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.utils.fingerprint import text_hash
 from lightning_nanwatch.utils.forked import Forked
 
 _LAST_WAIT = 2.0
-_OWN_SEED = re.compile(r"rank|time|urandom|getpid|uuid|entropy", re.IGNORECASE)
 
 
 class DatasetCheck(Check):
@@ -25,7 +21,6 @@ class DatasetCheck(Check):
         super().__init__(context)
         self._child: Forked[dict[str, Probe]] | None = None
         self._probes: dict[str, Probe] = {}
-        self._seeds: dict[str, tuple[int, int] | None] = {}
         self._has_begun = False
         self._post_records = self.responder.topic("the datasets", self.judge_records)
         self._post_seeds = self.responder.topic("the workers' seeds", self._judge_seeds, lambda _: "workers")
@@ -42,11 +37,9 @@ class DatasetCheck(Check):
     def _begin(self, micro: MicroBatch) -> None:
         data = self.loop.data
         self._post_sampler(lambda: self._replaced_sampler(micro) if self.group.rank == 0 else None)
-        self._seeds = {path: _worker_seed(loader, data.worker_seed(loader)) for path, loader in data.loaders.items()}
-        is_wanted = {
-            path: sampler_facts.distributed_sampler(each) or self._seeds[path] for path, each in data.loaders.items()
-        }
-        self._child = start_probe({path: loader for path, loader in data.loaders.items() if is_wanted[path]})
+        seeds = {path: data.worker_seed(loader) for path, loader in data.loaders.items()}
+        wanted = {p: each for p, each in data.loaders.items() if sampler_facts.distributed_sampler(each) or seeds[p]}
+        self._child = start_probe(wanted, seeds)
 
     def _replaced_sampler(self, micro: MicroBatch) -> Incident | None:
         for path, loader in self.loop.data.loaders.items():
@@ -69,14 +62,19 @@ class DatasetCheck(Check):
         by_loader = ({rank: each[path] for rank, each in seen.items() if path in each} for path in paths)
         return next(filter(None, map(judge_datasets.different_records, by_loader)), None)
 
-    def _judge_seeds(self, seen: dict[int, tuple[int, int] | None]) -> Incident | None:
-        return judge_datasets.shared_worker_seed({rank: seen.get(rank) for rank in self.group.shard_ranks()})
+    def _draws(self) -> tuple[set[int], bool]:
+        loaders = [self.loop.data.loaders.get(path) for path, each in self._probes.items() if each.draws]
+        has_function = any(getattr(each, "worker_init_fn", None) for each in loaders)
+        return {draw for each in self._probes.values() for draw in each.draws}, has_function
+
+    def _judge_seeds(self, seen: dict[int, tuple[set[int], bool]]) -> Incident | None:
+        return judge_datasets.shared_worker_seed(
+            {rank: seen[rank] for rank in self.group.shard_ranks() if rank in seen}
+        )
 
     def _finish(self, seconds: float) -> None:
         self._post_records(partial(self.records, seconds))
-        self._post_seeds(
-            lambda: next((self._seeds[path] for path, each in self._probes.items() if each.is_random), None)
-        )
+        self._post_seeds(self._draws)
         self.close(None)
 
     @override
@@ -89,23 +87,3 @@ class DatasetCheck(Check):
         if self._child is not None:
             self._child.close()
             self._child = None
-
-
-def _worker_seed(loader: Any, seed: int | None) -> tuple[int, int] | None:
-    """The workers' seed and a hash of the numbers that ``worker_init_fn`` holds, unless that looks at the rank."""
-    function: Any = getattr(loader, "worker_init_fn", None)
-    held: list[object] = []
-    while hasattr(function, "keywords"):  # This is a partial.
-        function, held = function.func, [*held, *function.args, *function.keywords.values()]
-    held += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    code = getattr(function, "__code__", None)
-    if seed is None or (function is not None and (code is None or any(map(_OWN_SEED.search, _words(code))))):
-        return None
-    held += (
-        [function.__globals__.get(name) for name in code.co_names] if function is not None and code is not None else []
-    )
-    return seed, text_hash(repr([each for each in held if isinstance(each, (int, float))]))
-
-
-def _words(code: Any) -> list[str]:
-    return [*code.co_names, *code.co_varnames, *code.co_freevars, *({"RANK", "LOCAL_RANK"} & set(code.co_consts))]

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_nanwatch.checks.data_split.judge_batches import data_incident
-from lightning_nanwatch.checks.data_split.probe import Probe
+from lightning_nanwatch.checks.data_split.probe import Array, Probe
 from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
 
 USUAL_CAUSES = (
     "sort every directory listing, since os.listdir and glob give another order on each machine, and every set of "
-    "strings, since Python hashes strings differently in each process; and seed any shuffle or split alike on all ranks"
+    "strings, since Python hashes strings differently in each process"
 )
 
 
@@ -19,6 +19,14 @@ def _same(first: Any, second: Any) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):  # Hosts may round differently.
         return all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(first, second, strict=True))
     return bool(first == second)
+
+
+def _may_be_augmented(probe: Probe, differing: list[str]) -> bool:
+    """Whether the input differs and the labels agree. A rank may keep its augmentations, or seed them by index."""
+    values = {path: list(each.values()) for path, each in probe.fields.items()}
+    sizes = {path: each[0].size for path, each in values.items() if isinstance(each[0], Array) and each[0].is_float}
+    agrees = any(len(set(each)) > 1 for path, each in values.items() if path not in differing)
+    return agrees and all(sizes.get(path, -1) == max(sizes.values(), default=0) for path in differing)
 
 
 def different_records(probes: dict[int, Probe]) -> Incident | None:
@@ -37,39 +45,41 @@ def different_records(probes: dict[int, Probe]) -> Incident | None:
         is_constant = all(len(set(each.values())) == 1 for each in columns.values())  # It may hold the rank.
         if len(odd) >= max(2, len(common) / 4) and not is_constant:
             found[path] = odd[0], f"{len(odd)} of {len(common)}", {rank: each[odd[0]] for rank, each in columns.items()}
-    if not found:
+    if not found or _may_be_augmented(first, list(found)):
         return None
     path = min(found, key=lambda each: isinstance(found[each][2][min(probes)], tuple))
     index, share, values = found[path]
     shown = (
         "" if isinstance(values[min(probes)], tuple) else f": it is {by_rank({r: repr(v) for r, v in values.items()})}"
     )
-    text = f"dataset[{index}]{path} differs between the ranks{shown}. So it does at {share} indices that were compared"
-    text += f", and so do {listed(each for each in found if each != path)}" if len(found) > 1 else ""
+    text = f"dataset[{index}]{path} differs between the ranks{shown}. That field differs at {share} sampled indices"
+    text += f". Other fields that differ: {listed(each for each in found if each != path)}" if len(found) > 1 else ""
     ranks = odd_ones_out(values) or sorted(probes)
     return replace(data_incident("split_mismatch", summary, ranks, text, USUAL_CAUSES), path=f"dataset[{index}]{path}")
 
 
-def shared_worker_seed(seeds: dict[int, tuple[int, int] | None]) -> Incident | None:
-    """Each rank gives its workers' seed and a hash of its ``worker_init_fn``, unless that sets each rank apart."""
-    counts = Counter(seeds.values())
-    if not (ranks := [rank for rank, seed in seeds.items() if seed is not None and counts[seed] > 1]):
+def shared_worker_seed(seen: dict[int, tuple[set[int], bool]]) -> Incident | None:
+    """Each rank gives its probe's ``draws``, and whether its loader has a ``worker_init_fn``."""
+    counts = Counter(draw for draws, _ in seen.values() for draw in draws)
+    if not (ranks := [rank for rank, (draws, _) in seen.items() if any(counts[draw] > 1 for draw in draws)]):
         return None
-    seed = seeds[ranks[0]]
-    details = {
-        "Found": f"The loader workers of {name_ranks(ranks)} share the seed {seed and seed[0]}, and loading a sample "
-        "draws random numbers, so every rank gets the same augmentations",
-        "Next": "Call seed_everything(seed, workers=True), or add the rank to the seed in worker_init_fn",
-    }
-    return Incident("shared_rng", "Loader workers draw the same random numbers", ranks, details=details)
+    remedy = "call seed_everything(seed, workers=True), and add the rank to the seed of any generator in the dataset"
+    if seen[ranks[0]][1]:
+        remedy = f"add the rank to every seed in your worker_init_fn, or remove it and {remedy}"
+    found = f"the loader workers of {name_ranks(ranks)} share a seed, so those ranks make the same augmentations"
+    return Incident(
+        "shared_rng", "Loader workers draw the same random numbers", ranks, details={"Found": found, "Next": remedy}
+    )
 
 
 def sampler_replaced(name: str, asked: list[Any], drawn: list[int], world_size: int) -> Incident:
     order = (
-        f"{name} gave {listed(asked[:4])} first, and rank 0 began with {listed(drawn[:4])}. " if asked and drawn else ""
+        f"Your sampler {name} gave {listed(asked[:4])} first, and rank 0 began with {listed(drawn[:4])}. "
+        if asked and drawn
+        else ""
     )
     details = {
-        "Found": f"{order}Lightning has {'shuffled the indices of' if asked else 'replaced'} {name} to shard it",
+        "Found": f"{order}Lightning has {'shuffled its indices' if asked else f'replaced {name}'} to shard it",
         "Next": "To keep its order, shard it yourself and pass Trainer(use_distributed_sampler=False)",
     }
     summary = "The order of your sampler is lost"

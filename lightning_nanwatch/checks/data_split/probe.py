@@ -7,14 +7,17 @@ import time
 from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils import worker
 
 from lightning_nanwatch.utils.batches import leaves
+from lightning_nanwatch.utils.fingerprint import text_hash
 from lightning_nanwatch.utils.forked import Forked
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import is_float
@@ -28,11 +31,22 @@ class Probe:
     length: int
     #: This has a summary of each field at each index. Fields that change from one loading to the next are left out.
     fields: dict[str, dict[int, Any]]
-    is_random: bool  # Loading draws from the global generators.
+    #: These are hashes of the generators that loading has drawn from, and of what it drew. Two ranks that have one in
+    #: common make the same augmentations.
+    draws: set[int]
 
 
-def start_probe(loaders: dict[str, Any]) -> Forked[dict[str, Probe]] | None:
-    """Probe the loaders whose datasets have an index and a length."""
+class Array(NamedTuple):
+    """A few numbers that stand for an array."""
+
+    size: int
+    is_float: bool
+    total: float
+    weighted: float
+
+
+def start_probe(loaders: dict[str, Any], seeds: dict[str, int | None]) -> Forked[dict[str, Probe]] | None:
+    """Probe the loaders whose datasets have an index and a length. ``seeds`` are those of their workers."""
     fit = {
         path: each
         for path, each in loaders.items()
@@ -42,7 +56,9 @@ def start_probe(loaders: dict[str, Any]) -> Forked[dict[str, Probe]] | None:
     }
     if not fit or sys.platform != "linux":
         return None
-    return Forked(lambda: {path: _probe(loader, _SECONDS / 2 / len(fit)) for path, loader in fit.items()}, _SECONDS)
+    return Forked(
+        lambda: {path: _probe(loader, seeds[path], _SECONDS / 2 / len(fit)) for path, loader in fit.items()}, _SECONDS
+    )
 
 
 def _summary(leaf: Any) -> Any:
@@ -54,33 +70,43 @@ def _summary(leaf: Any) -> Any:
         if values.numel() == 1 and not is_float(values):
             return int(values)
         flat = values.detach().flatten()[:: values.numel() // 65536 + 1].double().nan_to_num(0, 0, 0)
-        return (
-            float(flat.numel()),
-            float(flat.abs().sum()),
-            float((flat.abs() * torch.arange(len(flat)).cos().abs()).sum()),
-        )
+        weights = torch.arange(len(flat)).cos().abs()
+        return Array(values.numel(), is_float(values), float(flat.abs().sum()), float((flat.abs() * weights).sum()))
     return None
 
 
-def _load(loader: DataLoader, index: int, seed: int) -> tuple[dict[str, Any], bool]:
-    for seed_with in (torch.default_generator.manual_seed, np.random.seed, random.seed):
-        seed_with(seed)
-    before, record = RandomState.take(cpu := torch.device("cpu")), loader.dataset[index]
+def _become_worker(loader: DataLoader, seed: int) -> None:
+    """Seed this process as torch seeds a loader's first worker."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    info = SimpleNamespace(id=0, num_workers=loader.num_workers, seed=seed, dataset=loader.dataset)
+    vars(worker)["_worker_info"] = info
+    if loader.worker_init_fn is not None:
+        loader.worker_init_fn(0)
+
+
+def _load(loader: DataLoader, index: int) -> dict[str, Any]:
+    record = loader.dataset[index]
     fields = {path: _summary(leaf) for path, leaf in leaves(record)[:_MOST_FIELDS]}
-    with suppress(Exception):  # A function that mixes samples may need a whole batch.
+    with suppress(Exception):  # It may draw random numbers too, and may need a whole batch.
         loader.collate_fn([record, record] if loader.batch_sampler is not None else record)
-    return fields, bool(before.hashes_of_used(cpu))
+    return fields
 
 
-def _probe(loader: DataLoader, seconds: float) -> Probe:
+def _probe(loader: DataLoader, seed: int | None, seconds: float) -> Probe:
+    if seed is not None:
+        _become_worker(loader, seed)
     length, deadline = len(loader.dataset), time.monotonic() + seconds  # type: ignore[arg-type]
+    before, indices = (
+        RandomState.take(cpu := torch.device("cpu")),
+        random.Random(0).sample(range(length), min(_RECORDS, length)),
+    )
+    loads = {index: (_load(loader, index), _load(loader, index)) for index in indices if time.monotonic() < deadline}
+    changing = {path for first, second in loads.values() for path in first if first[path] != second.get(path)}
     fields: dict[str, dict[int, Any]] = {}
-    changing, is_random = set(), False
-    for count, index in enumerate(random.Random(0).sample(range(length), min(_RECORDS, length))):
-        if time.monotonic() < deadline:
-            (first, drew), (second, _) = (_load(loader, index, 2 * count + each) for each in (0, 1))
-            is_random |= drew
-            changing |= {path for path in first if first[path] != second.get(path)}
-            for path, summary in first.items():
-                fields.setdefault(path, {})[index] = summary
-    return Probe(length, {path: values for path, values in fields.items() if path not in changing}, is_random)
+    for index, (first, _) in loads.items():
+        for path in (path for path in first if path not in changing):
+            fields.setdefault(path, {})[index] = first[path]
+    drawn = [text_hash(repr([each.get(path) for pair in loads.values() for each in pair])) for path in changing]
+    return Probe(length, fields, set() if seed is None else {*before.hashes_of_used(cpu), *drawn})

@@ -1,7 +1,6 @@
 """Checks the samplers and iterable datasets of the loaders."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -88,8 +87,8 @@ class SamplerCheck(Check):
         records = self.group.agree("the datasets", partial(datasets.records, 10), datasets.judge_records)
         if records is None:
             return incident
-        remedy = f"{incident.details['Next']}. Also {records.details['Next']}"
-        return replace(incident, path=records.path).with_details(Records=records.details["Found"], Next=remedy)
+        why = f"either the ranks do not see the same dataset, or {incident.details['Found']}"
+        return records.with_details(Why=why, Next=f"{records.details['Next']}. Also, {incident.details['Next']}")
 
     def _compare_indices(self) -> None:
         """Post the indices that this rank has drawn. This happens once, in the first epoch or at its end."""

@@ -3,7 +3,6 @@
 import socket
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from lightning_nanwatch.reporting.reporter import Reporter
 _SECONDS = 2.0
 
 
-def report_outside(error: Exception, folder: Path, when: Incident, device: torch.device) -> None:
+def report_outside(error: Exception, reporter: Reporter, when: Incident, device: torch.device) -> None:
     """Call this on each rank that leaves on an exception, while the default process group still exists.
 
     Args:
@@ -30,7 +29,7 @@ def report_outside(error: Exception, folder: Path, when: Incident, device: torch
     with suppress(RuntimeError):  # The store may have gone with rank 0.
         channel = Channel(default_store("nanwatch/outside"), rank, world_size, lambda: None)
         if is_communication_error(error):
-            return _point_to_cause(error, channel)
+            return _point_to_cause(error, channel, reporter)
         own = replace(Raised.of(error, "hook"), known=traps.explain(error, rank))
         channel.put(f"raised/{rank}", (own, {"rank": rank, "host": socket.gethostname(), "device": str(device)}))
         channel.wait(lambda: None not in channel.peek_ranks("raised"), _SECONDS)
@@ -40,8 +39,8 @@ def report_outside(error: Exception, folder: Path, when: Incident, device: torch
             devices = [place for _, place in posts.values()]
             incident = replace(incident, severity="error", world_size=world_size, devices=devices)
             incident = replace(incident, stage=when.stage, step=when.step, epoch=when.epoch)
-            Reporter(folder).record(incident := replace(incident, message=render(incident)))
-            channel.put("cause", str(NanWatchError(incident)))
+            reporter.record(incident := replace(incident, message=render(incident)))
+            channel.put("cause", incident)
         if len(posts) == world_size or channel.wait(lambda: channel.store.check(["cause"]), _SECONDS):
             _leave(channel, others_wait=len(posts) < world_size)
 
@@ -56,8 +55,9 @@ def _leave(channel: Channel, others_wait: bool) -> None:
         channel.wait(lambda: channel.store.add("left", 0) >= channel.world_size, _SECONDS)
 
 
-def _point_to_cause(error: Exception, channel: Channel) -> None:
+def _point_to_cause(error: Exception, channel: Channel, reporter: Reporter) -> None:
     """End this rank's traceback with the error that came first."""
     if (cause := channel.peek("cause")) is not None:
-        error.args = (f"{error}\nNanWatch: this error is only an effect of {cause}", *error.args[1:])
+        error.args = (f"{error}\nNanWatch: this error is only an effect of {NanWatchError(cause)}", *error.args[1:])
+        reporter.call_user(cause)
     channel.store.add("left", 1)

@@ -68,7 +68,7 @@ class CallSites:
 
     def _role(self, code: CodeType) -> Callable[[FrameType], Purpose] | str | None:
         file, name = Path(code.co_filename).as_posix(), code.co_name
-        if code is Session.run_loop.__code__:
+        if code in (Session.run_loop.__code__, Session.batch.__code__):
             return _END
         if name in _OF_OBJECTS and file.endswith("distributed_c10d.py"):
             return _OBJECTS

@@ -69,7 +69,7 @@ class NonfiniteGuard(Guard):
     def explain(self, finding: Finding, step: Step, is_final: bool) -> Incident:
         assert isinstance(finding, Failure)
         incident = self._diagnosis.explain(step, finding, is_final)
-        is_software = incident.cause not in ("device", "link") and "Weights" not in incident.details
+        is_software = incident.cause not in ("device", "link", "state") and "Weights" not in incident.details
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
         if self._steps.action is Action.STOP and can_skip and is_software:
             remedy = incident.details.get("Next", "fix the cause")

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.records.incident import Incident, listed, name_ranks, odd_ones_out
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
 from lightning_nanwatch.utils.fingerprint import tensor_hashes
-from lightning_nanwatch.utils.tensors import nonfinite_kind
+from lightning_nanwatch.utils.tensors import dense, nonfinite_kind
 
 _STATISTICS = re.compile(r"running_(mean|var|std)$|num_batches_tracked$")
 
@@ -16,6 +17,7 @@ _STATISTICS = re.compile(r"running_(mean|var|std)$|num_batches_tracked$")
 @dataclass(frozen=True)
 class Buffer:
     hash: int
+    total: float
     shape: tuple[int, ...]
     is_updated: bool  # Training writes to it.
     nonfinite: str | None
@@ -45,6 +47,7 @@ def describe_buffers(watcher: StepWatcher, is_within_epoch: bool) -> dict[str, B
     return {
         name: Buffer(
             old,
+            float(dense(copy).real.sum(dtype=torch.float32)),
             tuple(copy.shape),
             is_within_epoch or old != new,
             nonfinite_kind(copy),
@@ -94,11 +97,13 @@ def updated_locally(ranks: dict[int, dict[str, Buffer]], is_broadcast: bool) -> 
     first = next(iter(ranks.values()))
     names.sort(key=lambda name: first[name].is_statistic)
     severity = "warning" if is_broadcast and not first[names[0]].is_statistic else "note"
-    found = f"Each rank updates {listed(names, 4)} from its own data, and the values differ after a step"
+    sums = by_rank({rank: f"{each[names[0]].total:.6g}" for rank, each in ranks.items()})
+    found = f"Each rank updates the buffer {listed(names, 4)} from its own data. "
+    found += f"After a step, the sum of {names[0]} is {sums}"
     if is_broadcast:
         found += ". DDP then overwrites them with rank 0's, so only rank 0's data reaches them"
     else:
         found += ". Nothing broadcasts them, and a checkpoint holds only rank 0's"
-    remedy = "All-reduce or all-gather what goes into each update, so that every rank makes the same one"
+    remedy = "all-reduce or all-gather what goes into each update, so that every rank makes the same one"
     summary = "Buffers discard the other ranks' data" if is_broadcast else "Each rank keeps buffers of its own"
     return _incident(summary, names[0], sorted(ranks), severity, Found=found, Next=remedy)

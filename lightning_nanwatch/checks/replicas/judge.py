@@ -16,6 +16,7 @@ class Replica:
     local_updates: bool = False  # Some updates used gradients that were deliberately not averaged.
     state: dict[str, int] = field(default_factory=dict)  # This has a hash for each entry of the optimizers' state.
     state_follows_weights: bool = False  # Weight decay goes into the state, so weights that differ make it differ.
+    options: dict[str, str] = field(default_factory=dict)  # These are the optimizers' other settings, by name.
     frozen: list[str] = field(default_factory=list)
     gradient_hooks: list[str] = field(default_factory=list)  # These hooks of the user's run after the averaging.
     unseen_backward: tuple[str, int] | None = None  # This is the line of a backward pass that DDP did not see.
@@ -78,17 +79,23 @@ def _reason(replicas: dict[int, Replica], names: list[str], rates: dict[int, str
             f"the learning rates differ: {by_rank(rates)}",
             "feed a plateau scheduler a metric that is logged with sync_dist=True",
         )
+    for option in first.options:
+        if odd_ones_out(values := {rank: each.options.get(option) for rank, each in replicas.items()}):
+            return f"optimizer: {option} is {by_rank(values)}", "give the optimizer the same settings on every rank"
     if set(names) <= set(first.frozen):
         cause = "these parameters take no gradient, so your own code has written other values to them on each rank"
         return cause, "all-reduce what goes into that update, or make it from the same values on every rank"
     if line := _unseen_backward(replicas):
         cause = f"DDP never saw the backward pass at {short(*line)}, so its gradients were not averaged"
-        return f"{cause}\n    {code_at(*line)}", "call self.manual_backward(loss) there, or add that loss to the step's"
+        return (
+            f"{cause}\n    {code_at(*line)}",
+            "add that loss to the step's own or, under manual optimization, call self.manual_backward(loss)",
+        )
     if first.gradient_hooks:
         cause = f"unknown: {listed(first.gradient_hooks, 3)} runs after the gradients are averaged"
         return cause, "see that it does the same on every rank, with no random numbers or local data"
     if (odd := _odd_state(replicas)) and (
-        not first.state_follows_weights or re.match(r"'step' |.* is missing", odd[0])
+        not first.state_follows_weights or re.match(r"the state 'step' |.* is missing", odd[0])
     ):
         return f"optimizer: {odd[0]}, although DDP gives every rank the same gradients", _STATE_REMEDY
     cause = "unknown: every rank has the same learning rates, and DDP averages these gradients"
@@ -112,7 +119,7 @@ def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
     details = {}
     if names:
         total = max(len(each.hashes) for each in replicas.values())
-        details["Found"] = f"{names[0]} is the first of {len(names)} parameters in {total} that differ between ranks"
+        details["Found"] = f"{len(names)} of {total} parameters differ between ranks, and the first is {names[0]}"
     cause, remedy = _reason(replicas, names, rates if odd_rates else None)
     line = _unseen_backward(replicas) if cause.startswith("DDP never saw") else None
     return Incident(

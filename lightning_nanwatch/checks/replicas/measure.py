@@ -40,7 +40,7 @@ def optimizer_state(watcher: StepWatcher) -> dict[str, Tensor]:
     """The state for the replicated parameters. An optimizer that shards its state keeps it in an inner one."""
     names = {id(parameter): name for name, parameter in replicated_parameters(watcher).items()}
     return {
-        f"{key!r} of {names[id(parameter)]}": torch.as_tensor(value)
+        f"the state {key!r} of {names[id(parameter)]}": torch.as_tensor(value)
         for optimizer in watcher.training.optimizers
         for parameter, state in (
             getattr(optimizer, "state", {}).items() if state_holder(optimizer) is optimizer else ()
@@ -73,6 +73,7 @@ def describe(watcher: StepWatcher, unseen_backward: tuple[str, int] | None) -> R
         watcher.steps_locally,
         state=_hashes(optimizer_state(watcher), training.device),
         state_follows_weights=any(g.get("weight_decay") and not g.get("decoupled_weight_decay") for g in groups),
+        options={key: str([g.get(key) for g in groups]) for key in ("weight_decay", "betas", "momentum", "eps")},
         frozen=[name for name, each in named.items() if not each.requires_grad],
         gradient_hooks=training.style.gradient_hooks,
         unseen_backward=unseen_backward,

@@ -21,6 +21,7 @@ _ATTRIBUTES = (
     "max_iters",
 )
 _PURE = {"abs", "min", "max", "pow", "round", "len", "sum", "divmod", "isinstance", "getattr", "hasattr", "dict.get"}
+_PURE |= {"issubclass", "array", "asarray", "interp", "where"}  # The last four are NumPy's.
 _WRITES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
 
 

@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nanwatch import NanWatch, RankCurves
+from lightning_nanwatch.records.incident_log import read_incidents
 from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, spoiled
 from tests.support.ranks import launch, run_ranks
 
@@ -130,5 +131,6 @@ def test_with_no_logger_and_beside_another(tmp_path, csv):
         fit(tmp_path, Net(), spoiled(rank, 1, value=NAN), [NanWatch("skip")], logger=logger, log_every_n_steps=1)
 
     run_ranks(job)
-    assert len(curve(tmp_path, "rank_1", "nanwatch/train_loss")) == 6
-    assert (tmp_path / "nanwatch" / "incidents.jsonl").exists()
+    (log,) = (tmp_path / "nanwatch").rglob("incidents.jsonl")
+    assert len(curve(log.parent, "rank_1", "nanwatch/train_loss")) == 6
+    assert len(read_incidents(tmp_path / "nanwatch" / "incidents.jsonl")) == 1

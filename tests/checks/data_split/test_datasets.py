@@ -61,7 +61,7 @@ def kinds(folder):
 
 def test_workers_that_share_a_seed(tmp_path):
     def job(rank):
-        noisy = Labelled(noise=np.random.rand)
+        noisy = Labelled(noise=lambda: np.random.rand())
         for name, data, workers in [("shared", noisy, False), ("plain", Labelled(), False), ("apart", noisy, True)]:
             seed_everything(1, workers, verbose=False)
             fit(tmp_path / name, Net(), DataLoader(data, 8, num_workers=1))
@@ -69,6 +69,23 @@ def test_workers_that_share_a_seed(tmp_path):
     run_ranks(job)
     assert [kinds(tmp_path / name) for name in ("shared", "plain", "apart")] == [["shared_rng"], [], []]
     assert "workers=True" in read_incidents(tmp_path)[0].message
+
+
+def test_what_the_workers_really_draw_decides(tmp_path):
+    def job(rank):
+        own, noisy = Labelled(noise=np.random.default_rng(0).random), Labelled(noise=lambda: np.random.rand())
+        for name, data, function in [
+            ("own", own, None),
+            ("id", noisy, lambda n: np.random.seed(n)),
+            ("fresh", noisy, lambda _: np.random.seed()),
+        ]:
+            model = Net()
+            torch.manual_seed(rank)
+            fit(tmp_path / name, model, DataLoader(data, 8, num_workers=1, worker_init_fn=function))
+        fit(tmp_path / "by rank", Net(), DataLoader(Labelled(noise=lambda: rank / 9), 8))
+
+    run_ranks(job)
+    assert [kinds(tmp_path / name) for name in ("own", "id", "fresh", "by rank")] == [["shared_rng"]] * 2 + [[]] * 2
 
 
 class Backwards(Sampler):

@@ -1,0 +1,89 @@
+"""The pack for a training loop that the user has written."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_nanwatch.callbacks.base import choose_parts, plan, shared_settings
+from lightning_nanwatch.callbacks.nan_watch import NanWatch
+from lightning_nanwatch.callbacks.options import PathLike, require, require_count
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.plain.data import PlainData
+from lightning_nanwatch.plain.loop import PlainLogging, PlainLoop
+from lightning_nanwatch.plain.setup import Setup
+from lightning_nanwatch.plain.watch import Watch
+from lightning_nanwatch.trainer.fabric import fabric_setup
+from lightning_nanwatch.trainer.loggers import destinations, folders_for
+from lightning_nanwatch.utils.patches import Patches
+
+_NEED_A_TRAINER = ("BatchSplitCheck", "partial_eval", "schedule")
+
+
+@contextmanager
+def guard(
+    model: nn.Module,
+    optimizer: Optimizer,
+    on_nonfinite: str = "raise",
+    dirpath: PathLike | None = None,
+    *,
+    scaler: GradScaler | None = None,
+    fabric: Any = None,
+    log_every_n_steps: int | None = None,
+    **options: Any,
+) -> Iterator[Watch]:
+    """Guard a training loop of your own, in plain PyTorch or with Fabric. Every rank must enter the block.
+
+    Args:
+        model: The model as you call it, with any DDP, FSDP2, ``torch.compile`` or Fabric wrapper.
+        optimizer: Its optimizer.
+        on_nonfinite: ``"raise"``, ``"skip"``, ``"rollback"`` or ``"warn"``, as for ``NanWatch``.
+        dirpath: The folder for incidents and curves. Without it or a logger of Fabric's, a healthy run writes nothing,
+            and a failing one writes to a new folder under ``nanwatch/``.
+        scaler: Your ``GradScaler``, with which ``step`` then scales the loss. Fabric's own is found without this.
+        fabric: Your ``Fabric``, whose loggers then get the curves and incidents.
+        log_every_n_steps: The interval between points of the curves. The default is 1 for 200 steps, and then 50.
+        **options: Further options of ``NanWatch``, except ``sync_batchnorm``, ``track`` and ``checkpoint_on_stop``.
+
+    Raises:
+        ValueError: If an option has a value that it cannot take.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        >>> with guard(model, optimizer) as watch:
+        ...     loss = watch.step(lambda model, batch: model(batch).mean(), torch.ones(4, 2))
+        ...     if watch.ok():
+        ...         optimizer.step()
+    """
+    require(isinstance(model, nn.Module), "model", type(model), "a torch.nn.Module")
+    require(isinstance(optimizer, Optimizer), "optimizer", type(optimizer), "one torch optimizer")
+    require_count("log_every_n_steps", 1 if log_every_n_steps is None else log_every_n_steps, 1)
+    for name in ("sync_batchnorm", "track", "checkpoint_on_stop"):
+        if options.pop(name, None):
+            raise ValueError(f"`{name}` needs a Trainer, so `guard` does not take it.")
+    pack = NanWatch(on_nonfinite, dirpath=dirpath, checkpoint_on_stop=False, **options)
+    settings, specs = plan(shared_settings([pack]), choose_parts([pack]), True, "fit")
+    scaler = scaler if scaler is not None and scaler.is_enabled() else None
+    setup = fabric_setup(model, optimizer, getattr(fabric, "loggers", ())) or Setup.plain(model, optimizer, scaler)
+    with Patches() as patches:
+        loop = PlainLoop(setup, data := PlainData(patches))
+        is_first = not loop.is_connected or dist.get_rank() == 0
+        folders = loop.from_rank_0(folders_for(setup.loggers, "") if is_first else None)
+        if dirpath is not None and not loop.is_connected and dist.is_initialized() and dist.get_rank():
+            settings = replace(settings, dirpath=os.path.join(dirpath, f"process_{dist.get_rank()}"))
+        loop.logging = PlainLogging(loop, folders, partial(destinations, setup.loggers, patches), log_every_n_steps)
+        session = Session(loop, settings, patches)
+        watch = Watch(session, loop, setup, data)
+        with session.running([spec for spec in specs if spec.name not in _NEED_A_TRAINER], watch._connect):
+            patches.callback(watch._close, has_failed=True)
+            yield watch
+            watch._close(has_failed=False)

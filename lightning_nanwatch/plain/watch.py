@@ -1,0 +1,107 @@
+"""What the user's own loop calls at each step."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.plain.data import PlainData
+from lightning_nanwatch.plain.loop import PlainLoop
+from lightning_nanwatch.plain.setup import Setup, autocast_now
+from lightning_nanwatch.plain.step_function import loss_in
+
+T = TypeVar("T")
+
+
+class Watch:
+    """What ``guard`` gives to its block. Every rank must make the same calls."""
+
+    def __init__(self, session: Session, loop: PlainLoop, setup: Setup, data: PlainData) -> None:
+        self._session, self._loop, self._setup, self._data = session, loop, setup, data
+        self._epoch, self._batches, self._is_open = 0, 0, True
+
+    def _connect(self, session: Session) -> None:
+        self._data.on_fetch = lambda: session.group.progress.enter("between steps")  # A long evaluation is no hang.
+        if self._setup.scaler is not None:
+            session.context.patches.wrap(self._setup.scaler, "step", self._scaler_step)
+
+    def step(self, compute_loss: Callable[..., T], batch: Any, *args: Any) -> T:
+        """Call ``compute_loss(model, batch, *args)``, and run the backward pass of its loss.
+
+        To accumulate gradients, call this several times before ``ok``.
+
+        Args:
+            compute_loss: It returns the loss, a tuple that begins with it, or a dict with the key ``"loss"``. After a
+                failure it is called again on parts of the batch, so it should change nothing outside the model.
+            batch: The batch, as the loader gave it or on the device.
+
+        Returns:
+            What ``compute_loss`` returned.
+        """
+        if not self._is_open:
+            raise RuntimeError("This guard has been closed. Call `step` inside its `with` block.")
+        function, outputs = self._loop.function, list[T]()
+        function.function, function.autocast = compute_loss, autocast_now(self._loop.device)
+
+        def forward(batch: Any, *args: Any) -> Tensor:
+            outputs.append(compute_loss(self._setup.given, batch, *args))
+            return loss_in(outputs[0])
+
+        if not self._session.is_watching():
+            self._backward(forward(batch, *args))
+            return outputs[0]
+        watcher = self._session.context.watcher
+        self._begin_batch(batch)
+        self._session.batch(lambda: watcher.backward(self._backward, watcher.training_step(forward, batch, *args)))
+        watcher.in_batch = True  # The update belongs to this batch too.
+        return outputs[0]
+
+    def _begin_batch(self, batch: Any) -> None:
+        loop, data, watcher = self._loop, self._data, self._session.context.watcher
+        with self._session.group.errors.tolerated("find a batch's loader"):
+            data.begin(batch)
+        if data.starts_epoch and self._batches:
+            self._session.end_epoch()
+            self._epoch, self._batches = self._epoch + 1, 0
+        loop.global_step += watcher.step is not None and watcher.step.decided
+        if not self._batches:
+            self._session.begin_epoch(self._epoch)
+        loop.batch_idx, loop.is_last = self._batches, data.ends_epoch
+        watcher.data_wait.add(data.seconds)
+        self._batches += 1
+
+    def _backward(self, loss: Tensor) -> None:
+        with torch.autocast(self._loop.device.type, enabled=False) if self._loop.function.autocast else nullcontext():
+            self._setup.backward(loss)
+
+    def ok(self) -> bool:
+        """Judge the gradients with all ranks, and return whether to step the optimizer.
+
+        After an ordinary overflow of a ``GradScaler`` this is true, because the scaler leaves that step out itself.
+
+        Raises:
+            NanWatchError: On every rank, if the run is stopped.
+        """
+        optimizer, scaler = self._setup.optimizer, self._setup.scaler
+        if not (self._is_open and self._session.is_watching()) or self._session.gate.ask(optimizer):
+            return True
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler would warn that it stepped first.
+        self._session.context.watcher.release_batches()
+        if scaler is not None:  # After this, the scaler works whether or not `update` is called for this step.
+            scaler._per_optimizer_states.pop(id(optimizer), None)
+            no_overflow = torch.zeros((), device=self._loop.device)
+            scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {self._loop.device: no_overflow}
+        return False
+
+    def _scaler_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """A scaler leaves out ``optimizer.step`` after a NaN, so a loop that has not asked is judged here."""
+        return original(optimizer, *args, **kwargs) if optimizer is not self._setup.optimizer or self.ok() else None
+
+    def _close(self, has_failed: bool) -> None:
+        self._is_open = False
+        if self._batches and not has_failed:
+            self._session.end_epoch()

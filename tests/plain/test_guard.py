@@ -1,0 +1,163 @@
+"""``guard`` around a loop of the user's own."""
+
+import time
+from contextlib import nullcontext
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_nanwatch import NanWatchError, guard, replay_bundle
+from tests.support.models import NAN, alarms, curve, finite, same, state_of, the_alarm
+from tests.support.ranks import launch, run_ranks
+from tests.support.records import in_order, line_of, named, records
+
+ZERO = torch.zeros(6)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
+
+
+def compute_loss(model, batch):
+    x = batch["x"] / batch["x"].abs().sum(1, keepdim=True)  # the division
+    return F.cross_entropy(model(x), batch["y"])
+
+
+class Unguarded:
+    def __init__(self, model, backward):
+        self.model, self.backward = model, backward
+
+    def step(self, function, batch):
+        self.backward(function(self.model, batch))
+
+    def ok(self):
+        return True
+
+
+def train(style, data, folder=None, asks=True, **options):
+    """Train in one of the usual ways, and without the guard if there is no folder."""
+    model, scaler, window = (
+        network(),
+        torch.amp.GradScaler("cpu", enabled=style == "scaler"),
+        1 + (style == "accumulation"),
+    )
+    backward = lambda loss: scaler.scale(loss).backward()  # noqa: E731
+    if style.startswith("fabric"):
+        plugin = (
+            MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0)) if "16" in style else None
+        )
+        fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2, plugins=plugin)
+        fabric.launch()
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 0.01))
+        backward = fabric.backward
+    else:
+        if style != "one device" and not dist.is_initialized():
+            dist.init_process_group("gloo")
+        if style == "fsdp2":
+            for part in (model[0], model):
+                fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+        elif style != "one device":
+            model = DistributedDataParallel(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    guarded = folder and guard(model, optimizer, dirpath=folder, scaler=scaler, **options)
+    with guarded or nullcontext(Unguarded(model, backward)) as watch:
+        for index, batch in enumerate(data):
+            is_due = (index + 1) % window == 0
+            with nullcontext() if is_due else model.no_sync():
+                watch.step(compute_loss, batch)
+            if is_due:
+                if style == "scaler":
+                    scaler.unscale_(optimizer)
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                if not asks or watch.ok():
+                    scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    return state_of(model)
+
+
+@pytest.mark.parametrize("style", ["one device", "ddp", "accumulation", "scaler", "fsdp2", "fabric", "fabric 16"])
+def test_a_healthy_run_is_untouched_and_a_bad_step_is_named_and_skipped(tmp_path, style):
+    world = 1 if style == "one device" else 2
+    bad = 37 // world // 8
+
+    def job(rank):
+        healthy, faulty = in_order(records(), rank, world), in_order(records(x={37: ZERO}), rank, world)
+        assert same(train(style, healthy), train(style, healthy, tmp_path / "healthy"))
+        never = train(style, [b for at, b in enumerate(healthy) if at not in (bad, bad + (style == "accumulation"))])
+        assert same(never, train(style, faulty, tmp_path / "skip", on_nonfinite="skip"))
+        assert same(never, train(style, faulty, tmp_path / "unasked", False, on_nonfinite="skip"))
+        with pytest.raises(NanWatchError):
+            train(style, faulty, tmp_path / "raise", False)
+
+    run_ranks(job, world)
+    assert not alarms(tmp_path / "healthy") and curve(tmp_path / "healthy", f"rank_{world - 1}", "nanwatch/train_loss")
+    for name in ("skip", "unasked", "raise"):
+        incident = the_alarm(tmp_path / name)
+        assert (incident.ranks, incident.step) == ([world - 1], bad // (1 + (style == "accumulation")))
+        assert (named(incident), incident.cause) == ([(37, "scan_37.npy")], "computation")
+        assert incident.source == line_of("the division", __file__)
+    if style == "ddp":
+        bundle = tmp_path / "raise" / incident.bundle
+        assert run_ranks(lambda _: replay_bundle(bundle, network(), compute_loss=compute_loss).outcome, 1) == [
+            "reproduced"
+        ]
+
+
+def stalling(rank):
+    for index, batch in enumerate(in_order(records(), rank)):
+        time.sleep(60 * ((rank, index) == (1, 3)))  # the wait
+        yield batch
+
+
+def test_a_hang_names_the_rank_and_its_line(tmp_path):
+    def job(rank):
+        train("ddp", stalling(rank), tmp_path, hang_timeout=2)
+
+    assert all(each.code for each in launch(job, timeout=30))
+    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).source) == ([1], line_of("the wait", __file__))
+
+
+def test_a_loader_that_is_read_ahead_gives_no_wrong_index(tmp_path):
+    def ahead(loader):
+        yield from (first for first, _ in pairwise({**each, "x": each["x"].clone()} for each in loader))
+
+    def job(_):
+        return train("one device", ahead(in_order(records(x={37: ZERO}), 0, 1)), tmp_path, on_nonfinite="skip")
+
+    assert finite(run_ranks(job, 1)[0]) and named(the_alarm(tmp_path)) == [(None, "scan_37.npy")]
+
+
+def test_a_backward_pass_of_the_users_own_is_guarded_too(tmp_path):
+    def job(_):
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        with pytest.raises(NanWatchError), guard(model, optimizer, dirpath=tmp_path):
+            (model(torch.randn(4, 6)).sum() * NAN).backward()
+            optimizer.step()
+        return finite(state_of(model))
+
+    assert run_ranks(job, 1) == [True]
+
+
+def test_misuse_gets_a_clear_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+    with pytest.raises(ValueError, match="one torch optimizer"), guard(model, [optimizer]):
+        pass
+    with pytest.raises(ValueError, match="needs a Trainer"), guard(model, optimizer, sync_batchnorm=True):
+        pass
+    with guard(model, optimizer) as watch, pytest.raises(TypeError, match="must return the loss"):
+        watch.step(lambda *_: None, torch.ones(2, 6))
+    with pytest.raises(RuntimeError, match="has been closed"):
+        watch.step(compute_loss, {})
+    assert not list(tmp_path.iterdir())
