@@ -28,6 +28,7 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.scale
 
 # This installs nothing, so that it needs no network. PYTHON must have the package's dependencies and its `gpu-check` extra.

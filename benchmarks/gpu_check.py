@@ -24,12 +24,12 @@ def parts(rehearse: bool) -> dict[str, tuple[int, list[str]]]:
     """Each part's time limit in seconds, and its arguments for ``python -m``. The limits add up to 570."""
     marked, on_device = (["-m", "not gpu"], "standin") if rehearse else (["-m", "gpu"], "not standin")
     tests = ["pytest", "-q", "--tb=short", "-W", "ignore", "-p", "no:cacheprovider", "tests", *marked, "-k"]
-    steps = ["--steps", "10", "--small", "--models", "mlp"] if rehearse else ["--steps", "100"]
+    steps = ["--steps", "10", "--models", "mlp"] if rehearse else ["--steps", "40"]
     return {
         "Tests": (330, [*tests, f"{on_device} and not test_scenarios"]),
         "Scenarios": (90, [*tests, f"{on_device} and test_scenarios"]),
         "Doctor": (60, ["lightning_nanwatch", "doctor", "--accelerator", "cpu" if rehearse else "cuda"]),
-        "Benchmark": (90, ["benchmarks.step_time", "--peer-steps", "0", *steps]),
+        "Benchmark": (90, ["benchmarks.step_time", "--variants", "bare again", "NanWatch", *steps]),
     }
 
 

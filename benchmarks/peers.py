@@ -19,31 +19,24 @@ class IsFiniteLoop(Callback):
 
 
 class MinimalGuard(Callback):
-    """The least that can name a rank: one read of each bucket before it is averaged, and one all-reduce."""
+    """The least that can name a rank: one read of each bucket, and one all-reduce beside DDP's last bucket."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.norms: list[torch.Tensor] = []
+        norms: list[torch.Tensor] = []
+        self.table = torch.zeros(trainer.world_size, device=pl_module.device)
 
         def read_and_average(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-            self.norms.append(bucket.buffer().norm())
+            norms.append(bucket.buffer().norm())
             work = dist.all_reduce(bucket.buffer().mul_(1 / trainer.world_size), async_op=True)
+            if bucket.is_last():
+                self.table.zero_()[trainer.global_rank] = torch.stack(norms).sum()
+                self.work = dist.all_reduce(self.table, async_op=True)
+                norms.clear()
             return work.get_future().then(lambda done: done.value()[0])
 
         trainer.model.register_comm_hook(None, read_and_average)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        row = torch.zeros(trainer.world_size, device=pl_module.device)
-        row[trainer.global_rank], self.norms = torch.stack(self.norms).sum(), []
-        dist.all_reduce(row)
-        if not row.isfinite().all():
+        self.work.wait()
+        if not self.table.isfinite().all():
             raise FloatingPointError
-
-
-class AllReduceAlone(Callback):
-    """Checks nothing: the floor for any guard that all-reduces a table as large as ours."""
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.table = torch.zeros(trainer.world_size, 28, dtype=torch.int32, device=pl_module.device)
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        dist.all_reduce(self.table)

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
-from benchmarks.models import build
+from benchmarks.models import Classifier, batches, network
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.session import Session
@@ -39,7 +39,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         open_session(session, *arguments)
         columns.update(session._engine._all_rows._columns)
 
-    def all_reduce(words: torch.Tensor) -> None:
+    def all_reduce(words: torch.Tensor, **_: Any) -> None:
         nonlocal arrived, size
         table = words.numpy()
         weights = checksum_weights(table.shape[1] - 1)[:-1]
@@ -58,7 +58,8 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         judge_update(session, *arguments)
         seconds.append(time.perf_counter() - arrived)
 
-    model, data, _ = build("mlp", 1)
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     with (
         mock.patch.object(Session, "_open", open_with_many),
         mock.patch.object(Session, "judge_update", timed),
@@ -78,8 +79,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        dataset = torch.utils.data.ConcatDataset([TensorDataset(*data)] * (steps // 16))
-        trainer.fit(model, DataLoader(dataset, 32))
+        trainer.fit(Classifier(network("mlp")), DataLoader(batches("mlp", steps), batch_size=None))
     return seconds, size
 
 
