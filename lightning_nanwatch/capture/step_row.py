@@ -14,9 +14,10 @@ from lightning_nanwatch.utils.tensors import total_norm
 
 COLUMNS = (
     *("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale"),
-    "other_norms",  # This sums the norms of this rank's own gradients for the other optimizers.
     *("batch_size", "step_time", "data_wait", "optimizer"),
 )
+#: A row that is sent at a backward pass also sums the norms of this rank's own gradients for the other optimizers.
+AT_BACKWARD = ("other_norms",)
 SWITCHES = (
     "last",  # This is the last batch of this rank's epoch.
     "unmeasured",  # A measurement failed on this rank, so its row cannot be trusted.

@@ -333,7 +333,8 @@ class StepWatcher:
             step.mark("backward", norm, index, spreads=spreads)
         self.note_buffers(step, buffer_norm)
         step.collectives += spreads
-        self._unsynchronised = ddp is not None and not spreads
+        # Under DDP's `join`, a rank that has run out of data answers only DDP's own collectives.
+        self._unsynchronised = ddp is not None and (not spreads or ddp._join_config.enable)
         # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
         step.averaged = spreads and (made[1] > made[0] or made == [0, 0])
         self._listener.emit("backward_end", step, loss)

@@ -67,7 +67,8 @@ class Channel:
 
     def delete(self, key: str) -> None:
         index = 1
-        while self.store.delete_key(f"{key}#{index}"):
+        while self.store.check([f"{key}#{index}"]):  # A FileStore's `delete_key` returns True for any key.
+            self.store.delete_key(f"{key}#{index}")
             index += 1
         self.store.delete_key(key)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_row import COLUMNS, SWITCHES, row_of
+from lightning_nanwatch.capture.step_row import AT_BACKWARD, COLUMNS, SWITCHES, row_of
 from lightning_nanwatch.comm.exchange import Exchange, Row
 from lightning_nanwatch.engine.check import Check, Checks, Context, Guard
 from lightning_nanwatch.engine.decision import APPLY, Action, Decision
@@ -26,7 +26,8 @@ class Engine:
         self._responder = context.responder
         context.submit, context.responder.stop_on_pending = self.respond, self.stop_on_pending
         if context.loop.stage == "fit":
-            columns = [*COLUMNS, *(column for check in checks.all for column in check.columns)]
+            columns = [*COLUMNS, *(AT_BACKWARD if context.watcher.exchanges_at_backward else ())]
+            columns += [column for check in checks.all for column in check.columns]
             switches = [*SWITCHES, "stop", *(switch for check in checks.all for switch in check.switches)]
             measuring = context.watcher.measuring
             self._all_rows = Exchange(columns, switches, group.rank, group.world_size, group.device, measuring)

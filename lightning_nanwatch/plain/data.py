@@ -25,16 +25,16 @@ class _Fetch:
     loader: DataLoader
     indices: list[int]
     number: int
-    address: int  # This is where the batch's first tensor lies in memory.
+    memory: tuple[int, int]  # This is the address and the size of the batch's first tensor.
     count: int
     seconds: float
 
 
-def _address(batch: object) -> int:
-    """0 for a batch with no tensor on the host."""
+def _memory(batch: object) -> tuple[int, int]:
+    """Both are 0 for a batch with no tensor on the host."""
     with suppress(UnreadableBatchError, RuntimeError):
-        return next((each.data_ptr() for _, each in tensors_of(batch) if each.is_cpu), 0)
-    return 0
+        return next(((each.data_ptr(), each.numel()) for _, each in tensors_of(batch) if each.is_cpu), (0, 0))
+    return 0, 0
 
 
 class PlainData:
@@ -67,14 +67,16 @@ class PlainData:
         if (owner := self._owners.get(iterator)) is not None and (loader := owner()) is not None:
             seconds, earlier = time.perf_counter() - began, self._fetches.pop(id(loader), None)
             count, indices = earlier.count + 1 if earlier else 1, self._indices.latest(loader)
-            self._fetches[id(loader)] = _Fetch(loader, indices, iterator._num_yielded, _address(batch), count, seconds)
+            self._fetches[id(loader)] = _Fetch(loader, indices, iterator._num_yielded, _memory(batch), count, seconds)
             self.on_fetch()
         return batch
 
     def begin(self, batch: object) -> None:
         """Work out which fetch this batch came from."""
-        fetches, self._fetches, address = list(self._fetches.values()), {}, _address(batch)
-        same = [each for each in fetches if address and each.address == address]
+        fetches, self._fetches, (address, size) = list(self._fetches.values()), {}, _memory(batch)
+        same = [each for each in fetches if address and each.memory[0] == address]
+        for each in same:
+            each.indices = each.indices if each.memory[1] == size else []  # The step may get only a part of the batch.
         single = [each for each in fetches if each.count == 1 and each.loader not in self._read_ahead]
         # A loader that has given two batches before its first step is being read ahead.
         self._read_ahead.update(each.loader for each in fetches if not same and 1 < each.count == each.number)

@@ -26,6 +26,7 @@ class Setup:
     precision: str = "32-true"
     reduced: Support | None = None  # This is set if the strategy is known not to allow everything.
     loggers: Sequence[Any] = ()
+    strategy: Any = None  # This is Fabric's.
 
     @classmethod
     def plain(cls, model: nn.Module, optimizer: Optimizer, scaler: GradScaler | None) -> "Setup":

@@ -28,6 +28,8 @@ class Watch:
         self._data.on_fetch = lambda: session.group.progress.enter("between steps")  # A long evaluation is no hang.
         if self._setup.scaler is not None:
             session.context.patches.wrap(self._setup.scaler, "step", self._scaler_step)
+        if self._setup.strategy is not None:
+            session.context.patches.wrap(self._setup.strategy, "clip_gradients_norm", self._clip)
 
     def step(self, compute_loss: Callable[..., T], batch: Any, *args: Any) -> T:
         """Call ``compute_loss(model, batch, *args)``, and run the backward pass of its loss.
@@ -87,7 +89,12 @@ class Watch:
             NanWatchError: On every rank, if the run is stopped.
         """
         optimizer, scaler = self._setup.optimizer, self._setup.scaler
-        if not (self._is_open and self._session.is_watching()) or self._session.gate.ask(optimizer):
+        if not (self._is_open and self._session.is_watching()):
+            return True
+        if self._session.context.watcher.step is None and self._session.group.rank == 0:
+            text = "`ok` was called before any `step`. Only a backward pass that `step` runs is traced to its rank."
+            self._session.group.errors.warn_once("no step", text)
+        if self._session.gate.ask(optimizer):
             return True
         optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler would warn that it stepped first.
         self._session.context.watcher.release_batches()
@@ -100,6 +107,15 @@ class Watch:
     def _scaler_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """A scaler leaves out ``optimizer.step`` after a NaN, so a loop that has not asked is judged here."""
         return original(optimizer, *args, **kwargs) if optimizer is not self._setup.optimizer or self.ok() else None
+
+    def _clip(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Fabric's clipping raises on a non-finite norm, so such a step is judged here, before the loop can ask."""
+        try:
+            return original(*args, **kwargs)
+        except RuntimeError as error:
+            if "non-finite" not in str(error) or self.ok():
+                raise
+        return torch.full((), torch.nan, device=self._loop.device)
 
     def _close(self, has_failed: bool) -> None:
         self._is_open = False

@@ -31,4 +31,4 @@ def fabric_setup(model: Any, optimizer: Any, loggers: Sequence[Any]) -> Setup | 
     scaler, precision = getattr(strategy.precision, "scaler", None), str(strategy.precision.precision)
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
     own = vars(optimizer).get("_optimizer", optimizer)
-    return Setup(model, wrapped, own, scaler, backward, precision, support_under(strategy), loggers)
+    return Setup(model, wrapped, own, scaler, backward, precision, support_under(strategy), loggers, strategy)

@@ -1,9 +1,11 @@
 """Lightning's loggers as destinations for the curves and the incidents. Replay bundles are never sent to one."""
 
+import atexit
 import re
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from typing_extensions import override
@@ -26,8 +28,8 @@ def folders_for(loggers: Sequence[Any], root: str) -> Folders:
     """Call this only on rank 0, because a logger picks its next free version when it is first asked."""
     if (board := next((each for each in loggers if _is(each, "TensorBoardLogger")), None)) is not None:
         return in_log_folder(str(board.log_dir), has_curves=True)
-    if loggers and _is(loggers[0], "CSVLogger"):
-        return in_log_folder(str(loggers[0].log_dir), has_curves=False)
+    if loggers and _is(loggers[0], "CSVLogger"):  # Its writer is opened first, as it warns of a folder with files.
+        return in_log_folder(str(loggers[0].experiment.log_dir), has_curves=False)
     return new_run(root, is_asked_for=any(not _is(each, "DummyLogger") for each in loggers))
 
 
@@ -135,9 +137,21 @@ class _Wandb(Destination):
             level = "ERROR" if incident.action == "raise" else "WARN"
             self._run.alert(f"NanWatch: {incident.kind} ({incident.action})", f"```\n{text}\n```", level)
         if incident.action == "raise":
-            self.close()
+            self._flush()
 
     @override
     def close(self) -> None:
+        if self._counts_itself or not self._waiting or not self._run.step:
+            return self._flush()
+        # The user's code may go on to log at steps of its own choice, so our points wait until W&B's run finishes.
+        Patches().wrap(self._run, "finish", self._finish)
+        atexit.register(self._finish, lambda: None)
+
+    def _finish(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with suppress(Exception):  # The run may have been finished in another way.
+            self._flush()
+        original(*args, **kwargs)
+
+    def _flush(self) -> None:
         self._counts_itself = True
         self.log([])

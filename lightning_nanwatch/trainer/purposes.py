@@ -11,6 +11,7 @@ _MONITOR = "log the value that it monitors on every rank, with sync_dist=True, a
 _EVERY_RANK = "do that on every rank, and not under is_global_zero or rank_zero_only"
 _BY_FUNCTION = {
     "_broadcast_sigterm_tensor": Purpose("Lightning's check for SIGTERM at the start of a batch", is_routine=True),
+    "_sigterm_notifier_fn": Purpose("Lightning's handler of SIGTERM", is_routine=True, ends_run=True),
     "save_checkpoint": Purpose(
         "trainer.save_checkpoint", "call it on every rank; Lightning writes the file only on rank 0", is_feature=True
     ),
@@ -40,6 +41,7 @@ def purpose_reader(code: CodeType) -> Callable[[FrameType], Purpose] | None:
         return None
     if path.stem == "result" and code.co_name in ("update", "compute"):
         return _logged_key
-    purpose = _BY_FUNCTION.get(code.co_name) if path.stem in ("trainer", "training_epoch_loop") else None
+    is_of_loop = path.stem in ("trainer", "training_epoch_loop", "signal_connector")
+    purpose = _BY_FUNCTION.get(code.co_name) if is_of_loop else None
     purpose = purpose or _BY_FILE.get(path.stem)
     return None if purpose is None else lambda _: purpose

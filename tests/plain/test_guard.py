@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.fabric import Fabric
+from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -161,3 +162,62 @@ def test_misuse_gets_a_clear_error(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="has been closed"):
         watch.step(compute_loss, {})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_process_group_that_meets_in_a_file(tmp_path):
+    def job(rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        return finite(train("ddp", in_order(records(x={37: ZERO}), rank), tmp_path, on_nonfinite="skip"))
+
+    assert all(run_ranks(job, timeout=30)) and named(the_alarm(tmp_path)) == [(37, "scan_37.npy")]
+
+
+def test_fabric_may_clip_before_the_loop_asks(tmp_path):
+    def job(_):
+        fabric = Fabric(accelerator="cpu", loggers=CSVLogger(tmp_path))
+        model, optimizer = fabric.setup(model := network(), torch.optim.SGD(model.parameters(), 0.1))
+        with guard(model, optimizer, "skip", fabric=fabric, log_every_n_steps=1) as watch:
+            for batch in in_order(records(x={37: ZERO}), 0, 1):
+                optimizer.zero_grad()
+                watch.step(compute_loss, batch)
+                fabric.clip_gradients(model, optimizer, max_norm=1.0)
+                if watch.ok():
+                    optimizer.step()
+        return finite(state_of(model))
+
+    (done,) = launch(job, 1)
+    assert done.value and "not empty" not in done.output
+    assert (named(the_alarm(tmp_path)), the_alarm(tmp_path).action) == ([(37, "scan_37.npy")], "skip")
+
+
+def test_an_update_by_hand_is_stopped_before_it_is_made(tmp_path):
+    def job(rank):
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(network())
+        unused = torch.optim.SGD(model.parameters(), 0.1)
+        with pytest.raises(NanWatchError), guard(model, unused, "skip", tmp_path) as watch:
+            for batch in in_order(records(128, x={117: ZERO}), rank):
+                model.zero_grad()
+                watch.step(compute_loss, batch)
+                for each in model.parameters():
+                    each.data -= 0.1 * each.grad
+        return finite(state_of(model))
+
+    assert all(run_ranks(job)) and named(the_alarm(tmp_path)) == [(117, "scan_117.npy")]
+
+
+def test_uneven_inputs_under_join(tmp_path):
+    def job(rank):
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with guard(model, optimizer, "skip", tmp_path) as watch, model.join():
+            for batch in list(in_order(records(x={37: ZERO}), rank))[: 4 + 2 * rank]:
+                optimizer.zero_grad()
+                watch.step(compute_loss, batch)
+                if watch.ok():
+                    optimizer.step()
+        return state_of(model.module[0])
+
+    first, second = run_ranks(job)
+    assert finite(first) and same(first, second) and the_alarm(tmp_path).ranks == [1]

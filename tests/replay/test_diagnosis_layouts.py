@@ -177,8 +177,9 @@ def test_a_negative_infinity_beside_a_zero_is_no_mask(tmp_path):
         model.register_buffer("mean", torch.zeros(6))
         fit(tmp_path, model, spoiled(rank, 1, value=-INF))
 
-    incident = the_alarm(tmp_path, job)
-    assert (incident.step, incident.ranks, incident.cause) == (3, [1], "data")
+    run_ranks(job)
+    drift, incident = alarms(tmp_path)  # Each rank adds its own data to the buffer.
+    assert (drift.kind, incident.step, incident.ranks, incident.cause) == ("replica_drift", 3, [1], "data")
 
 
 class Annealed(Net):

@@ -61,13 +61,14 @@ def test_wandb(tmp_path, sets_steps):
                 log_every_n_steps=1,
                 max_epochs=2,
             )
+            logger.experiment.log({"own": 2}, step=2)
         else:
             train(tmp_path, rank, logger)
         logger.experiment.finish()
 
     run_ranks(job)
     rows, alerts = wandb_records(tmp_path)
-    assert [row["own"] for row in rows if "own" in row] == ([0, 1] if sets_steps else [0, 1, 2, 4, 5])
+    assert [row["own"] for row in rows if "own" in row] == ([0, 1, 2] if sets_steps else [0, 1, 2, 4, 5])
     ours = {row["nanwatch/step"]: row[KEY] for row in rows if KEY in row}
     stored = curve(next(tmp_path.glob("nanwatch/run_*")), "rank_1", "nanwatch/train_loss")
     assert list(ours) == list(stored) and ours[4] == pytest.approx(stored[4])

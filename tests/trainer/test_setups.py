@@ -53,6 +53,7 @@ def test_setups_that_choose_their_own_batches(tmp_path, name):
         faulty = run_setup(HEALTHY_ONLY[name], tmp_path / "faulty", spoiled(rank, 1, 1), [NanWatch("skip")])
         return same(bare.state, watched.state) and finite(faulty.state)
 
+    (tmp_path / "ok").mkdir()  # A healthy run with no logger makes no folder.
     assert all(run_ranks(job))
     assert not alarms(tmp_path / "ok")
     assert {(each.kind, *each.ranks) for each in alarms(tmp_path / "faulty")} == {("nonfinite", 1)}

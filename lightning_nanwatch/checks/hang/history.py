@@ -47,7 +47,7 @@ class History(Check):
         self._sites = CallSites(self.loop)
         file = patches.enter_context(_shared_file())
         file.truncate(_SLOTS * _SLOT_BYTES)
-        self._ring, self._descriptor = mmap.mmap(file.fileno(), 0), file.fileno()
+        self._ring, self._descriptor = patches.enter_context(mmap.mmap(file.fileno(), 0)), file.fileno()
         self._peers: dict[int, mmap.mmap] = {}
         self._count = 0
         self._next_turns: dict[Any, int] = {}
@@ -72,7 +72,8 @@ class History(Check):
                 suppress(OSError, ValueError, KeyError),
                 open(f"/proc/{peer.pid}/fd/{descriptors[peer.rank]}", "rb") as file,
             ):
-                self._peers[peer.rank] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                ring = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._peers[peer.rank] = self.context.patches.enter_context(ring)
 
     def _logged(self, name: str, value: object, batch_size: int | None) -> None:
         if name not in self._sites.logged_at and len(self._sites.logged_at) < 4096:

@@ -84,7 +84,9 @@ def difference_of(ranks: dict[int, RankStatus]) -> Difference | None:
         rank: turns_of(each.history or [], each.collectives if each.stack else None) for rank, each in known.items()
     }
     finished = [rank for rank, each in ranks.items() if each.progress.phase in ("end of run", "finished")]
-    return first_difference(turns | {rank: {} for rank in finished if rank not in turns}, finished) if turns else None
+    found = first_difference(turns | {rank: {} for rank in finished if rank not in turns}, finished) if turns else None
+    purposes = [call.purpose for call in found.calls.values() if call is not None] if found else []
+    return None if any(each is not None and each.ends_run for each in purposes) else found
 
 
 def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.step_row import AT_BACKWARD
 from lightning_nanwatch.checks.nonfinite import scaler
 from lightning_nanwatch.checks.nonfinite.evidence import Evidence
 from lightning_nanwatch.checks.nonfinite.examine import examine_plainly, examine_step
@@ -46,7 +47,7 @@ class StepJudge:
 
     def is_clean(self, table: Table) -> bool:
         """Return whether the table proves that nothing is wrong. If it does, any earlier damage has gone."""
-        if table.high("unmeasured") or not table.finite(*NORMS, "other_norms"):
+        if table.high("unmeasured") or not table.finite(*NORMS, *filter(table.columns.__contains__, AT_BACKWARD)):
             return False
         self._responder.forget(self.ongoing)
         self.ongoing = None

@@ -82,7 +82,8 @@ def _find_class(name: str) -> Any:
 def _build(name: str, hyperparameters: dict[str, object]) -> Any:
     kind = _find_class(name)
     if not (isinstance(kind, type) and hasattr(kind, "training_step")):
-        raise UsageError(f"--model {name} is not a LightningModule class.")
+        remedy = "For a bundle from `guard`, call replay_bundle(path, model, compute_loss=compute_loss) in Python."
+        raise UsageError(f"--model {name} is not a LightningModule class. {remedy}")
     try:
         return kind(**hyperparameters)
     except TypeError as error:

@@ -121,6 +121,8 @@ def test_a_killed_rank_is_named(tmp_path, world, guilty, workers):
 def test_sigterm_on_one_rank_ends_them_all(tmp_path):
     def job(rank):
         watchdog._AFTER_SIGTERM = 1
-        fit(tmp_path, stuck(1, lambda: os.kill(os.getpid(), signal.SIGTERM)), batches(rank))
+        model = stuck(1, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        make_trainer(tmp_path).fit(model, DataLoader(dataset(240), 8))
 
     assert all(each.code != 0 for each in launch(job, timeout=20))
+    assert "collective_mismatch" not in [each.kind for each in alarms(tmp_path)]

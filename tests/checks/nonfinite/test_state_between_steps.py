@@ -88,4 +88,5 @@ def test_a_buffer_that_the_step_itself_spoils_is_an_error(tmp_path):
 
     results = run_ranks(lambda rank: fit(tmp_path, with_statistic(loss=loss), spoiled(rank, 1), [NanWatch("skip")]))
     assert all(finite(each.state) for each in results)
-    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).step) == ([1], 3)
+    found = [(each.kind, each.ranks, each.step) for each in alarms(tmp_path)]
+    assert found == [("replica_drift", [0, 1], 2), ("nonfinite", [1], 3)]  # Each rank adds its own data to the buffer.
