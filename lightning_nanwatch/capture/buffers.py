@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.batchnorm.layers import running_statistics
 from lightning_nanwatch.capture.packed import Packed, Packer, unpacked
+from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
     dense,
     has_values,
@@ -101,7 +102,7 @@ class Buffers:
                     self._others[name] = self._slots[name]
                 strict = watched and name not in self._lenient
                 groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
-        self.saved, self._groups = {}, []
+        self.saved, self._groups, self._join = {}, [], SmallTensors()
         self._strict_at: list[int] = []
         self._strict_copies: list[Tensor] = []  # Each holds many buffers, and is measured as one tensor.
         for (device, dtype, strict), members in groups.items():
@@ -160,7 +161,7 @@ class Buffers:
         current = self._current()
         strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
         lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
-        return screening_norm([*strict, *self._strict_copies], lenient, self._device)
+        return screening_norm(self._join([*strict, *self._strict_copies]), lenient, self._device)
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""

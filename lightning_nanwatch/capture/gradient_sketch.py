@@ -16,10 +16,15 @@ def _fold(gradient: Tensor) -> Tensor:
 
 
 class Sketch:
-    """The sketches of one backward pass. Nothing here waits for the device."""
+    """The sketches of one backward pass. Nothing here waits for the device.
 
-    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
-        self.parameters, self._device = parameters, device
+    Args:
+        is_probe: There is only one small parameter, and its sketch is a copy of its gradient. That is cheap enough
+            for every step.
+    """
+
+    def __init__(self, parameters: list[Tensor], device: torch.device, is_probe: bool = False) -> None:
+        self.parameters, self._device, self.is_probe = parameters, device, is_probe
         self._own: dict[int, Tensor] = {}
         self._wanted = set(map(id, parameters))
         self._versions: list[tuple[Tensor, int]] = []
@@ -30,8 +35,8 @@ class Sketch:
 
     def note(self, parameter: Tensor) -> None:
         """Record this rank's own gradient of one parameter, replacing any earlier record of it."""
-        if id(parameter) in self._wanted and parameter.grad is not None and not parameter.grad.is_sparse:
-            self._own[id(parameter)] = _fold(parameter.grad.detach()).to(self._device)
+        if id(parameter) in self._wanted and (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            self._own[id(parameter)] = gradient.clone() if self.is_probe else _fold(gradient.detach()).to(self._device)
 
     def note_all(self, count_writes: bool = False) -> None:
         for parameter in self.parameters:
@@ -41,6 +46,8 @@ class Sketch:
 
     def _total(self) -> Tensor:
         folds, self._own = list(self._own.values()), {}
+        if len(folds) == 1:
+            return folds[0]
         return torch.stack(folds).sum(0) if folds else torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
 
     def finish(self) -> None:

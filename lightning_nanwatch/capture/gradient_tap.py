@@ -9,6 +9,7 @@ Where the reduction happens in place or early, each gradient is read by a parame
 ``gradient_as_bucket_view``, sparse gradients, reentrant checkpointing, compiled reducers and FSDP.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
@@ -24,6 +25,7 @@ from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.training import Support
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import has_values, total_norm
 
 
@@ -50,6 +52,13 @@ class GradientTap:
         #: If this is true, the averaged gradients are also read before the user's code can change them.
         self.reads_reduced = False
         self.reduced_norm: Tensor | None = None
+        self._small: dict[int, SmallTensors] = defaultdict(SmallTensors)
+
+    @property
+    def reads_during_reduction(self) -> bool:
+        """Whether this rank's own gradients are all read while DDP's plain all-reduce is in flight."""
+        ddp, sketch = self.ddp, self.sketch
+        return ddp is not None and not (self._use_hooks or ddp._comm_hooks) and (sketch is None or sketch.is_probe)
 
     @property
     def synchronises(self) -> bool:
@@ -109,11 +118,12 @@ class GradientTap:
         groups: list[list[Tensor]],
         begun: Callable[[], None],
         computed: Callable[[], None],
+        measured: Callable[[list[Tensor]], None],
     ) -> tuple[Any, list[Tensor]]:
         """Run a backward pass, and return its result and the norm of this rank's own gradients in each group.
 
         ``begun`` is called as the first gradient is computed. ``computed`` is called when this rank has done its part,
-        before it waits for the others.
+        before it waits for the others. ``measured`` then gets the norms, unless they are read by hooks.
         """
         hooks = self._use_hooks and self.synchronises
         sketch = self.sketch if self.synchronises else None
@@ -131,6 +141,8 @@ class GradientTap:
                 norms[:] = [] if hooks else self._read(groups)
                 if sketch is not None and not hooks:
                     sketch.note_all(count_writes=True)
+            if norms:
+                measured(norms)
             if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
                 queue(after_reduction)  # This runs after DDP's own callback and before Lightning's hooks.
 
@@ -156,7 +168,10 @@ class GradientTap:
         return result, norms
 
     def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
-        return [total_norm(gradients_of(group), self._device) for group in groups]
+        return [self.gradient_norm(group, index) for index, group in enumerate(groups)]
+
+    def gradient_norm(self, parameters: list[Tensor], group_index: int) -> Tensor:
+        return total_norm(self._small[group_index](gradients_of(parameters)), self._device)
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
         result, norms = self.hooks.backward(run, groups)

@@ -85,6 +85,7 @@ class Step:
     is_due: bool = False  # The optimizer is about to step, and is not merely expected to.
     series: int = 0  # This is rank 0's optimizer_index, under which all ranks record the step's numbers.
     exchanges: int = 0
+    sent_row: dict[str, Any] | None = None  # This row left during the backward pass, and its table is unread.
     scaler_follows: bool = False  # A GradScaler has yet to check the gradients, and will skip an overflow.
     suspect: bool = False  # The last exchange showed a non-finite value, which is acted on at the update.
     averaged: bool = False  # The last backward pass averaged the gradients over the ranks.

@@ -8,9 +8,7 @@ from torch import Tensor
 from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.capture.weights import gradients_of, parameters_of
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.utils.tensors import total_norm
 
 COLUMNS = (
     *("loss", "grad_norm", "reduced_norm", "weights", "buffers", "scale"),
@@ -19,6 +17,7 @@ COLUMNS = (
 #: A row that is sent at a backward pass also sums the norms of this rank's own gradients for the other optimizers.
 AT_BACKWARD = ("other_norms",)
 SWITCHES = (
+    "early",  # The row left beside DDP's last bucket, so its `reduced_norm` is that of the update before.
     "last",  # This is the last batch of this rank's epoch.
     "unmeasured",  # A measurement failed on this rank, so its row cannot be trusted.
     "dropped",  # This rank had dropped its step before the exchange.
@@ -26,11 +25,12 @@ SWITCHES = (
 )
 
 
-def row_of(watcher: StepWatcher, step: Step, at_backward: bool = False) -> Row:
+def row_of(watcher: StepWatcher, step: Step, at_backward: bool = False, early: bool = False) -> Row:
     """The row for an update of ``step.optimizer``. Nothing here waits for the device.
 
     Args:
         at_backward: The backward pass has just ended, so a ``GradScaler`` has not yet unscaled the gradients.
+        early: DDP is still averaging the gradients, so the row gets no ``reduced_norm``.
     """
     row: Row = {
         "batch_size": sum([micro.size for micro in step.micro_batches]) / len(step.micro_batches),
@@ -38,23 +38,25 @@ def row_of(watcher: StepWatcher, step: Step, at_backward: bool = False) -> Row:
         "optimizer": step.optimizer_index,
         "dropped": step.dropped,
         "by_hand": watcher.updates_by_hand,
+        "early": early,
     }
     with watcher.measuring:
-        row |= _measurements(watcher, step, at_backward)
+        row |= _measurements(watcher, step, at_backward, early)
     step.unmeasured |= watcher.take_failure()
     row["unmeasured"] = step.unmeasured
     return row
 
 
-def _measurements(watcher: StepWatcher, step: Step, at_backward: bool) -> Row:
+def _measurements(watcher: StepWatcher, step: Step, at_backward: bool, early: bool) -> Row:
     device = watcher.training.device
     if not (at_backward or (watcher.automatic and step.local_norms)):
         watcher.note_buffers(step)
     row: Row = {"weights": watcher.weights.measure()}
-    if watcher.training.support.sees_gradients:
-        row["reduced_norm"] = total_norm(gradients_of(parameters_of(step.optimizer)), device)
-    elif step.local_norms:  # The mean is out of reach, but it is not finite if any rank's own gradient is not.
-        row["reduced_norm"] = step.local_norms[0]
+    if not watcher.training.support.sees_gradients:
+        # The mean is out of reach, but it is not finite if any rank's own gradient is not.
+        row["reduced_norm"] = step.local_norms[0] if step.local_norms else 0.0
+    elif not early:
+        row["reduced_norm"] = watcher.reduced_norm(step)
     if at_backward or not watcher.exchanges_at_backward:
         watcher.stopwatch.stop()
         row["step_time"], row["data_wait"] = watcher.stopwatch.read(), watcher.data_wait.read()

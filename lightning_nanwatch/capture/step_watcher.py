@@ -6,6 +6,8 @@ are averaged. No measurement waits for the device or for another rank.
 The ranks exchange their rows once for each backward pass that DDP synchronises, since that is where they wait for each
 other anyway. Lightning's own loop always steps the optimizer next, so there the exchange comes just before the update
 and judges it. Where the user's code chooses when to step, the exchange comes straight after the backward pass.
+
+Where no code of the user's can change the gradients before the update, the row leaves early, beside DDP's last bucket.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +16,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -28,17 +31,21 @@ from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.stopwatch import Stopwatch
 from lightning_nanwatch.capture.training import Training
-from lightning_nanwatch.capture.weights import Weights
+from lightning_nanwatch.capture.weights import Weights, parameters_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
+
+# A broken link mostly shows in the first steps, and only a row that leaves late lets all ranks refuse that update.
+_LATE_EXCHANGES = 10
 
 
 class StepListener(Protocol):
     def is_watching(self) -> bool: ...
     def emit(self, hook: str, *args: object) -> None: ...
     def judge_backward(self, step: Step) -> None: ...
+    def send_early(self, step: Step) -> None: ...
 
 
 def loss_of(output: object) -> Tensor | None:
@@ -92,6 +99,10 @@ class StepWatcher:
         self.tap.reads_reduced = user_code_follows or style.clips_first
         # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
         self._reads_buffers_early = self.tap.ddp is not None and not user_code_follows
+        is_among_all = self.tap.ddp is not None and self.tap.ddp.process_group is dist.group.WORLD
+        #: Whether a row may leave before DDP has finished averaging.
+        self.overlaps = is_among_all and group.world_size > 1 and not self.tap.reads_reduced and self.scaler is None
+        self._usual_collectives = 0  # The last synchronised backward pass made this many.
         patches.callback(self.tap.hooks.close)
         if group.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
@@ -149,6 +160,10 @@ class StepWatcher:
     def exchanges_at_update(self) -> bool:
         """Whether every rank comes to the coming update together, and has not yet exchanged its row."""
         return not self.exchanges_at_backward and not self._unsynchronised
+
+    def reduced_norm(self, step: Step) -> Tensor:
+        """The norm of the gradients that the step's optimizer would apply."""
+        return self.tap.gradient_norm(parameters_of(step.optimizer), step.optimizer_index)
 
     def skips_overflow(self, optimizer: Optimizer) -> bool:
         """Whether a ``GradScaler`` has told this fused optimizer to leave out an update that overflows."""
@@ -308,13 +323,15 @@ class StepWatcher:
         self._count_batch()
         self._listener.emit("backward_start", step)
         group.progress.enter("backward")
-        spreads = self.tap.synchronises
+        spreads, step.sent_row = self.tap.synchronises, None
+        # Under DDP's `join`, a rank that has run out of data answers only DDP's own collectives.
+        self._unsynchronised = ddp is not None and (not spreads or ddp._join_config.enable)
         buffer_norm = None
         # These count DDP's collectives at the start of the pass and after it has launched its all-reduces.
         made = [0, 0]
 
         def count(index: int) -> None:
-            made[index] = group.collectives_made(ddp.process_group) if ddp is not None and not self.automatic else 0
+            made[index] = group.collectives_made(ddp.process_group) if ddp is not None else 0
 
         def computed() -> None:
             nonlocal buffer_norm
@@ -322,27 +339,50 @@ class StepWatcher:
             self.stopwatch.stop()
             buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
 
+        def note(norms: list[Tensor]) -> None:
+            step.local_norms = norms
+            for index, norm in enumerate(norms):
+                step.mark("backward", norm, index, spreads=spreads)
+            self.note_buffers(step, buffer_norm)
+            step.collectives += spreads
+
+        def measured(norms: list[Tensor]) -> None:
+            if self._may_send_early(step, made[1] - made[0]):
+                note(norms)
+                self._send_early(step)
+
         self.in_backward = True
         try:
             call = partial(original, loss, *args, **kwargs)
-            result, step.local_norms = self.tap.backward(call, loss, groups, partial(count, 0), computed)
+            result, norms = self.tap.backward(call, loss, groups, partial(count, 0), computed, measured)
         finally:
             self.in_backward, self.awaits_update = False, True
             self.backward_passes += 1
-        for index, norm in enumerate(step.local_norms):
-            step.mark("backward", norm, index, spreads=spreads)
-        self.note_buffers(step, buffer_norm)
-        step.collectives += spreads
-        # Under DDP's `join`, a rank that has run out of data answers only DDP's own collectives.
-        self._unsynchronised = ddp is not None and (not spreads or ddp._join_config.enable)
+        if step.sent_row is None:
+            note(norms)
+        self._usual_collectives = made[1] - made[0] if spreads else self._usual_collectives
         # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
-        step.averaged = spreads and (made[1] > made[0] or made == [0, 0])
+        step.averaged = spreads and (self.automatic or made[1] > made[0] or made == [0, 0])
         self._listener.emit("backward_end", step, loss)
         if self.exchanges_at_backward and self._brings_ranks_together(step):
             self._exchange_after_backward(step)
         if not self.automatic:
             self.stopwatch.start()
         return result
+
+    def _may_send_early(self, step: Step, collectives: int) -> bool:
+        """Whether the update comes next, and DDP has launched every bucket, so that the row cannot meet one of them."""
+        is_complete = self.overlaps and collectives == self._usual_collectives > 0
+        is_complete &= self._group.progress.exchanges >= _LATE_EXCHANGES
+        is_due = is_complete and self.exchanges_at_update and not (step.dropped or self.training.is_accumulating())
+        return is_due and self.tap.reads_during_reduction
+
+    def _send_early(self, step: Step) -> None:
+        self.in_backward = False  # The exchange is not one of the model's own collectives.
+        self.set_optimizer(step, self.training.optimizers[0], is_certain=False)
+        with self.apart_from_model():
+            self._listener.send_early(step)
+        self.in_backward = True
 
     def _brings_ranks_together(self, step: Step) -> bool:
         """Whether all ranks have just finished this backward pass, and an update may follow."""

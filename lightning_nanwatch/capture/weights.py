@@ -1,7 +1,10 @@
 """The parameters that each optimizer updates, and whether its last update left them finite."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
+from itertools import chain
+from operator import attrgetter, is_not, itemgetter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
     has_values,
     is_float,
@@ -18,9 +22,12 @@ from lightning_nanwatch.utils.tensors import (
     total_norm,
 )
 
+# With these, going through the parameters runs no Python for each one.
+_PARAMETERS, _GRADIENT, _IS_THERE = itemgetter("params"), attrgetter("grad"), partial(is_not, None)
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(map(_PARAMETERS, optimizer.param_groups)))
 
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
@@ -29,13 +36,22 @@ def state_holder(optimizer: Optimizer) -> Optimizer:
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
-    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    return list(filter(_IS_THERE, map(_GRADIENT, parameters)))
 
 
 def _own_shard(parameter: Tensor) -> Tensor:
     """Under DeepSpeed's ZeRO-3, a parameter is an empty placeholder that carries this rank's shard."""
     shard = getattr(parameter, "ds_tensor", None)
     return parameter if shard is None else shard
+
+
+class _Sorted(NamedTuple):
+    """An optimizer's parameters, by whether they may hold infinities."""
+
+    ids: list[int]
+    strict: list[Tensor]
+    lenient: list[Tensor]
+    join: SmallTensors
 
 
 class Weights:
@@ -52,7 +68,7 @@ class Weights:
         frozen = {name: each for name, each in self._named() if not each.requires_grad and has_values(each)}
         self._frozen_norms = {name: total_norm([each], device) for name, each in frozen.items() if is_float(each)}
         self._broken_at_start = bool(found.keys() - self._lenient)
-        self._sorted: WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], list[Tensor]]] = WeakKeyDictionary()
+        self._sorted: WeakKeyDictionary[Optimizer, _Sorted] = WeakKeyDictionary()
         # This holds the norm of each optimizer's weights after its last update, and the step, epoch and batch of that.
         self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
 
@@ -63,12 +79,12 @@ class Weights:
         """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
         parameters = parameters_of(optimizer) if self._optimizers_hold_them else [each for _, each in self._named()]
         key = list(map(id, parameters))
-        if self._sorted.get(optimizer, (None,))[0] != key:
+        if (found := self._sorted.get(optimizer)) is None or found.ids != key:
             floats = [p for p in parameters if is_float(p) and has_values(p)]
+            strict = [p for p in floats if id(p) not in self._lenient_ids]
             lenient = [p for p in floats if id(p) in self._lenient_ids]
-            self._sorted[optimizer] = key, [p for p in floats if id(p) not in self._lenient_ids], lenient
-        _, strict, lenient = self._sorted[optimizer]
-        self._updates[optimizer] = screening_norm(strict, lenient, self._device), when
+            self._sorted[optimizer] = found = _Sorted(key, strict, lenient, SmallTensors())
+        self._updates[optimizer] = screening_norm(found.join(found.strict), found.lenient, self._device), when
 
     def forget_update(self) -> None:
         self._updates.clear()

@@ -1,6 +1,7 @@
 """The one all-reduce of each step, which gives every rank the rows of all ranks."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,12 @@ from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.records.table import Checksums, Table, checksum_weights
 
 Row = dict[str, Tensor | float]
+
+
+class Received(NamedTuple):
+    table: Table
+    invalid: list[int]  # The rows of these ranks arrived damaged.
+    extra: float
 
 
 class Exchange:
@@ -41,7 +48,10 @@ class Exchange:
         self._rank, self._world_size, width = rank, world_size, len(self._columns) + 1
         self._checksums = Checksums(width, world_size)
         self._weights = torch.from_numpy(checksum_weights(width)).to(device)
-        self._words = torch.zeros(world_size, width + 1, dtype=torch.int32, device=device)
+        # One more word follows the table. It is not sent, and lets a local number share the table's host sync.
+        self._memory = torch.zeros(world_size * (width + 1) + 1, dtype=torch.int32, device=device)
+        self._words, self._extra = self._memory[:-1].view(world_size, -1), self._memory.view(torch.float32)[-1]
+        self._work: dist.Work | None = None
         self._own, self._checksum = self._words[rank], self._words[rank, -1]
         # The memory is pinned so that the upload does not block. It can be reused once the result has been read.
         self._staging = torch.zeros(
@@ -52,8 +62,14 @@ class Exchange:
         self._blank = np.zeros_like(staged).data
         self._spans: dict[tuple[str, ...], list[tuple[list[str], Tensor]]] = {}
 
-    def __call__(self, row: Row) -> tuple[Table, list[int]]:
-        """Return the table, and the ranks whose rows arrived damaged. This is collective."""
+    def __call__(self, row: Row) -> Received:
+        """Send the row and wait for the table. This is collective."""
+        self.send(row, at_once=False)
+        return self.receive()
+
+    def send(self, row: Row, at_once: bool = True) -> None:
+        """Begin the all-reduce. With ``at_once`` this returns without waiting for it."""
+        self._wait()
         self._checksums.advance()
         written = False
         with self._tolerance:
@@ -62,10 +78,23 @@ class Exchange:
         if not written:
             self._write_on_host({**row, "unmeasured": 1})
         if self._world_size > 1:
-            dist.all_reduce(self._words)
-        received = self._words.cpu().numpy().copy()  # This host sync is intended.
-        values = np.concatenate((received.view(np.float32)[:, :-2], received[:, -2:-1] & self._masks != 0), 1)
-        return Table(self._table_columns, values), self._checksums.invalid_rows(received)
+            self._work = dist.all_reduce(self._words, async_op=at_once)
+
+    def _wait(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            work.wait()
+
+    def receive(self, extra: Tensor | None = None) -> Received:
+        """Read the table, together with one more number of this rank's."""
+        self._wait()
+        if extra is not None:
+            self._extra.copy_(extra)
+        memory = self._memory.cpu().numpy().copy()  # This host sync is intended.
+        words = memory[:-1].reshape(self._world_size, -1)
+        values = np.concatenate((words.view(np.float32)[:, :-2], words[:, -2:-1] & self._masks != 0), 1)
+        table, invalid = Table(self._table_columns, values), self._checksums.invalid_rows(words)
+        return Received(table, invalid, memory.view(np.float32).item(-1))
 
     def _stage(self, row: Row) -> dict[str, Tensor]:
         """Write the row's Python numbers and its tag on the host, and return its tensors."""

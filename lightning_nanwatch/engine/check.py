@@ -174,6 +174,10 @@ class Guard(Check):
         """Judge an update from a table of only this rank's row."""
         return ()
 
+    def judge_averaged_gradients(self, step: Step) -> Iterable[Finding]:
+        """Judge gradients whose norm is not finite on this rank, after a table that showed nothing wrong."""
+        return ()
+
     def judge_side_update(self, optimizer: Optimizer) -> Iterable[Finding]:
         """Judge an update that is no part of the step, such as that of a probe which one rank trains for itself."""
         return ()

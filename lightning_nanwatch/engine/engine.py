@@ -1,5 +1,6 @@
 """The order of a step: measure, exchange, judge, diagnose, decide and report."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ class Engine:
         self._context, self._checks, self._policy = context, checks, policy
         self._group = group = context.group
         self._responder = context.responder
+        self._last_reduced_norm = 0.0
         context.submit, context.responder.stop_on_pending = self.respond, self.stop_on_pending
         if context.loop.stage == "fit":
             columns = [*COLUMNS, *(AT_BACKWARD if context.watcher.exchanges_at_backward else ())]
@@ -40,10 +42,13 @@ class Engine:
             NanWatchError: If the decision is to stop.
         """
         decision = APPLY
-        row = self._measure(step, at_backward)
-        table = self._exchange(step, row)
+        row, step.sent_row = step.sent_row, None
+        is_sent, row = row is not None, row or self._measure(step, at_backward)
+        table, is_damaged_here = self._exchange(step, row, is_sent)
         if table is None:
             return decision if at_backward else self.run_own_update(step)
+        if is_damaged_here:
+            return self._refuse_alone(step)
         for check in self._judges(step, table):
             try:
                 for finding in check.judge(step, table):
@@ -56,6 +61,12 @@ class Engine:
                 self._fail_closed(check, step, table)
         self._group.end_round()
         return decision
+
+    def send_early(self, step: Step) -> None:
+        """Measure and send the row while DDP is averaging the gradients. ``run_step`` then reads the table."""
+        step.sent_row = row = self._measure(step, at_backward=False, early=True)
+        row["reduced_norm"] = self._last_reduced_norm
+        self._all_rows.send(row)
 
     def run_own_update(self, step: Step) -> Decision:
         """Judge an update that no exchange comes just before. Only the guard sees it, with this rank's row."""
@@ -93,27 +104,66 @@ class Engine:
         if incident is not None:
             self.respond(Check(self._context), Finding(incident), step)
 
-    def _measure(self, step: Step, at_backward: bool) -> Row:
-        row = row_of(self._context.watcher, step, at_backward)
+    def _measure(self, step: Step, at_backward: bool, early: bool = False) -> Row:
+        row = row_of(self._context.watcher, step, at_backward, early)
         row["stop"] = self._responder.pending_stop is not None
         self._checks.emit("measure", step, row)
         return row
 
-    def _exchange(self, step: Step, row: Row) -> Table | None:
-        """Return every rank's row. A damaged table stops the run, or gives None if ``link_fault`` is silenced."""
-        group = self._group
-        table, invalid = self._all_rows(row)
+    def _exchange(self, step: Step, row: Row, is_sent: bool) -> tuple[Table | None, bool]:
+        """Return every rank's row, and whether the averaged gradients are in doubt on this rank but not on all.
+
+        A damaged table stops the run, or gives None if ``link_fault`` is silenced.
+        """
+        group, (table, invalid, is_damaged_here) = self._group, self._receive(step, row, is_sent)
         group.progress.exchanges += 1
         step.exchanges += 1
         group.raise_if_stopped()
         if invalid:
             self._responder.abort(damaged_table(group.gather_available("invalid rows", invalid), group.world_size))
-            return None
+            return None, False
         group.mailbox.collect_replies()
         if table.high("stop"):
             self.stop_on_pending(step)
         step.series = int(table["optimizer"][0])
-        return table
+        return table, is_damaged_here
+
+    def _receive(self, step: Step, row: Row, is_sent: bool) -> tuple[Table, list[int], bool]:
+        """An early table lacks the averaged gradients, so each rank checks its own copy of those.
+
+        Such a table stands only if nothing is wrong. Otherwise the ranks exchange their rows again, now complete.
+        """
+        if is_sent:
+            reduced = None
+            with self._context.watcher.measuring:
+                reduced = self._context.watcher.reduced_norm(step)
+            table, invalid, own = self._all_rows.receive(reduced)
+            own, step.unmeasured = (own, step.unmeasured) if reduced is not None else (math.nan, True)
+        else:
+            table, invalid, _ = self._all_rows(row)
+            own = table["reduced_norm"].item(self._group.rank)
+        self._last_reduced_norm = own if math.isfinite(own) else 0.0
+        if invalid or not table.high("early"):
+            return table, invalid, False
+        is_sound = table.low("early") and table.finite(*COLUMNS) and not table.high("unmeasured")
+        if is_sound and math.isfinite(own):
+            return table, invalid, False
+        if is_sound and not self._group.try_barrier(f"averaged gradients/{self._group.progress.point}"):
+            return table, invalid, True
+        table, invalid, _ = self._all_rows(row | {"early": False, "reduced_norm": own, "unmeasured": step.unmeasured})
+        return table, invalid, False
+
+    def _refuse_alone(self, step: Step) -> Decision:
+        """Judge the update on this rank. The others have found their gradients finite, and have gone on."""
+        decision, guard = APPLY, self._checks.guard
+        if guard is not None:
+            with self._group.alone():
+                try:
+                    for finding in guard.judge_averaged_gradients(step):
+                        decision = self.respond(guard, finding, step)
+                except Exception:
+                    self._fail_closed(guard, step, None)
+        return decision
 
     def _judges(self, step: Step, table: Table) -> Iterator[Check]:
         """Yield the checks that judge this table, for as long as the step stands."""

@@ -248,6 +248,9 @@ class Session:
     def judge_backward(self, step: Step) -> None:
         self._engine.run_step(step, at_backward=True)
 
+    def send_early(self, step: Step) -> None:
+        self._engine.send_early(step)
+
     def judge_update(self, step: Step, exchange: bool) -> None:
         (self._engine.run_step if exchange else self._engine.run_own_update)(step)
         if step.dropped:

@@ -21,6 +21,12 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) not in _PLAIN and hasattr(tensor, "to_local")
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is a dense tensor of torch's own class and of a usual dtype."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in _PLAIN and tensor.dtype in _ORDINARY and is_dense
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor holds values that the pack can read. The checks leave out every other tensor."""
     return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)) and is_readable(tensor)

@@ -24,9 +24,13 @@ def tolerance(epsilon: float, world_size: int) -> float:
     return 1e-3 + 4 * epsilon * world_size**0.5
 
 
-def looks_odd(table: Table) -> bool:
-    """Return whether the norms suggest a wrong reduction. That only calls for an audit, as a hook may do it."""
-    low, high, local = table.low("reduced_norm"), table.high("reduced_norm"), table.high("grad_norm")
+def looks_odd(table: Table, local: float) -> bool:
+    """Return whether the norms suggest a wrong reduction. That only calls for an audit, as a hook may do it.
+
+    Args:
+        local: The largest norm of the gradients that went into that reduction.
+    """
+    low, high = table.low("reduced_norm"), table.high("reduced_norm")
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 

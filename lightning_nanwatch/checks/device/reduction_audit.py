@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from lightning_nanwatch.records.table import Table
 
 _FIRST_STEPS = 2  # Each of this many first steps is audited.
 _MAX_EARLY_AUDITS = 3  # After this many early audits, odd norms no longer bring an audit forward.
+_PROBE_SIZES = range(8, 1 << 14)
 _LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name in ("local", "reduced"))
 
 
@@ -32,20 +34,26 @@ class ReductionAudit(Check):
         self._tap, self._interval = context.watcher.tap, every_n_steps
         self._parameters = self._tap.averaged_parameters if self.responder.wants("link_fault") else []
         self._signs = signs(self.group.device)
-        self._steps = self._early_audits = 0
+        self._steps = self._early_audits = self._judged_exchange = 0
         self._audit_next = False
         self._sketch: Sketch | None = None
+        self._largest_own = 0.0  # This is the largest of the ranks' own gradient norms at the last step.
+        # An early table shows odd norms one step late, when only this parameter's own gradient is still at hand.
+        small = (each for each in self._parameters if each.is_floating_point() and each.numel() in _PROBE_SIZES)
+        self._probe = list(islice(small, int(context.watcher.overlaps)))
 
     @override
     def batch_start(self, step: Step) -> None:
         due = self._audit_next or self._steps < _FIRST_STEPS or self._steps % self._interval == 0
         if due and self._parameters and not judge.is_lossy(self._tap.comm_hook):
             self._tap.sketch = self._sketch = Sketch(self._parameters, self.group.device)
+        elif self._probe and self._tap.reads_during_reduction:
+            self._tap.sketch = self._sketch = Sketch(self._probe, self.group.device, is_probe=True)
 
     @override
     def measure(self, step: Step, row: Row) -> None:
         sketch, self._tap.sketch = self._tap.sketch, None
-        if sketch is None or sketch.local is None or sketch.reduced is None:
+        if sketch is None or sketch.is_probe or sketch.local is None or sketch.reduced is None:
             return
         if not self._tap.unfinished_reduction():
             for names, values in ((_LOCAL, sketch.local), (_REDUCED, sketch.reduced)):
@@ -55,32 +63,43 @@ class ReductionAudit(Check):
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         self._steps += 1
+        is_early, own = bool(table.high("early")), table.high("grad_norm")
+        earlier, self._largest_own = self._largest_own, own
         if table.low("audited"):
             self._early_audits += self._audit_next
             self._audit_next = False
-            yield from self._audit(table)
+            local, reduced = (np.array([table[name] for name in each], dtype=float).T for each in (_LOCAL, _REDUCED))
+            if judge.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), self._allowed()):
+                yield from self._compare(may_test_link=True)
         elif self._parameters and self._early_audits < _MAX_EARLY_AUDITS:
-            self._audit_next = judge.looks_odd(table)
+            is_known = not is_early or self._judged_exchange == self.group.progress.exchanges - 1
+            self._audit_next = is_known and judge.looks_odd(table, earlier if is_early else own)
+            if self._audit_next and is_early and self._probe:
+                yield from self._compare(may_test_link=False)
+        self._judged_exchange = self.group.progress.exchanges
 
-    def _audit(self, table: Table) -> Iterator[Finding]:
-        sketch, hook = self._sketch, self._tap.comm_hook
+    def _allowed(self) -> float:
         epsilons = [torch.finfo(dtype).eps for dtype in {each.dtype for each in self._parameters}]
-        allowed = judge.tolerance(max(*epsilons, judge.BFLOAT16_EPSILON * bool(hook)), self.group.world_size)
-        local, reduced = (np.array([table[name] for name in names], dtype=float).T for names in (_LOCAL, _REDUCED))
-        if not judge.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed):
-            return
+        return judge.tolerance(
+            max(*epsilons, judge.BFLOAT16_EPSILON * bool(self._tap.comm_hook)), self.group.world_size
+        )
+
+    def _compare(self, may_test_link: bool) -> Iterator[Finding]:
+        """Compare the ranks' whole sketches. This is collective."""
+        sketch = self._sketch
 
         def look() -> tuple[np.ndarray, ...] | None:
             """Return this rank's sketches, or None if the user's code may have changed the gradients."""
-            assert sketch is not None
+            if sketch is None or sketch.local is None or sketch.reduced is None:
+                return None
             if sketch.overwritten or self._tap.user_code_in_between():
                 return None
-            return tuple(each.cpu().numpy() for each in (sketch.local, sketch.reduced) if each is not None)
+            return tuple(each.detach().flatten().float().cpu().numpy() for each in (sketch.local, sketch.reduced))
 
         def decide(seen: dict[int, Any]) -> Incident | str | None:
             if len(seen) < self.group.world_size or None in seen.values():
-                return "no proof"
-            return judge.judge_reduction(seen, allowed)
+                return "no proof" if may_test_link else None
+            return judge.judge_reduction(seen, self._allowed())
 
         found = self.group.agree("the reduced gradient", look, decide)
         if incident := failed_link_test(self.group) if isinstance(found, str) else found:

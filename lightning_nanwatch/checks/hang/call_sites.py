@@ -74,7 +74,7 @@ class CallSites:
             return _OBJECTS
         if code is _MODULE_CALL:
             return _MODULE
-        if code is Exchange.__call__.__code__:
+        if code is Exchange.send.__code__:
             return lambda _: _EXCHANGE
         if code is Metric._sync_dist.__code__:
             return self._metric

@@ -62,6 +62,10 @@ class NonfiniteGuard(Guard):
         return self._updates.judge_own(step, table)
 
     @override
+    def judge_averaged_gradients(self, step: Step) -> Iterable[Finding]:
+        return self._updates.judge_averaged(step)
+
+    @override
     def judge_side_update(self, optimizer: Optimizer) -> Iterable[Finding]:
         return self._updates.judge_side(optimizer)
 

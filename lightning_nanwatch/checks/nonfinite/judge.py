@@ -195,16 +195,19 @@ def _origin(
 
 def _failed_reduction(evidence: dict[int, Evidence]) -> Failure:
     ranks = sorted(rank for rank, each in evidence.items() if each.gradients)
-    gradients = evidence[ranks[0]].gradients
-    alone = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
-    where = (
-        "code between the backward pass and the optimizer" if alone else "the all-reduce: each rank's own was finite"
-    )
+    is_local = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
+    return spoiled_later(ranks, evidence[ranks[0]].gradients, in_reduction=not is_local)
+
+
+def spoiled_later(ranks: list[int], gradients: dict[str, str], in_reduction: bool) -> Failure:
+    """Report gradients that were finite when each rank had computed its own."""
+    where = "the all-reduce: each rank's own was finite"
+    where = where if in_reduction else "code between the backward pass and the optimizer"
     incident = Incident(
         "nonfinite",
         f"{_kind(gradients)} gradient",
         ranks,
-        origin="backward" if alone else "reduction",
+        origin="reduction" if in_reduction else "backward",
         path=next(iter(gradients)),
         details={"Origin": where, "Reached": f"the gradient of {_some(gradients)}"},
     )

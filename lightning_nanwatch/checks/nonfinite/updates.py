@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.nonfinite.examine import examine_plainly, named_gradients
-from lightning_nanwatch.checks.nonfinite.judge import Failure, side_update
+from lightning_nanwatch.checks.nonfinite.judge import Failure, side_update, spoiled_later
 from lightning_nanwatch.checks.nonfinite.steps import NORMS, StepJudge
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.decision import Action
@@ -140,6 +140,15 @@ class UpdateJudge:
         else:  # The first rank that refuses an update reports the failure, and the others only leave theirs out.
             is_first = self._group.claim(f"report {pending.exchange}")
             yield from steps.findings(step, replace(pending.seen_from(step), is_duplicate=not is_first))
+
+    def judge_averaged(self, step: Step) -> Iterator[Finding]:
+        """Every rank's own gradients were finite, and the averaged ones may not be on this rank."""
+        if gradients := examine_plainly(self._watcher, step).gradients:
+            step.sound = False
+            state = "this rank has not made the update; a rank whose gradients arrived finite has made it"
+            failure = spoiled_later([self._group.rank], gradients, in_reduction=True)
+            yield from self._steps.findings(step, replace(failure, state=state, obstacle=_APART))
+        self._steps.step_decided(step)
 
     def judge_side(self, optimizer: Optimizer) -> Iterator[Finding]:
         group, watcher = self._group, self._watcher

@@ -1,0 +1,66 @@
+"""Joins many small tensors into a few, since an op on a small tensor costs far more than copying its values."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.utils.tensors import is_plain
+
+_SMALL = 2048  # A tensor of at most this many values is joined with the others of its kind.
+_MOST_PLANS = 20  # A list that keeps changing is left as it is after this many plans.
+
+
+class SmallTensors:
+    """Call it at each step with the same kinds of tensor in the same order, and it runs no Python for each tensor.
+
+    The result holds every value once, whatever it is given. Only the speed depends on the list staying alike.
+
+    >>> [each.tolist() for each in SmallTensors()([torch.ones(1), torch.ones(1, 1), torch.zeros(2)])]
+    [[[1.0]], [1.0, 0.0, 0.0]]
+    """
+
+    def __init__(self) -> None:
+        self._length, self._plans = -1, 0
+        self._others: list[int] = []
+        self._groups: list[tuple[Callable[..., Tensor], Callable[..., Any], int]] = []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(tensors) != self._length:
+            if self._plans >= _MOST_PLANS:
+                return tensors
+            self._plan(tensors)
+        recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            joined = list(map(tensors.__getitem__, self._others))
+            for join, pick, size in self._groups:
+                joined.append(join(pick(tensors)))
+                self._length = self._length if joined[-1].numel() == size else -1
+        except RuntimeError:  # The shapes or devices have changed.
+            self._length = -1
+            return tensors
+        finally:
+            torch._C._set_grad_enabled(recording)
+        return joined
+
+    def _plan(self, tensors: Sequence[Tensor]) -> None:
+        kinds: dict[object, list[int]] = {}
+        for index, each in enumerate(tensors):
+            is_small = is_plain(each) and each.numel() <= _SMALL
+            kinds.setdefault((each.device, each.dtype, each.ndim, each.shape[1:]) if is_small else index, []).append(
+                index
+            )
+        self._length, self._plans = len(tensors), self._plans + 1
+        self._others = [group[0] for group in kinds.values() if len(group) == 1]
+        self._groups = [
+            (
+                torch.cat if tensors[group[0]].ndim else torch.stack,
+                itemgetter(*group),
+                sum(tensors[index].numel() for index in group),
+            )
+            for group in kinds.values()
+            if len(group) > 1
+        ]
