@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint docs bench gpu-check third-party deepspeed
+.PHONY: setup demo test soak lint docs bench gpu-check third-party deepspeed
 
 setup: $(READY)
 
@@ -16,7 +16,10 @@ demo: $(READY)
 	$(BIN)/nanwatch demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not soak"
+
+soak: $(READY)
+	$(BIN)/python -m pytest -q -m soak
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -68,6 +68,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         mock.patch.object(Session, "_finish"),
         mock.patch("lightning_nanwatch.checks.device.start_up.StartUpTest.start"),
         mock.patch("torch.distributed.all_reduce", all_reduce),
+        mock.patch("lightning_nanwatch.comm.exchange._ALL_REDUCES", steps),
     ):
         trainer = Trainer(
             accelerator="cpu",

@@ -1,4 +1,4 @@
-"""The one all-reduce of each step, which gives every rank the rows of all ranks."""
+"""The one collective of each step, which gives every rank the rows of all ranks."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.records.table import Checksums, Table, checksum_weights
 
 Row = dict[str, Tensor | float]
+# The first tables test the collective that averages the gradients. Later ones use an all-gather, which is quicker.
+_ALL_REDUCES = 10
 
 
 class Received(NamedTuple):
@@ -50,7 +52,8 @@ class Exchange:
         self._weights = torch.from_numpy(checksum_weights(width)).to(device)
         # One more word follows the table. It is not sent, and lets a local number share the table's host sync.
         self._memory = torch.zeros(world_size * (width + 1) + 1, dtype=torch.int32, device=device)
-        self._words, self._extra = self._memory[:-1].view(world_size, -1), self._memory.view(torch.float32)[-1]
+        self._flat, self._extra = self._memory[:-1], self._memory.view(torch.float32)[-1]
+        self._words, self._sent = self._flat.view(world_size, -1), 0
         self._work: dist.Work | None = None
         self._own, self._checksum = self._words[rank], self._words[rank, -1]
         # The memory is pinned so that the upload does not block. It can be reused once the result has been read.
@@ -68,7 +71,7 @@ class Exchange:
         return self.receive()
 
     def send(self, row: Row, at_once: bool = True) -> None:
-        """Begin the all-reduce. With ``at_once`` this returns without waiting for it."""
+        """Begin the collective. With ``at_once`` this returns without waiting for it."""
         self._wait()
         self._checksums.advance()
         written = False
@@ -78,7 +81,12 @@ class Exchange:
         if not written:
             self._write_on_host({**row, "unmeasured": 1})
         if self._world_size > 1:
-            self._work = dist.all_reduce(self._words, async_op=at_once)
+            self._sent += 1
+            if self._sent <= _ALL_REDUCES:
+                self._work = dist.all_reduce(self._words, async_op=at_once)
+            else:
+                all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+                self._work = all_gather(self._flat, self._own, async_op=at_once)
 
     def _wait(self) -> None:
         work, self._work = self._work, None

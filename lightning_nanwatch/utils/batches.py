@@ -146,6 +146,9 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     """
     if drawn and type(batch) in (list, tuple) and batch and _shape(batch[0])[:1] == (drawn,):
         return drawn  # This is a fast path for the usual batch.
+    is_flat = not drawn and type(batch) in (list, tuple) and len(batch) <= 3 and set(map(type, batch)) == {Tensor}
+    if is_flat and len(lengths := {_shape(each)[:1] for each in batch}) == 1 and (length := lengths.pop()):
+        return length[0]  # This is the same for a loader that does not batch.
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     sizes = _sizes(batch, top=True)

@@ -73,6 +73,26 @@ def test_a_step_adds_one_collective_one_sync_and_a_fixed_number_of_ops(tmp_path)
         assert shallow == deep
 
 
+def test_a_healthy_step_runs_none_of_our_python_for_each_parameter(tmp_path):
+    def job(rank):
+        def lines(count):
+            model, seen = Net(lambda self, batch, _: self.loss(batch) + sum(self.spare).sum() * 0), []
+            model.spare = nn.ParameterList(torch.zeros(3) for _ in range(count))
+
+            def trace(frame, event, _):
+                if frame.f_globals.get("__name__", "").startswith("lightning_nanwatch.capture"):
+                    seen.append(event)
+                    return trace
+
+            tracer = hooks(on_train_batch_start=lambda t, *_: sys.settrace(trace if t.global_step == 14 else None))
+            fit(tmp_path, model, batches(rank, 16), [NanWatch(), tracer])
+            return len(seen)
+
+        return lines(10), lines(200)
+
+    assert all(0 < few == many for few, many in run_ranks(job))
+
+
 def test_the_syncs_at_an_epochs_end_do_not_grow_with_the_model(tmp_path):
     def job(rank):
         def syncs(layers):

@@ -161,6 +161,7 @@ def test_a_script_that_ends_in_a_collective_exits_cleanly(tmp_path):
     assert "terminate called" not in done.stderr
 
 
+@pytest.mark.soak
 def test_soak(tmp_path):
     """5,000 steps on 3 ranks, with 50 faults of mixed kinds."""
     chance = random.Random(0)

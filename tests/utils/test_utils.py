@@ -11,6 +11,7 @@ import torch
 from lightning_nanwatch.utils.batches import batch_size, leaves, map_tensors
 from lightning_nanwatch.utils.fingerprint import tensor_hash
 from lightning_nanwatch.utils.random_state import RandomState
+from lightning_nanwatch.utils.small_tensors import SmallTensors
 
 Pair = namedtuple("Pair", "x y")
 
@@ -57,3 +58,14 @@ def test_batch_size_of_common_layouts(size):
         assert [path for path, _ in leaves(twin)] == [path for path, _ in leaves(layout)]
     assert not x.any()
     assert batch_size(torch.zeros(11, size), drawn=size) == size
+
+
+def test_joined_tensors_hold_every_value_once_however_the_list_changes():
+    chance, join = random.Random(0), SmallTensors()
+    shapes = [(), (0,), (3,), (5,), (2, 3), (4, 3), (2, 2), (3000,)]
+    for _ in range(60):
+        tensors = [torch.randn(chance.choice(shapes)) for _ in range(chance.choice([0, 6, 6, 6, 9]))]
+        for _ in range(2):
+            values = [sorted(v for each in part for v in each.flatten().tolist()) for part in (tensors, join(tensors))]
+            assert values[0] == values[1]
+    assert len(SmallTensors()([torch.ones(4) for _ in range(500)])) == 1

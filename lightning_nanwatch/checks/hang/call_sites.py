@@ -33,7 +33,8 @@ class CallSites:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._roles: dict[CodeType, Callable[[FrameType], Purpose] | str | None] = {}
+        # The key is the id of the code, because a code object's own hash goes through all of its contents.
+        self._roles: dict[int, tuple[CodeType, Callable[[FrameType], Purpose] | str | None]] = {}
         self._names: dict[int, str] = {}
         #: This has the line at which each key was first logged, since it may be synced only at the epoch's end.
         self.logged_at: dict[str, tuple[str, int] | None] = {}
@@ -43,9 +44,10 @@ class CallSites:
         is_in_cpp, feature, labels, lines = purpose is not None, None, [], list[tuple[str, int]]()
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(lines) < _MOST_LINES:
-            if (code := frame.f_code) not in self._roles:
-                self._roles[code] = self._role(code)
-            if (role := self._roles[code]) is _END:
+            if (known := self._roles.get(id(frame.f_code))) is None:
+                known = self._roles[id(frame.f_code)] = frame.f_code, self._role(frame.f_code)
+            code, role = known
+            if role is _END:
                 break
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))

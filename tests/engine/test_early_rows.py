@@ -1,0 +1,131 @@
+"""Rows that leave beside DDP's last bucket, which they do from the eleventh step on."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_nanwatch import NanWatch
+from lightning_nanwatch.demo.faults import AlteredAllReduce
+from tests.support.models import NAN, Net, alarms, batches, finite, fit, hooks, same, spoiled, the_alarm
+from tests.support.ranks import launch, run_ranks
+
+STEP = 13
+
+
+class Gathers(TorchDispatchMode):
+    """Notes for each all-gather whether it began inside a backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.early = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d" and "gather" in func.__name__:
+            self.early.append(torch._C._current_graph_task_id() != -1)
+        return func(*args, **(kwargs or {}))
+
+
+class Clipping(Net):
+    def on_after_backward(self):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+def during(step, mode):
+    """A callback that keeps this mode on from that step's start, and has no hook that can change gradients."""
+    return hooks(
+        on_train_batch_start=lambda trainer, *_: trainer.global_step >= step and mode.__enter__() and None,
+        on_train_batch_end=lambda trainer, *_: torch._C._len_torch_dispatch_stack() and mode.__exit__(None, None, None),
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "is_early"),
+    [
+        (Net, dict, True),
+        (Net, lambda: {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, True),
+        (Net, lambda: {"strategy": DDPStrategy(find_unused_parameters=True, bucket_cap_mb=1e-4)}, True),
+        (Net, lambda: {"strategy": DDPStrategy(static_graph=True)}, True),
+        (Net, lambda: {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}, False),
+        (Clipping, dict, False),
+    ],
+)
+def test_it_leaves_early_unless_gradients_may_change_and_a_skip_is_exact(tmp_path, model, options, is_early):
+    window = options().get("accumulate_grad_batches", 1)
+    first, count = STEP * window, 16 * window
+
+    def job(rank):
+        mode, own = Gathers(), batches(rank, count)
+        never = fit(tmp_path / "never", model(), own[:first] + own[first + window :], [], **options())
+        own[first][0][2, 0] = NAN if rank == 1 else 0
+        skipped = fit(tmp_path / "skip", model(), own, [NanWatch("skip"), during(STEP + 1, mode)], **options())
+        return same(never.state, skipped.state), mode.early
+
+    assert run_ranks(job) == [(True, [is_early] * 2)] * 2
+    incident = the_alarm(tmp_path / "skip")
+    assert (incident.step, incident.ranks, incident.cause) == (STEP, [1], "data")
+
+
+def beneath_ddp(rank, victims, alter):
+    return during(STEP, AlteredAllReduce(lambda mean: rank in victims and mean.is_floating_point() and alter(mean)))
+
+
+@pytest.mark.parametrize("policy", ["raise", "skip"])
+@pytest.mark.parametrize("victims", [[0], [1], [0, 1]])
+def test_no_rank_applies_gradients_that_the_link_has_made_nan(tmp_path, victims, policy):
+    def job(rank):
+        link = beneath_ddp(rank, victims, lambda mean: mean[:1].fill_(NAN))
+        return fit(tmp_path, Net(), batches(rank, STEP + 3), [NanWatch(policy, max_consecutive_skips=1), link])
+
+    assert all(finite(each.state) and each.error.cause == "link" for each in run_ranks(job))
+    incident = alarms(tmp_path)[0]
+    assert (incident.step, incident.ranks, incident.origin, incident.cause) == (STEP, victims, "reduction", "link")
+
+
+@pytest.mark.parametrize(("factor", "victims"), [(0.0, [0, 1, 2]), (0.7, [1])])
+def test_finite_garbage_is_found_one_step_later_as_with_a_late_row(tmp_path, factor, victims):
+    def job(rank):
+        link = beneath_ddp(rank, victims, lambda mean: mean.mul_(factor))
+        return fit(tmp_path, Net(), batches(rank, STEP + 4), [NanWatch(), link]).steps
+
+    assert run_ranks(job, 3) == [STEP + 1] * 3
+    assert (the_alarm(tmp_path).kind, the_alarm(tmp_path).ranks) == ("link_fault", victims)
+
+
+def test_a_damaged_table_stops_every_rank(tmp_path):
+    class Damaging(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func.namespace == "c10d" and "gather" in func.__name__:
+                dist.Work.unbox(result[1]).wait()
+                args[0][0] += dist.get_rank()
+            return result
+
+    link = during(STEP, Damaging())
+    errors = run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank, 16), [NanWatch(), link]).error)
+    assert [(each.kind, each.step) for each in errors] == [("link_fault", STEP)] * 2
+
+
+def test_a_hook_on_one_rank_alone_mixes_early_and_late_rows(tmp_path):
+    def job(rank):
+        own = [hooks(on_after_backward=lambda *_: None)] * rank
+        data = spoiled(rank, 0, STEP, count=16)
+        return fit(tmp_path, Net(), data, [NanWatch("skip"), *own]).state
+
+    first, second = run_ranks(job)
+    assert torch.equal(first["head.weight"], second["head.weight"]) and finite(first)
+    assert (the_alarm(tmp_path).step, the_alarm(tmp_path).ranks) == (STEP, [0])
+
+
+def test_a_row_never_meets_a_bucket_that_one_rank_has_not_launched(tmp_path):
+    def loss(self, batch, batch_idx):
+        return self.loss(batch) + (0 if (self.global_rank, batch_idx) == (1, STEP) else self.extra.sum())
+
+    def job(rank):
+        model = Net(loss)
+        model.extra = torch.nn.Parameter(torch.zeros(2))
+        return fit(tmp_path, model, batches(rank, 16)).error
+
+    assert [each.value.kind for each in launch(job, timeout=30)] == ["unused_parameters"] * 2
+    assert (the_alarm(tmp_path).step, the_alarm(tmp_path).ranks) == (STEP, [1])
