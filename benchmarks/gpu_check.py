@@ -29,7 +29,7 @@ def parts(rehearse: bool) -> dict[str, tuple[int, list[str]]]:
         "Tests": (330, [*tests, f"{on_device} and not test_scenarios"]),
         "Scenarios": (90, [*tests, f"{on_device} and test_scenarios"]),
         "Doctor": (60, ["lightning_nanwatch", "doctor", "--accelerator", "cpu" if rehearse else "cuda"]),
-        "Benchmark": (90, ["benchmarks.step_time", "--variants", "bare again", "NanWatch", *steps]),
+        "Benchmark": (90, ["benchmarks.step_time", "--variants", "bare again", "NanWatch", "--rounds", "1", *steps]),
     }
 
 

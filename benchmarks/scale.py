@@ -1,7 +1,7 @@
 """Rank 0's work for one step at many ranks: ``python -m benchmarks.scale``.
 
 One real rank trains a tiny model, in a run that is told of N members and is handed an N-row table in place of each
-all-reduce. Timed is all that follows the all-reduce: the checksums, every check's judgement, and the curves.
+exchange. Timed is all that follows the exchange: the checksums, every check's judgement, and the curves.
 """
 
 import logging
@@ -37,7 +37,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         group.members = [replace(group.members[0], rank=rank, shard=rank) for rank in range(world)]
         group.world_size = world
         open_session(session, *arguments)
-        columns.update(session._engine._all_rows._columns)
+        columns.update(session._engine._rows._exchange._columns)
 
     def all_reduce(words: torch.Tensor, **_: Any) -> None:
         nonlocal arrived, size

@@ -85,10 +85,8 @@ class Run:
             process.join()
 
 
-def measure(workload: str, variants: list[str], turns: int, gpus: int) -> dict[str, str]:
-    """Return one column of the table. FSDP2 is measured on the transformer, and it cannot share one GPU."""
-    variants = [each for each in variants if "FSDP2" not in each or (workload == "transformer" and gpus != 1)]
-    names = list(dict.fromkeys(name for each in variants for name in (VARIANTS[each][1], each) if name))
+def take_turns(workload: str, names: list[str], turns: int, gpus: int) -> dict[str, list[float]]:
+    """Start each variant afresh, and return the seconds of its timed turns."""
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: Run(name, workload, WARM_UP + turns, gpus, f"{folder}/{name}") for name in names}
         order = random.Random(0)
@@ -97,13 +95,21 @@ def measure(workload: str, variants: list[str], turns: int, gpus: int) -> dict[s
                 runs[name].take_turn()
         for run in runs.values():
             run.finish()
+    return {name: run.seconds[WARM_UP:] for name, run in runs.items()}
+
+
+def measure(workload: str, variants: list[str], turns: int, gpus: int, rounds: int = 1) -> dict[str, str]:
+    """Return one column of the table. FSDP2 is measured on the transformer, and it cannot share one GPU."""
+    variants = [each for each in variants if "FSDP2" not in each or (workload == "transformer" and gpus != 1)]
+    names = list(dict.fromkeys(name for each in variants for name in (VARIANTS[each][1], each) if name))
+    timed = [take_turns(workload, names, turns, gpus) for _ in range(rounds)]
+    seconds = {name: [turn for each in timed for turn in each[name]] for name in names}
     column = {}
-    for name, run in runs.items():
-        own = run.seconds[WARM_UP:]
+    for name, own in seconds.items():
         if (baseline := VARIANTS[name][1]) is None:
             column[name] = f"{median(own) / STEPS_IN_A_TURN[workload] * 1e3:.3g} ms"
         else:
-            base = runs[baseline].seconds[WARM_UP:]
+            base = seconds[baseline]
             column[name] = f"{median(a / b for a, b in zip(own, base, strict=True)):.3f} ({sum(own) / sum(base):.3f})"
     return column
 
@@ -112,11 +118,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=list(SHAPES))
     parser.add_argument("--variants", nargs="+", default=USUAL, choices=list(VARIANTS))
-    parser.add_argument("--steps", type=int, default=400, help="timed steps; 20 times as many for the MLP")
+    parser.add_argument("--steps", type=int, default=100, help="timed steps in a round; 20 times as many for the MLP")
+    parser.add_argument("--rounds", type=int, default=2, help="how often the processes are started afresh")
     parser.add_argument("--accelerator", default="auto", choices=["auto", "cpu"])
     options = parser.parse_args()
     gpus = torch.cuda.device_count() if options.accelerator != "cpu" else 0
-    columns = {name: measure(name, options.variants, options.steps, gpus) for name in options.models}
+    columns = {name: measure(name, options.variants, options.steps, gpus, options.rounds) for name in options.models}
     print("\nMedian of paired ratios (ratio of totals)\n")
     print(f"| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for variant in VARIANTS:

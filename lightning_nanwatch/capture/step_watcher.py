@@ -21,12 +21,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.backward_pass import BackwardPass
 from lightning_nanwatch.capture.buffers import Buffers
 from lightning_nanwatch.capture.drawn_indices import stream_batch_size
 from lightning_nanwatch.capture.gradient_tap import GradientTap
 from lightning_nanwatch.capture.kept_batches import MOST_MICRO_BATCHES, BatchKeeper
-from lightning_nanwatch.capture.next_optimizer import NextOptimizer
-from lightning_nanwatch.capture.optimizers import Groups, Ownership
+from lightning_nanwatch.capture.optimizers import Groups, NextOptimizer, Ownership
 from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.stopwatch import Stopwatch
@@ -323,46 +323,21 @@ class StepWatcher:
         self._count_batch()
         self._listener.emit("backward_start", step)
         group.progress.enter("backward")
-        spreads, step.sent_row = self.tap.synchronises, None
+        this, step.sent_row = BackwardPass(step, self.tap.synchronises, self._count_collectives), None
         # Under DDP's `join`, a rank that has run out of data answers only DDP's own collectives.
-        self._unsynchronised = ddp is not None and (not spreads or ddp._join_config.enable)
-        buffer_norm = None
-        # These count DDP's collectives at the start of the pass and after it has launched its all-reduces.
-        made = [0, 0]
-
-        def count(index: int) -> None:
-            made[index] = group.collectives_made(ddp.process_group) if ddp is not None else 0
-
-        def computed() -> None:
-            nonlocal buffer_norm
-            count(1)
-            self.stopwatch.stop()
-            buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
-
-        def note(norms: list[Tensor]) -> None:
-            step.local_norms = norms
-            for index, norm in enumerate(norms):
-                step.mark("backward", norm, index, spreads=spreads)
-            self.note_buffers(step, buffer_norm)
-            step.collectives += spreads
-
-        def measured(norms: list[Tensor]) -> None:
-            if self._may_send_early(step, made[1] - made[0]):
-                note(norms)
-                self._send_early(step)
-
+        self._unsynchronised = ddp is not None and (not this.spreads or ddp._join_config.enable)
         self.in_backward = True
         try:
-            call = partial(original, loss, *args, **kwargs)
-            result, norms = self.tap.backward(call, loss, groups, partial(count, 0), computed, measured)
+            call, computed = partial(original, loss, *args, **kwargs), partial(self._computed, this)
+            measured = partial(self._send_early_if_safe, step, this)
+            result, norms = self.tap.backward(call, loss, groups, this.begun, computed, measured)
         finally:
             self.in_backward, self.awaits_update = False, True
             self.backward_passes += 1
         if step.sent_row is None:
-            note(norms)
-        self._usual_collectives = made[1] - made[0] if spreads else self._usual_collectives
-        # A backward pass that reaches none of DDP's parameters makes no all-reduce, and one rank may make it alone.
-        step.averaged = spreads and (self.automatic or made[1] > made[0] or made == [0, 0])
+            self._note_pass(step, this, norms)
+        self._usual_collectives = this.collectives if this.spreads else self._usual_collectives
+        step.averaged = this.spreads if self.automatic else this.has_averaged
         self._listener.emit("backward_end", step, loss)
         if self.exchanges_at_backward and self._brings_ranks_together(step):
             self._exchange_after_backward(step)
@@ -370,19 +345,30 @@ class StepWatcher:
             self.stopwatch.start()
         return result
 
-    def _may_send_early(self, step: Step, collectives: int) -> bool:
-        """Whether the update comes next, and DDP has launched every bucket, so that the row cannot meet one of them."""
-        is_complete = self.overlaps and collectives == self._usual_collectives > 0
-        is_complete &= self._group.progress.exchanges >= _LATE_EXCHANGES
-        is_due = is_complete and self.exchanges_at_update and not (step.dropped or self.training.is_accumulating())
-        return is_due and self.tap.reads_during_reduction
+    def _count_collectives(self) -> int:
+        return 0 if self.tap.ddp is None else self._group.collectives_made(self.tap.ddp.process_group)
 
-    def _send_early(self, step: Step) -> None:
-        self.in_backward = False  # The exchange is not one of the model's own collectives.
-        self.set_optimizer(step, self.training.optimizers[0], is_certain=False)
-        with self.apart_from_model():
-            self._listener.send_early(step)
-        self.in_backward = True
+    def _computed(self, this: BackwardPass) -> None:
+        this.computed()
+        self.stopwatch.stop()
+        this.buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
+
+    def _note_pass(self, step: Step, this: BackwardPass, norms: list[Tensor]) -> None:
+        this.note(norms)
+        self.note_buffers(step, this.buffer_norm)
+        step.collectives += this.spreads
+
+    def _send_early_if_safe(self, step: Step, this: BackwardPass, norms: list[Tensor]) -> None:
+        """Send the row if the update comes next, and DDP has launched every bucket, so that the row cannot meet one."""
+        is_complete = self.overlaps and this.collectives == self._usual_collectives > 0
+        is_allowed = is_complete and self._group.progress.exchanges >= _LATE_EXCHANGES and not step.dropped
+        if is_allowed and self.tap.reads_during_reduction and self._brings_ranks_together(step):
+            self._note_pass(step, this, norms)
+            self.set_optimizer(step, self.training.optimizers[0], is_certain=False)
+            self.in_backward = False  # The exchange is not one of the model's own collectives.
+            with self.apart_from_model():
+                self._listener.send_early(step)
+            self.in_backward = True
 
     def _brings_ranks_together(self, step: Step) -> bool:
         """Whether all ranks have just finished this backward pass, and an update may follow."""

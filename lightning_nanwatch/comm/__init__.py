@@ -1,1 +1,1 @@
-"""How the ranks reach each other: the all-reduce of each step, the store, heartbeats and shutdown."""
+"""How the ranks reach each other: the exchange of each step, the store, heartbeats and shutdown."""

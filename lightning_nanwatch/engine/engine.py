@@ -1,17 +1,17 @@
 """The order of a step: measure, exchange, judge, diagnose, decide and report."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_row import AT_BACKWARD, COLUMNS, SWITCHES, row_of
+from lightning_nanwatch.capture.step_row import COLUMNS, SWITCHES, row_of
 from lightning_nanwatch.comm.exchange import Exchange, Row
 from lightning_nanwatch.engine.check import Check, Checks, Context, Guard
 from lightning_nanwatch.engine.decision import APPLY, Action, Decision
 from lightning_nanwatch.engine.policy import Policy
+from lightning_nanwatch.engine.rows import Arrival, Rows
 from lightning_nanwatch.records.damaged_table import damaged_table
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.internal_errors import DeviceLostError
@@ -25,15 +25,10 @@ class Engine:
         self._context, self._checks, self._policy = context, checks, policy
         self._group = group = context.group
         self._responder = context.responder
-        self._last_reduced_norm = 0.0
         context.submit, context.responder.stop_on_pending = self.respond, self.stop_on_pending
         if context.loop.stage == "fit":
-            columns = [*COLUMNS, *(AT_BACKWARD if context.watcher.exchanges_at_backward else ())]
-            columns += [column for check in checks.all for column in check.columns]
-            switches = [*SWITCHES, "stop", *(switch for check in checks.all for switch in check.switches)]
-            measuring = context.watcher.measuring
-            self._all_rows = Exchange(columns, switches, group.rank, group.world_size, group.device, measuring)
-            self._own_row = Exchange(COLUMNS, SWITCHES, 0, 1, group.device, measuring)
+            self._rows = Rows(context, checks)
+            self._own_row = Exchange(COLUMNS, SWITCHES, 0, 1, group.device, context.watcher.measuring)
 
     def run_step(self, step: Step, at_backward: bool = False) -> Decision:
         """Judge a step with all ranks, just before its update or just after its backward pass.
@@ -41,14 +36,11 @@ class Engine:
         Raises:
             NanWatchError: If the decision is to stop.
         """
-        decision = APPLY
-        row, step.sent_row = step.sent_row, None
-        is_sent, row = row is not None, row or self._measure(step, at_backward)
-        table, is_damaged_here = self._exchange(step, row, is_sent)
-        if table is None:
-            return decision if at_backward else self.run_own_update(step)
-        if is_damaged_here:
-            return self._refuse_alone(step)
+        row = step.sent_row or self._measure(step, at_backward)
+        arrival = self._exchange(step, row)
+        if arrival.invalid:
+            return APPLY if at_backward else self.run_own_update(step)
+        table, decision = arrival.table, self._judge_alone(step) if arrival.is_alone_in_doubt else APPLY
         for check in self._judges(step, table):
             try:
                 for finding in check.judge(step, table):
@@ -64,9 +56,7 @@ class Engine:
 
     def send_early(self, step: Step) -> None:
         """Measure and send the row while DDP is averaging the gradients. ``run_step`` then reads the table."""
-        step.sent_row = row = self._measure(step, at_backward=False, early=True)
-        row["reduced_norm"] = self._last_reduced_norm
-        self._all_rows.send(row)
+        self._rows.send_early(step, self._measure(step, at_backward=False, early=True))
 
     def run_own_update(self, step: Step) -> Decision:
         """Judge an update that no exchange comes just before. Only the guard sees it, with this rank's row."""
@@ -110,50 +100,23 @@ class Engine:
         self._checks.emit("measure", step, row)
         return row
 
-    def _exchange(self, step: Step, row: Row, is_sent: bool) -> tuple[Table | None, bool]:
-        """Return every rank's row, and whether the averaged gradients are in doubt on this rank but not on all.
-
-        A damaged table stops the run, or gives None if ``link_fault`` is silenced.
-        """
-        group, (table, invalid, is_damaged_here) = self._group, self._receive(step, row, is_sent)
+    def _exchange(self, step: Step, row: Row) -> Arrival:
+        """Return every rank's row. A damaged table stops the run, unless ``link_fault`` is silenced."""
+        group, arrival = self._group, self._rows.exchange(step, row)
         group.progress.exchanges += 1
         step.exchanges += 1
         group.raise_if_stopped()
-        if invalid:
-            self._responder.abort(damaged_table(group.gather_available("invalid rows", invalid), group.world_size))
-            return None, False
+        if arrival.invalid:
+            seen = group.gather_available("invalid rows", arrival.invalid)
+            self._responder.abort(damaged_table(seen, group.world_size))
+            return arrival
         group.mailbox.collect_replies()
-        if table.high("stop"):
+        if arrival.table.high("stop"):
             self.stop_on_pending(step)
-        step.series = int(table["optimizer"][0])
-        return table, is_damaged_here
+        step.series = int(arrival.table["optimizer"][0])
+        return arrival
 
-    def _receive(self, step: Step, row: Row, is_sent: bool) -> tuple[Table, list[int], bool]:
-        """An early table lacks the averaged gradients, so each rank checks its own copy of those.
-
-        Such a table stands only if nothing is wrong. Otherwise the ranks exchange their rows again, now complete.
-        """
-        if is_sent:
-            reduced = None
-            with self._context.watcher.measuring:
-                reduced = self._context.watcher.reduced_norm(step)
-            table, invalid, own = self._all_rows.receive(reduced)
-            own, step.unmeasured = (own, step.unmeasured) if reduced is not None else (math.nan, True)
-        else:
-            table, invalid, _ = self._all_rows(row)
-            own = table["reduced_norm"].item(self._group.rank)
-        self._last_reduced_norm = own if math.isfinite(own) else 0.0
-        if invalid or not table.high("early"):
-            return table, invalid, False
-        is_sound = table.low("early") and table.finite(*COLUMNS) and not table.high("unmeasured")
-        if is_sound and math.isfinite(own):
-            return table, invalid, False
-        if is_sound and not self._group.try_barrier(f"averaged gradients/{self._group.progress.point}"):
-            return table, invalid, True
-        table, invalid, _ = self._all_rows(row | {"early": False, "reduced_norm": own, "unmeasured": step.unmeasured})
-        return table, invalid, False
-
-    def _refuse_alone(self, step: Step) -> Decision:
+    def _judge_alone(self, step: Step) -> Decision:
         """Judge the update on this rank. The others have found their gradients finite, and have gone on."""
         decision, guard = APPLY, self._checks.guard
         if guard is not None:

@@ -1,4 +1,4 @@
-"""The incident for a table that the all-reduce delivered with wrong values."""
+"""The incident for a table that the exchange delivered with wrong values."""
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
 

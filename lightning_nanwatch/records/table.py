@@ -1,8 +1,9 @@
 """The numbers that all ranks share at each optimizer step, with one row for each rank.
 
-A row is sent as int32 words: the bits of each float32 value, and a checksum. Each rank sends zeros for the other ranks'
-rows, so the sum carries every bit unchanged, even of a NaN. The checksum is a weighted sum of the words plus a tag that
-identifies the exchange and the rank. A row from another step, or in another rank's place, therefore fails it too.
+A row is sent as int32 words: the bits of each float32 value, and a checksum. Each rank has zeros for the other ranks'
+rows, so an all-reduce carries every bit unchanged, even of a NaN, as an all-gather does. The checksum is a weighted sum
+of the words plus a tag that identifies the exchange and the rank. A row from another step, or in another rank's place,
+therefore fails it too.
 """
 
 import math

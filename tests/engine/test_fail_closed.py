@@ -15,7 +15,7 @@ from tests.support.ranks import launch
 #: Each is made to raise. The run may be stopped in place of a skip only where judging itself fails.
 MEASURING = [
     "capture.gradient_tap.total_norm",
-    "capture.step_row.total_norm",
+    "capture.step_watcher.StepWatcher.reduced_norm",
     "capture.step_watcher.loss_of",
     "capture.buffers.Buffers.measure",
     "capture.weights.Weights.measure",

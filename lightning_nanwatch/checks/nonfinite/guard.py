@@ -94,6 +94,7 @@ class NonfiniteGuard(Guard):
     def no_update_yet(self) -> None:
         if self._unseen.after_batch():
             self._watcher.updates_by_hand = self._watcher.exchanges_at_backward = True
+            self._watcher.overlaps = False
             self._say_unguarded("this model's weights change with no call of an optimizer's `step`")
             if (step := self._watcher.step) is not None:
                 step.decided = True

@@ -148,7 +148,6 @@ class UpdateJudge:
             state = "this rank has not made the update; a rank whose gradients arrived finite has made it"
             failure = spoiled_later([self._group.rank], gradients, in_reduction=True)
             yield from self._steps.findings(step, replace(failure, state=state, obstacle=_APART))
-        self._steps.step_decided(step)
 
     def judge_side(self, optimizer: Optimizer) -> Iterator[Finding]:
         group, watcher = self._group, self._watcher
