@@ -19,7 +19,7 @@ from lightning_nanwatch.records.incident import Incident
 
 
 class NanWatch(PackCallback):
-    """Runs every check of the pack, with one small all-reduce at each step.
+    """Runs every check of the pack, with one small collective at each step.
 
     A callback that is listed beside it, such as ``BatchSplitCheck(min_batch_size=8)``, replaces the built-in one.
 

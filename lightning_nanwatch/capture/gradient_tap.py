@@ -57,8 +57,7 @@ class GradientTap:
     @property
     def reads_during_reduction(self) -> bool:
         """Whether this rank's own gradients are all read while DDP's plain all-reduce is in flight."""
-        ddp, sketch = self.ddp, self.sketch
-        return ddp is not None and not (self._use_hooks or ddp._comm_hooks) and (sketch is None or sketch.is_probe)
+        return self.ddp is not None and not (self._use_hooks or self.ddp._comm_hooks)
 
     @property
     def synchronises(self) -> bool:

@@ -18,6 +18,7 @@ COLUMNS = (
 AT_BACKWARD = ("other_norms",)
 SWITCHES = (
     "early",  # The row left beside DDP's last bucket, so its `reduced_norm` is that of the update before.
+    "overlaps",  # This rank's next row may leave early.
     "last",  # This is the last batch of this rank's epoch.
     "unmeasured",  # A measurement failed on this rank, so its row cannot be trusted.
     "dropped",  # This rank had dropped its step before the exchange.
@@ -39,6 +40,7 @@ def row_of(watcher: StepWatcher, step: Step, at_backward: bool = False, early: b
         "dropped": step.dropped,
         "by_hand": watcher.updates_by_hand,
         "early": early,
+        "overlaps": watcher.overlaps and watcher.tap.reads_during_reduction,
     }
     with watcher.measuring:
         row |= _measurements(watcher, step, at_backward, early)

@@ -100,8 +100,10 @@ class StepWatcher:
         # Buffers are read while DDP's all-reduce is in flight, unless the user's code runs after that.
         self._reads_buffers_early = self.tap.ddp is not None and not user_code_follows
         is_among_all = self.tap.ddp is not None and self.tap.ddp.process_group is dist.group.WORLD
-        #: Whether a row may leave before DDP has finished averaging.
+        #: Whether nothing on this rank keeps a row from leaving before DDP has finished averaging.
         self.overlaps = is_among_all and group.world_size > 1 and not self.tap.reads_reduced and self.scaler is None
+        #: Whether the last table said so of every rank. They must agree, or their collectives could change order.
+        self.all_overlap = False
         self._usual_collectives = 0  # The last synchronised backward pass made this many.
         patches.callback(self.tap.hooks.close)
         if group.world_size > 1:
@@ -258,6 +260,8 @@ class StepWatcher:
         progress, ddp = self._group.progress, self.tap.ddp
         step = Step(progress.step, progress.epoch, buffers_broadcast=False)
         with self.measuring:
+            if self.training.style.has_new_hooks():
+                self.overlaps, self._reads_buffers_early, self.tap.reads_reduced = False, False, True
             if progress.batches < 2:
                 self.buffers.rescan()  # Buffers may be registered in the first forward pass, or between epochs.
             if self.buffers.exist:
@@ -360,9 +364,10 @@ class StepWatcher:
 
     def _send_early_if_safe(self, step: Step, this: BackwardPass, norms: list[Tensor]) -> None:
         """Send the row if the update comes next, and DDP has launched every bucket, so that the row cannot meet one."""
-        is_complete = self.overlaps and this.collectives == self._usual_collectives > 0
-        is_allowed = is_complete and self._group.progress.exchanges >= _LATE_EXCHANGES and not step.dropped
-        if is_allowed and self.tap.reads_during_reduction and self._brings_ranks_together(step):
+        is_allowed = self.overlaps and self.all_overlap and self._group.progress.exchanges >= _LATE_EXCHANGES
+        is_complete = this.collectives == self._usual_collectives > 0 and self.tap.reads_during_reduction
+        is_audited = self.tap.sketch is not None and not self.tap.sketch.is_probe
+        if is_allowed and is_complete and not (is_audited or step.dropped) and self._brings_ranks_together(step):
             self._note_pass(step, this, norms)
             self.set_optimizer(step, self.training.optimizers[0], is_certain=False)
             self.in_backward = False  # The exchange is not one of the model's own collectives.

@@ -32,6 +32,7 @@ class StepStyle:
     clips_first: bool  # Clipping may repair the gradients, so the update is judged after it.
     scaler: GradScaler | None
     loss_scale: Callable[[], Tensor | float | None]  # It is None unless something skips the steps that overflow.
+    has_new_hooks: Callable[[], bool] = lambda: False  # Hooks may have been added since `gradient_hooks` was listed.
 
 
 class Data(Protocol):

@@ -42,6 +42,7 @@ class Rows:
         else:
             table, invalid, norm = self._receive_early(step)
         self._last_reduced_norm = norm if math.isfinite(norm) else 0.0
+        self._watcher.all_overlap = bool(table.low("overlaps"))
         if invalid or not table.high("early"):
             return Arrival(table, invalid)
         if table.low("early") and table.finite(*COLUMNS) and not table.high("unmeasured"):

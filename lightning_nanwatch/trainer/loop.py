@@ -45,7 +45,7 @@ class TrainerLoop:
         self.device, self.data = trainer.strategy.root_device, data
         self.stage: str = getattr(trainer.state.fn, "value", "")
         self.support = support_for(trainer, self._connected)
-        self.style = step_style(trainer, callbacks_of(trainer))
+        self.style = step_style(trainer, lambda: callbacks_of(trainer))
         self.step_function: StepFunction = TrainingStep(trainer.lightning_module)
         # Without a process group each process is watched alone, and so writes to a folder of its own.
         self.logging: Logging = TrainerLogging(trainer, patches, trainer.global_rank > 0 and not self._connected)

@@ -1,6 +1,6 @@
 """How a ``Trainer`` takes its optimizer steps, and which of the user's hooks take part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ def overrides(owner: object, hook: str) -> bool:
     return not home.startswith(("lightning.", "pytorch_lightning."))
 
 
-def step_style(trainer: Trainer, callbacks: Sequence[object]) -> StepStyle:
-    model, plugin = trainer.lightning_module, trainer.precision_plugin
+def step_style(trainer: Trainer, callbacks_now: Callable[[], Sequence[object]]) -> StepStyle:
+    model, plugin, callbacks = trainer.lightning_module, trainer.precision_plugin, list(callbacks_now())
     hooks = [(each, hook) for each in (model, *callbacks) for hook in ("on_after_backward", "on_before_optimizer_step")]
-    hooks += [(model, "configure_gradient_clipping"), (model, "backward"), (plugin, "backward")]
+    hooks += [(model, "configure_gradient_clipping"), (model, "backward")]
+    hooks += [(each, hook) for each in (plugin, trainer.strategy) for hook in ("backward", "post_backward")]
     steps_itself = any(overrides(owner, "optimizer_step") for owner in (model, plugin, trainer.strategy))
     by_value = trainer.gradient_clip_val is not None and trainer.gradient_clip_algorithm == "value"
     scaler = getattr(plugin, "scaler", None)
@@ -32,6 +33,7 @@ def step_style(trainer: Trainer, callbacks: Sequence[object]) -> StepStyle:
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
         scaler=scaler,
         loss_scale=partial(_deepspeed_scale, trainer.strategy.model) if scaler is None else scaler._get_scale_async,
+        has_new_hooks=lambda: callbacks_now() != callbacks,
     )
 
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.demo.faults import AlteredAllReduce
-from tests.support.models import NAN, Net, alarms, batches, finite, fit, hooks, same, spoiled, the_alarm
+from tests.support.models import NAN, Net, alarms, batches, finite, fit, hooks, same, the_alarm
 from tests.support.ranks import launch, run_ranks
 
 STEP = 13
@@ -107,15 +107,36 @@ def test_a_damaged_table_stops_every_rank(tmp_path):
     assert [(each.kind, each.step) for each in errors] == [("link_fault", STEP)] * 2
 
 
-def test_a_hook_on_one_rank_alone_mixes_early_and_late_rows(tmp_path):
+@pytest.mark.parametrize("place", ["strategy", "new callback"])
+def test_code_that_spoils_the_gradients_on_one_rank_is_skipped_by_all_and_blames_no_link(tmp_path, place):
+    def spoil(module):
+        if (module.global_rank, module.global_step) == (1, STEP):
+            module.head.bias.grad[0] = NAN
+
+    class Spoiling(DDPStrategy):
+        def post_backward(self, closure_loss):
+            spoil(self.lightning_module)
+
+    def add_callback(trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, STEP):
+            trainer.callbacks.append(hooks(on_after_backward=lambda _, module: spoil(module)))
+
     def job(rank):
-        own = [hooks(on_after_backward=lambda *_: None)] * rank
-        data = spoiled(rank, 0, STEP, count=16)
-        return fit(tmp_path, Net(), data, [NanWatch("skip"), *own]).state
+        callbacks = [NanWatch("skip"), *[hooks(on_train_batch_start=add_callback)] * (place != "strategy")]
+        return fit(tmp_path, Net(), batches(rank, 16), callbacks, strategy=Spoiling() if place == "strategy" else "ddp")
 
     first, second = run_ranks(job)
-    assert torch.equal(first["head.weight"], second["head.weight"]) and finite(first)
-    assert (the_alarm(tmp_path).step, the_alarm(tmp_path).ranks) == (STEP, [0])
+    assert torch.equal(first.state["head.bias"], second.state["head.bias"]) and first.steps == 16
+    assert (the_alarm(tmp_path).step, the_alarm(tmp_path).ranks, the_alarm(tmp_path).cause) == (STEP, [1], "unknown")
+
+
+def test_no_row_leaves_early_while_one_rank_cannot_send_its_own_so(tmp_path):
+    def job(rank):
+        mode, own = Gathers(), [hooks(on_after_backward=lambda *_: None)] * rank
+        fit(tmp_path, Net(), batches(rank, 16), [NanWatch(), *own, during(STEP, mode)])
+        return mode.early
+
+    assert run_ranks(job) == [[False] * 3] * 2
 
 
 def test_a_row_never_meets_a_bucket_that_one_rank_has_not_launched(tmp_path):

@@ -195,7 +195,7 @@ def _origin(
 
 def _failed_reduction(evidence: dict[int, Evidence]) -> Failure:
     ranks = sorted(rank for rank, each in evidence.items() if each.gradients)
-    is_local = len(evidence) == 1 or all(each.reduced_finite for each in evidence.values())
+    is_local = len(evidence) == 1 or all(evidence[rank].reduced_finite for rank in ranks)
     return spoiled_later(ranks, evidence[ranks[0]].gradients, in_reduction=not is_local)
 
 
