@@ -10,6 +10,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.trainer.step_function import callbacks_so_far
+from lightning_nanwatch.utils.nesting import require_shallow
 
 _ACTIONS = ("raise", "skip", "rollback", "warn")
 
@@ -43,7 +44,9 @@ def _from_file(file: Path) -> NanWatch:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(NanWatch)
     try:
-        options = yaml.safe_load(file.read_bytes()) or {}
+        content = file.read_bytes()
+        require_shallow(content)
+        options = yaml.safe_load(content) or {}
         options = options.get("nanwatch", options) or {} if isinstance(options, dict) else options
         if not isinstance(options, dict):
             raise ValueError("it must hold lines such as `on_nonfinite: skip`")

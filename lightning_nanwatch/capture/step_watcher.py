@@ -331,12 +331,14 @@ class StepWatcher:
         # Under DDP's `join`, a rank that has run out of data answers only DDP's own collectives.
         self._unsynchronised = ddp is not None and (not this.spreads or ddp._join_config.enable)
         self.in_backward = True
+        group.progress.is_computing = True
         try:
             call, computed = partial(original, loss, *args, **kwargs), partial(self._computed, this)
             measured = partial(self._send_early_if_safe, step, this)
             result, norms = self.tap.backward(call, loss, groups, this.begun, computed, measured)
         finally:
             self.in_backward, self.awaits_update = False, True
+            group.progress.is_computing = False
             self.backward_passes += 1
         if step.sent_row is None:
             self._note_pass(step, this, norms)
@@ -354,6 +356,7 @@ class StepWatcher:
 
     def _computed(self, this: BackwardPass) -> None:
         this.computed()
+        self._group.progress.is_computing = False
         self.stopwatch.stop()
         this.buffer_norm = self._measure_buffers() if self._reads_buffers_early else None
 

@@ -12,6 +12,8 @@ from jsonargparse.typing import Path
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
+from lightning_nanwatch.utils.nesting import require_shallow
+
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -59,6 +61,7 @@ class ConfigParser(LightningArgumentParser):
                 text = decode(stream.read())
             if not any(_COMMENT.sub("", line).strip() for line in text.split("\n")):
                 raise ValueError("the file holds no settings.")
+            require_shallow(text)
             with file.relative_path_context():
                 return self.parse_string(text, os.path.basename(path), *args, **kwargs)
         except (ArgumentError, OSError, ValueError) as error:

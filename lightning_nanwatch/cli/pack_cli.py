@@ -12,6 +12,8 @@ from typing_extensions import override
 
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.cli.config_parser import ConfigParser
+from lightning_nanwatch.cli.errors import UsageError
+from lightning_nanwatch.utils.nesting import require_shallow
 
 
 class PackCLI(LightningCLI):
@@ -39,6 +41,11 @@ class PackCLI(LightningCLI):
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        for argument in self.arguments:
+            try:
+                require_shallow(argument.partition("=")[2] if argument.startswith("-") else argument)
+            except ValueError as error:
+                raise UsageError(f"the argument {argument[:40]!r}... cannot be read: {error}") from error
         # Lightning's version warns when it is given arguments while sys.argv has some too.
         self.config = parser.parse_args(self.arguments)
 

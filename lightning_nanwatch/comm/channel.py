@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_nanwatch.comm.side_files import SideFiles
 from lightning_nanwatch.records.internal_errors import RankLostError
 
 _CHUNK = 4 << 20  # The store refuses values above 8 MB.
@@ -36,6 +37,7 @@ class Channel:
         self.patience = PATIENCE
         self._series = self._round = 0
         self._last_result = ""
+        self.side_files: SideFiles | None = None
 
     def restart_rounds(self, series: int) -> None:
         """Restart the count of calls to ``agree``, so that a rank that has missed one matches the others again."""
@@ -48,12 +50,26 @@ class Channel:
             self.store.set(f"{key}#{index}", chunk)  # type: ignore[arg-type]
         self.store.set(key, len(chunks).to_bytes(4, "big") + chunks[0])  # type: ignore[arg-type]
 
+    def put_latest(self, key: str, value: object) -> None:
+        """Put a value that will be replaced many times, so that a store in a file does not grow with each."""
+        if self.side_files is None:
+            self.put(key, value)
+        else:
+            self.side_files.write(key, pickle.dumps(value))
+
+    def remove_latest(self) -> None:
+        """Clean up after ``put_latest``. Readers then get whatever ``put`` has left under those keys."""
+        if self.side_files is not None:
+            self.side_files.remove()
+
     def _decode(self, key: str, head: bytes) -> Any:
         rest = [self.store.get(f"{key}#{index}") for index in range(1, int.from_bytes(head[:4], "big"))]
         return pickle.loads(b"".join([head[4:], *rest]))
 
     def peek(self, key: str) -> Any:
         """Return the value, or None if it is not there yet."""
+        if self.side_files is not None and (data := self.side_files.read(key)) is not None:
+            return pickle.loads(data)
         return self._decode(key, self.store.get(key)) if self.store.check([key]) else None
 
     def peek_ranks(self, key: str) -> list[Any]:

@@ -3,14 +3,19 @@
 It has its own connection to the store. It never touches the device, and touches a process group only to abort it.
 """
 
+import math
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from traceback import walk_stack
 
 from lightning_nanwatch.comm.channel import Channel
+from lightning_nanwatch.comm.waiting import Stack, stack_of, waits_for_peers
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.processes import end_process
 
@@ -19,17 +24,23 @@ _ABORT_AFTER = 3.0  # A rank that was told to stop gets this many seconds to not
 
 
 class Heartbeat(threading.Thread):
-    """The thread also ends the process if the run was stopped and training has not raised within ``GRACE`` seconds."""
+    """Create it on the training thread.
+
+    Once the run has been stopped, it ends the process if that thread stays in a collective for ``GRACE`` seconds.
+    """
 
     GRACE = 20.0
 
-    def __init__(self, channel: Channel, progress: Progress, interval: float) -> None:
+    def __init__(self, channel: Channel, progress: Progress, interval: float, errors: InternalErrors) -> None:
         super().__init__(name="nanwatch", daemon=True)
         self.channel, self._rank, self._progress, self.interval = channel, channel.rank, progress, interval
         self.record: Callable[[Incident], None] = lambda _: None  # Rank 0 calls this to record a posted incident.
         self._stopping, self._lock = threading.Event(), threading.RLock()
+        self._errors = errors
         self._last_post = 0
-        self._deadline = float("inf")
+        self._training_thread = threading.get_ident()
+        self._stopped_at = math.inf
+        self._worked_at = 0.0  # The training thread was last seen outside a collective at this time.
         self.stop_incident: Incident | None = None  # This is the first posted incident that stops the run.
         self.lost: str | None = None  # This says why a rank or the store has gone.
         self.peer_has_left = False  # This is true if a rank posted that reason itself.
@@ -57,19 +68,31 @@ class Heartbeat(threading.Thread):
             try:
                 if not self.over:
                     self._progress.beat += 1
-                    self.channel.put(f"progress/{self._rank}", replace(self._progress))
+                    self.channel.put_latest(f"progress/{self._rank}", replace(self._progress))
                     self.listen()
                     if self._rank and self._progress.idle > 1:
                         self.host = self.channel.peek("progress/0")
             except RuntimeError:
                 self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
             for task in list(self.tasks):
-                task()
-            if time.monotonic() > self._deadline - self.GRACE + _ABORT_AFTER and self.unblock is not None:
-                threading.Thread(target=self.unblock, daemon=True).start()  # An abort may itself hang.
-                self.unblock = None
-            if time.monotonic() > self._deadline:
-                end_process()
+                with self._errors.tolerated("do a job of the heartbeat"):
+                    task()
+            if self.stop_incident is not None:
+                self._free_training_thread()
+
+    def training_stack(self) -> Stack:
+        top = sys._current_frames().get(self._training_thread)
+        return stack_of(walk_stack(top)) if top else ()
+
+    def _free_training_thread(self) -> None:
+        now = time.monotonic()
+        if now > self._stopped_at + _ABORT_AFTER and self.unblock is not None:
+            threading.Thread(target=self.unblock, daemon=True).start()  # An abort may itself hang.
+            self.unblock = None
+        if not waits_for_peers(self.training_stack(), self._progress.is_computing):
+            self._worked_at = now
+        if now > max(self._stopped_at, self._worked_at) + self.GRACE:
+            end_process()
 
     def stop(self) -> None:
         if not self._stopping.is_set():
@@ -79,6 +102,7 @@ class Heartbeat(threading.Thread):
                 with suppress(RuntimeError):
                     self.channel.put(f"progress/{self._rank}", replace(self._progress))
                     self._sign_off()
+            self.channel.remove_latest()
 
     def _sign_off(self) -> None:
         self.channel.store.add("signed off", 1)
@@ -120,4 +144,5 @@ class Heartbeat(threading.Thread):
             self.mark_written(self._last_post)
         if incident.action == "raise":
             self.channel.wait(lambda: self.written(self._last_post), BRIEF_WAIT)
-            self.stop_incident, self._deadline = incident, time.monotonic() + self.GRACE
+            self._stopped_at = time.monotonic()
+            self.stop_incident = incident

@@ -67,6 +67,8 @@ class Mailbox:
         if channel.rank or channel.world_size == 1:
             return
         with self._lock, suppress(RuntimeError):
+            if not channel.store.check([f"mail/{self._collected + 1}"]):
+                return  # Reading the count would add to a store in a file.
             keys = [f"mail/{number + 1}" for number in range(self._collected, channel.store.add("mail", 0))]
             for key, post in zip(keys, channel.peek_all(keys), strict=True):
                 if post is None:  # The post has its number but has not been written yet.

@@ -22,6 +22,7 @@ from lightning_nanwatch.comm.channel import Channel, default_store
 from lightning_nanwatch.comm.heartbeat import Heartbeat
 from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
+from lightning_nanwatch.comm.side_files import SideFiles
 from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
@@ -75,7 +76,8 @@ class RankGroup:
         self._liveness = PeerLiveness(self.channel, progress)
         self.mailbox = Mailbox(self.channel, progress, self.errors)
         channel = Channel(store, self.rank, self.world_size, lambda: None)
-        self.heartbeat = Heartbeat(channel, progress, interval=0.25 + self.world_size / 500)
+        channel.side_files = self.channel.side_files = SideFiles.beside(store, placement.run_id)
+        self.heartbeat = Heartbeat(channel, progress, 0.25 + self.world_size / 500, self.errors)
         self.heartbeat.tasks.append(lambda: None if self.heartbeat.over else self.mailbox.collect(channel))
         self.heartbeat.tasks.append(lambda: setattr(progress, "collectives", self.collectives_made()))
         own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)

@@ -9,16 +9,8 @@ from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import Incident, NanWatchError
-from lightning_nanwatch.records.internal_errors import RankLostError
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.processes import end_process
-
-
-def is_communication_error(error: BaseException) -> bool:
-    """Whether this is what a rank sees when another has gone. gloo raises a plain ``RuntimeError`` for that."""
-    signs = ("gloo", "nccl", "connection", "process group", "aborted")
-    plain = isinstance(error, (RuntimeError, ValueError)) and any(sign in str(error).lower() for sign in signs)
-    return plain or isinstance(error, (dist.DistError, RankLostError))
 
 
 def announce(group: RankGroup, news: Incident | str, written: bool = False) -> None:

@@ -20,7 +20,7 @@ _MOST_DEVICES = 64  # No more devices than this are listed in one incident.
 
 
 class Responder:
-    """The engine reports through this. Checks use only ``wants``, ``has_seen``, ``forget``, ``topic`` and ``tell``."""
+    """The engine reports through this. Checks use only ``wants``, ``has_seen``, ``topic`` and the like."""
 
     def __init__(self, group: RankGroup, settings: Settings, folders: Folders) -> None:
         self._group, self._settings = group, settings
@@ -52,7 +52,7 @@ class Responder:
         group, progress = self._group, progress or self._group.progress
         members = [group.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
         incident = replace(
-            incident,
+            incident.redacted(),
             severity=incident.severity or self._settings.severities[incident.kind],
             stage=incident.stage or progress.stage,
             step=progress.step if incident.step is None else incident.step,
@@ -90,7 +90,8 @@ class Responder:
             self._known.add(key)
         incident = self.complete(self._noting_repeats(incident).with_details(**self.background.get(incident.kind, {})))
         if self._group.is_alone:
-            return self.abort(incident) if incident.action == "raise" else self.tell(incident)
+            (self.abort if incident.action == "raise" else self.tell)(incident)
+            return
         if self.reporter is not None:
             self.reporter.record(incident, key)
         if incident.action == "raise":
@@ -127,7 +128,7 @@ class Responder:
             if incident.action == "raise":
                 self.pending_stop = self.pending_stop or incident
             else:
-                (self.reporter or Reporter(self.folder, self.folders.is_asked_for)).record(incident, key(incident))
+                self._any_reporter().record(incident, key(incident))
 
         def post(look: Callable[[], Any], round: Hashable = None) -> None:
             self._group.mailbox.post(label, look, round)
@@ -137,14 +138,26 @@ class Responder:
         self._group.mailbox.subscribe(label, judge_round)
         return post
 
-    def tell(self, incident: Incident, rank_0_listens: bool = True) -> None:
-        """Report from one rank alone, on any thread, while the others may be anywhere."""
+    def tell(self, incident: Incident, rank_0_listens: bool = True) -> Incident | None:
+        """Report from one rank alone, on any thread, while the others may be anywhere.
+
+        Returns:
+            The incident as it was written, if this rank has written it.
+        """
         if not self.wants(incident.kind):
-            return
+            return None
         incident = self.complete(incident)
         if here := self.reporter is not None or not (rank_0_listens and self._group.heartbeat.rank_0_listens):
             self._record_posted(incident)
         shutdown.announce(self._group, incident, written=here)
+        return incident if here else None
+
+    def revise(self, old: Incident, new: Incident) -> None:
+        """Replace an incident that this rank has written."""
+        self._any_reporter().revise(old, replace(new, message=render(new)))
+
+    def _any_reporter(self) -> Reporter:
+        return self.reporter or Reporter(self.folder, self.folders.is_asked_for)
 
     def abort(self, incident: Incident) -> None:
         """Stop the run from one rank alone."""
@@ -156,9 +169,10 @@ class Responder:
         shutdown.abort(self._group, incident, written=here)
 
     def _record_posted(self, incident: Incident) -> None:
-        reporter = self.reporter or Reporter(self.folder, self.folders.is_asked_for)
         place = (incident.epoch, incident.batch_idx) if incident.kind == "nonfinite" else None
-        reporter.record(incident, key=(incident.kind, incident.summary, incident.action, incident.step, place))
+        self._any_reporter().record(
+            incident, key=(incident.kind, incident.summary, incident.action, incident.step, place)
+        )
 
     def close(self) -> None:
         if self.pending_stop is not None:  # The run has ended for another reason first.

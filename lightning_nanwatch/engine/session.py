@@ -18,6 +18,7 @@ from lightning_nanwatch.capture.update_gate import UpdateGate
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.comm.waiting import is_communication_error
 from lightning_nanwatch.engine.check import Check, Checks, Context
 from lightning_nanwatch.engine.decision import Action
 from lightning_nanwatch.engine.engine import Engine
@@ -141,7 +142,7 @@ class Session:
         heartbeat = self.group.heartbeat
         with suppress(RuntimeError):
             heartbeat.listen()
-        if heartbeat.stop_incident is not None and shutdown.is_communication_error(error):
+        if heartbeat.stop_incident is not None and is_communication_error(error):
             return NanWatchError(heartbeat.stop_incident)
         self.group.errors.device_is_lost |= is_device_error(error)
         self.emit("failed", error)

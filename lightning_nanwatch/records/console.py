@@ -7,6 +7,8 @@ import logging
 import sys
 from contextlib import suppress
 
+from lightning_nanwatch.records.redaction import redact
+
 logger = logging.getLogger("lightning_nanwatch")
 
 
@@ -26,5 +28,12 @@ class _DefaultHandler(logging.Handler):
                 sys.stderr.flush()
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg = redact(record.getMessage())
+    record.args = None
+    return True
+
+
 logger.setLevel(logger.level or logging.INFO)
+logger.addFilter(_redact)
 logger.addHandler(_DefaultHandler())

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from lightning_nanwatch.records.redaction import redact_all
+
 SCHEMA = 1
 
 
@@ -40,6 +42,10 @@ class Incident:
     def with_details(self, **lines: str | None) -> "Incident":
         """Return a copy with these lines of the message added or replaced. A line that is None or empty is ignored."""
         return replace(self, details=self.details | {label: text for label, text in lines.items() if text})
+
+    def redacted(self) -> "Incident":
+        """Return a copy that is safe to write down and to pass on."""
+        return replace(self, **redact_all(vars(self)))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -33,13 +33,25 @@ def parse_log(log: Path) -> tuple[list[Incident], list[str]]:
             continue
         try:
             values = json.loads(line)
+            _require_shallow(values)
             incident = Incident.from_dict(values)
             if values["schema"] > SCHEMA:
                 problems.append(f"{log}, line {number}, is from a newer release; upgrade to read all of it.")
             incidents.append(incident)
+        except RecursionError:
+            problems.append(f"{log}, line {number}, is nested too deeply to be an incident, and was left out.")
         except (ValueError, TypeError, KeyError):
             problems.append(f"{log}, line {number}, is truncated or is not an incident, and was left out.")
     return incidents, problems
+
+
+def _require_shallow(value: object, levels: int = 16) -> None:
+    """Raise for a value that ``json`` can still read, but that is too deep to copy or print."""
+    if levels < 0:
+        raise RecursionError
+    if isinstance(value, (dict, list)):
+        for each in value.values() if isinstance(value, dict) else value:
+            _require_shallow(each, levels - 1)
 
 
 def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:

@@ -26,6 +26,7 @@ class Progress:
     waits_at: str = ""  # This is where the rank last asked whether the others have gone on.
     ends_on: str = "data"  # This is what ended the epoch or run: "data", "should_stop" or "max_steps".
     collectives: int = 0  # The heartbeat counts the collectives that the rank has begun.
+    is_computing: bool = False  # The rank has not finished its own part of a backward pass.
     beat: int = 0
     idle: float = 0.0  # This is the time since the last change of phase, in seconds.
 

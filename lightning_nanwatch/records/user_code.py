@@ -9,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from traceback import walk_stack
 
+from lightning_nanwatch.records.redaction import redact
+
 _PACKAGE = Path(__file__).parents[1]
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
 OWN, LIBRARY, FRAMEWORK = range(3)
@@ -39,7 +41,7 @@ def calling_line() -> tuple[str, int] | None:
 
 
 def code_at(file: str, line: int) -> str:
-    return linecache.getline(file, line).strip()[:200]
+    return redact(linecache.getline(file, line).strip())[:200]
 
 
 def short(file: str, line: int) -> str:

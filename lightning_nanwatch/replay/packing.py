@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.redaction import redact_all
 from lightning_nanwatch.replay.batch_layout import PLAIN, from_layout, layout_of
 from lightning_nanwatch.replay.replayer import Case
 from lightning_nanwatch.replay.step_function import StepFunction
@@ -58,7 +59,7 @@ def pack(
         incident=incident.to_dict(),
         rank=rank,
         batch={path: tensor.as_subclass(Tensor) for path, tensor in batch.items()},
-        layout=layout_of(case.batch, ""),
+        layout=redact_all(layout_of(case.batch, "")),
         batch_size=case.size,
         arguments=[each if _is_plain(each) else None for each in case.arguments],
         parameters={n: p.detach().cpu() for n, p in weights.items()} if _size(weights.values()) <= room else {},

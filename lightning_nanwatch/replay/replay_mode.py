@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -22,6 +23,13 @@ _HAS_SCRATCH = re.compile(r"attention(?!.*backward)|ctc_loss(?!.*backward)")
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"}
 _ONLY_SHAPE = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"}
+
+
+_running: list["ReplayMode"] = []
+
+
+def is_rerunning() -> bool:
+    return bool(_running)
 
 
 class OutOfTime(BaseException):
@@ -83,7 +91,7 @@ class ReplayMode(TorchDispatchMode):
     Args:
         widen: Turn every cast to a 16-bit float into one to float32, the user's own included.
         is_cut: Samples have been taken out of the batch.
-        shared: These tensors are the model's own memory, so ``undo`` puts back any that the step has written to.
+        shared: These tensors are the model's own memory, so ``running`` puts back any that the step has written to.
     """
 
     def __init__(self, observer: Observer, deadline: float, widen: bool, is_cut: bool, shared: list[Tensor]) -> None:
@@ -104,7 +112,18 @@ class ReplayMode(TorchDispatchMode):
     def saw_own_generator(self) -> bool:
         return bool(self._generators)
 
-    def undo(self) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Run the block in this mode, and then undo what it has written to the model's own memory."""
+        _running.append(self)
+        try:
+            with self:
+                yield
+        finally:
+            _running.pop()
+            self._undo()
+
+    def _undo(self) -> None:
         for tensor, values in self._overwritten:
             tensor.copy_(values)
         for generator, state in self._generators.values():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.internal_errors import DeviceLostError, is_device_error
+from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.replay_mode import NARROW, OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, sandbox
 from lightning_nanwatch.replay.shards import Shards
@@ -132,7 +133,7 @@ class Replayer:
         except OutOfTime:
             reason, site = "the time limit ran out", None
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}"[:300]
+            reason = redact(f"{type(error).__name__}: {error}")[:300]
             site = raised_at(error)
             if is_device_error(error):
                 raise DeviceLostError(reason.splitlines()[0]) from None
@@ -190,10 +191,9 @@ class Replayer:
         mode = ReplayMode(tracer, self._deadline, float32, case.is_cut, box.shared)
         case.random.apply(device)
         try:
-            with suppress(_Failed), mode:
+            with suppress(_Failed), mode.running():
                 self._step(batch, case.arguments, box, float32)
         finally:
-            mode.undo()
             del box.on_backward, box.on_step  # They refer to the box, which would then outlive the rerun.
 
         gradients = [*gradients_of(list(box.parameters.values())), *box.sharded_gradients]

@@ -17,6 +17,7 @@ from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.replayer import Case
 from lightning_nanwatch.replay.sample_search import nonfinite_parts
 from lightning_nanwatch.reporting.message import plain
@@ -170,5 +171,5 @@ def bounded(value: object) -> str | None:
     """The user's text, cut in the middle if it is long, since a path's end says as much as its start."""
     if value is None:
         return None
-    text = str(value)
+    text = redact(str(value))
     return text if len(text) <= _LONGEST_ID else f"{text[: _LONGEST_ID // 2 - 3]}...{text[-_LONGEST_ID // 2 :]}"

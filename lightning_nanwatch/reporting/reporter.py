@@ -71,10 +71,22 @@ class Reporter:
             if key is not None:
                 self._written[key] = incident
             self._show(incident)
-            for sink in self.sinks:
-                with self._errors.tolerated("pass an incident to the loggers"):
-                    sink(incident)
-            self.call_user(incident)
+            self._pass_on(incident)
+
+    def revise(self, old: Incident, new: Incident) -> None:
+        """Replace an incident that later events have changed, and say so at once."""
+        with self._lock:
+            self._unwritten = None  # The old one was written, so the folder exists.
+            self._write(new, old)
+            self._written = {key: new if each == old else each for key, each in self._written.items()}
+            logger.info(notes_in_brief([new], str(self.path)))
+            self._pass_on(new)
+
+    def _pass_on(self, incident: Incident) -> None:
+        for sink in self.sinks:
+            with self._errors.tolerated("pass an incident to the loggers"):
+                sink(incident)
+        self.call_user(incident)
 
     def call_user(self, incident: Incident) -> None:
         try:

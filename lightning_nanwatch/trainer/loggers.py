@@ -54,7 +54,7 @@ class _Any(Destination):
     @override
     def log(self, points: Points) -> None:
         for step, values in points:
-            self._logger.log_metrics(values, step)
+            self._logger.log_metrics(metrics=values, step=step)
 
 
 class _MLflow(Destination):
@@ -107,7 +107,7 @@ class _Wandb(Destination):
     def _lightning_logs(self, original: Callable[..., None], metrics: Any, step: int | None = None) -> None:
         if self._open_step not in (None, step):
             self._finish_row()
-        original(metrics, step)
+        original(metrics=metrics, step=step)
         self._open_step, self._counts_itself, self._highest_step = None, True, max(self._highest_step, step or 0)
 
     def _finish_row(self) -> None:

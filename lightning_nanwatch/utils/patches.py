@@ -1,5 +1,6 @@
 """Temporary replacements of attributes on live objects, all undone together when a run ends."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,37 +9,52 @@ _ABSENT = object()
 
 
 class _Wrapper:
-    """Replaces a method on one instance. A pickle or deep copy of the instance gets the original method back."""
+    """Replaces a method on one instance. A pickle or deep copy of the instance gets the original method back.
+
+    The method's own attributes are read and set through it, as schedulers and mocks expect.
+    """
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = owner, name, around
-        self.__wrapped__ = getattr(owner, name)
+        original = getattr(owner, name)
+        vars(self).update(__wrapped__=original, __doc__=original.__doc__, _place=(owner, name), _around=around)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Forward the attributes that a learning-rate scheduler reads from an optimizer's ``step``."""
-        if name not in ("__func__", "_wrapped_by_lr_sched"):
+        if name == "__deepcopy__":  # A copy must go through `__reduce__`.
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
     def __reduce__(self) -> tuple[object, ...]:
         # This is evaluated before the copy's own attributes are set, so it finds the method of the class.
-        return getattr, (self._owner, self._name)
+        return getattr, self._place
+
+
+def _reference(value: object) -> Callable[[], Any]:
+    """A weak reference, or a strong one for the few types that allow no other."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 class Patches(ExitStack):
-    """An exit stack that also undoes changes to attributes, in reverse order."""
+    """An exit stack that also undoes changes to attributes, in reverse order. It keeps no owner alive."""
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an instance attribute, bypassing the owner's ``__setattr__``."""
-        attributes = vars(owner)
-        before = attributes.get(name, _ABSENT)
-        attributes[name] = value
+        before = vars(owner).get(name, _ABSENT)
+        vars(owner)[name] = value
+        find_owner = _reference(owner)
+        find_value = _reference(value)  # A wrapper refers to its owner.
 
         def undo() -> None:
-            if attributes.get(name) is not value:
+            attributes = getattr(find_owner(), "__dict__", {})
+            if attributes.get(name, _ABSENT) is not find_value():
                 return  # Other code has changed the attribute since, and that change is kept.
             if before is _ABSENT:
                 del attributes[name]

@@ -12,8 +12,8 @@ from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.checks.exception import search, traps
 from lightning_nanwatch.checks.exception.judge import Raised, exception
-from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
+from lightning_nanwatch.comm.waiting import is_communication_error
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.internal_errors import DeviceLostError
 
@@ -51,7 +51,7 @@ class ExceptionCheck(Check):
 
     def _is_of_the_program(self, error: BaseException) -> bool:
         """False for an interrupt, an exit, and an error that only shows that another rank has gone."""
-        is_from_a_peer = self.group.world_size > 1 and shutdown.is_communication_error(error)
+        is_from_a_peer = self.group.world_size > 1 and is_communication_error(error)
         return isinstance(error, Exception) and self.loop.is_active() and not is_from_a_peer
 
     def _locate(self, error: BaseException) -> tuple[Raised, MicroBatch | None]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lightning_nanwatch.checks.exception.traps import likely_trap
 from lightning_nanwatch.records.incident import Incident, by_rank
+from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.records.user_code import user_line
 from lightning_nanwatch.replay.sample_names import Sample, bounded, with_samples
 from lightning_nanwatch.replay.sites import Site, raised_at
@@ -28,7 +29,7 @@ class Raised:
 
     @classmethod
     def of(cls, error: BaseException, place: str, batch_idx: int | None = None) -> "Raised":
-        text, site = str(error).strip(), raised_at(error)
+        text, site = redact(str(error)).strip(), raised_at(error)
         if _FROM_WORKER in text:  # A loader passes on its worker's traceback as text.
             file, line = user_line((file, int(line)) for file, line in _FRAME.findall(text)[::-1]) or (None, 0)
             text, site = text.splitlines()[-1].partition(": ")[2], Site(None, file, line)

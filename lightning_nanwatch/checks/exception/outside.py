@@ -10,8 +10,8 @@ import torch.distributed as dist
 from lightning_nanwatch.checks.exception import traps
 from lightning_nanwatch.checks.exception.judge import Raised, exception
 from lightning_nanwatch.comm.channel import Channel, default_store
-from lightning_nanwatch.comm.shutdown import is_communication_error
 from lightning_nanwatch.comm.transfers import abort_collectives
+from lightning_nanwatch.comm.waiting import is_communication_error
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -35,7 +35,7 @@ def report_outside(error: Exception, reporter: Reporter, when: Incident, device:
         channel.wait(lambda: None not in channel.peek_ranks("raised"), _SECONDS)
         posts = {rank: each for rank, each in enumerate(channel.peek_ranks("raised")) if each is not None}
         if (len(posts) < world_size or own.known) and channel.store.add("reporter", 1) == 1:
-            incident = exception({rank: raised for rank, (raised, _) in posts.items()}, world_size)
+            incident = exception({rank: raised for rank, (raised, _) in posts.items()}, world_size).redacted()
             devices = [place for _, place in posts.values()]
             incident = replace(incident, severity="error", world_size=world_size, devices=devices)
             incident = replace(incident, stage=when.stage, step=when.step, epoch=when.epoch)

@@ -9,6 +9,14 @@ KINDS = {"hang": "error", "collective_mismatch": "error"}  # A mismatch is only 
 
 
 def build(context: Context, timeout: float | None) -> list[Check]:
-    history = History(context) if context.group.world_size > 1 else None
-    checks: list[Check] = [] if history is None else [history, CrossedCalls(context, history)]
-    return [*checks, Watchdog(context, timeout, history)] if context.responder.wants("hang") else checks
+    """The watchdog also works without the history of collectives."""
+    history = None
+    checks: list[Check] = []
+    if context.group.world_size > 1:
+        with context.group.errors.tolerated("keep a history of collectives", "Hangs are reported without it."):
+            history = History(context)
+            checks.append(history)
+        checks.append(CrossedCalls(context, history))
+    if context.responder.wants("hang"):
+        checks.append(Watchdog(context, timeout, history))
+    return checks

@@ -18,6 +18,7 @@ from lightning_nanwatch.comm.exchange import Exchange
 from lightning_nanwatch.engine.loop import Loop
 from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.purpose import Purpose
+from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance
 
 _MOST_LINES = 3
@@ -127,4 +128,6 @@ def _loop_variables(code: CodeType) -> list[str]:
 def _loop_keys(frame: FrameType) -> list[str]:
     """The strings that a function's loops are at. Other frames are not read, as that keeps their variables alive."""
     names = _loop_variables(frame.f_code)
-    return [f"{name}={value[:40]!r}" for name in names if isinstance(value := frame.f_locals.get(name), str)]
+    return [
+        f"{name}={redact(value[:4096])[:40]!r}" for name in names if isinstance(value := frame.f_locals.get(name), str)
+    ]

@@ -16,14 +16,13 @@ _FIRST_STEPS, _PERIOD = (1, 3, 10), 200
 class CrossedCalls(Check):
     """Each rank posts its latest calls from time to time, and goes on."""
 
-    def __init__(self, context: Context, history: History) -> None:
+    def __init__(self, context: Context, history: History | None) -> None:
         super().__init__(context)
         self._history, self._exchanges = history, 0
         self._post = self.responder.topic("the collectives", crossed_calls, lambda each: (each.kind, each.source))
 
     def _compare(self, occasion: str) -> None:
-        calls = list(self._history.unusual)
-        self._history.unusual.clear()
+        calls = [] if self._history is None else self._history.take_unusual()
         self._post(lambda: calls, round=(occasion, self.group.progress.position))
 
     @override

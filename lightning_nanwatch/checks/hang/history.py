@@ -5,15 +5,13 @@ is made, in a ring in shared memory. Its turn is the number that torch gives it 
 """
 
 import mmap
-import os
 import pickle
 import struct
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +24,7 @@ from lightning_nanwatch.checks.hang.call_sites import CallSites
 from lightning_nanwatch.checks.hang.calls import BUFFERS, GRADIENTS, Call
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.user_code import calling_line
+from lightning_nanwatch.replay.replay_mode import is_rerunning
 
 _SLOTS, _SLOT_BYTES = 512, 2048
 _HEAD = struct.Struct("qqq")  # A slot begins with the entry's number, its turn and its step.
@@ -45,9 +44,12 @@ class History(Check):
         super().__init__(context)
         group, patches = self.group, context.patches
         self._sites = CallSites(self.loop)
-        file = patches.enter_context(_shared_file())
-        file.truncate(_SLOTS * _SLOT_BYTES)
-        self._ring, self._descriptor = patches.enter_context(mmap.mmap(file.fileno(), 0)), file.fileno()
+        file = patches.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  # Peers open it through /proc.
+        file.write(bytes(_SLOTS * _SLOT_BYTES))  # A full disk raises here, where a write to the map would crash.
+        file.flush()
+        self._ring = patches.enter_context(mmap.mmap(file.fileno(), 0))
+        group.channel.put(f"history/{group.rank}", file.fileno())
+
         self._peers: dict[int, mmap.mmap] = {}
         self._count = 0
         self._next_turns: dict[Any, int] = {}
@@ -55,8 +57,7 @@ class History(Check):
         # gloo may abort a rank on another host too, whose last call must then be in the store.
         self._uses_store = group.device.type == "cpu" and len(group.local_peers) + 1 < group.world_size
         self._noting = group.errors.tolerated("note a collective")
-        #: These are the latest calls among all ranks, without the routine ones, by their turn.
-        self.unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
+        self._unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
         ddp = context.watcher.tap.ddp if self.loop.stage == "fit" else None
         self._gradient_group = dist.group.WORLD if ddp is None else ddp.process_group
         patches.enter_context(collective_tap.before_each(torch.compiler.disable(self._before_collective)))
@@ -66,12 +67,9 @@ class History(Check):
 
     @override
     def start(self) -> None:
-        descriptors = self.group.gather("the histories", lambda: self._descriptor)
         for peer in self.group.local_peers:
-            with (
-                suppress(OSError, ValueError, KeyError),
-                open(f"/proc/{peer.pid}/fd/{descriptors[peer.rank]}", "rb") as file,
-            ):
+            descriptor = self.group.channel.peek(f"history/{peer.rank}")
+            with suppress(OSError, ValueError), open(f"/proc/{peer.pid}/fd/{descriptor}", "rb") as file:
                 ring = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._peers[peer.rank] = self.context.patches.enter_context(ring)
 
@@ -80,7 +78,7 @@ class History(Check):
             self._sites.logged_at[name] = calling_line()
 
     def _before_collective(self, group: dist.ProcessGroup, method: str, args: tuple[Any, ...]) -> None:
-        if not torch._C._len_torch_dispatch_stack() or self.group.progress.phase != "diagnosis":  # A rerun makes none.
+        if not is_rerunning():  # A rerun makes no real collective.
             with self._noting:
                 tensors = collective_tap.contribution(method, args)
                 size = f"{str(tensors[0].dtype)[6:]}[{sum([each.numel() for each in tensors])}]" if tensors else ""
@@ -107,9 +105,15 @@ class History(Check):
         start, slot = self._count % _SLOTS * _SLOT_BYTES, _HEAD.pack(self._count, turn, step) + encoded
         self._ring[start : start + len(slot)] = slot
         if self._uses_store:
-            self.group.channel.store.set(f"last call/{self.group.rank}", slot)  # type: ignore[arg-type]
+            self.group.channel.put_latest(f"last call/{self.group.rank}", slot)
         if not (call.is_routine or call.is_in_cpp) and group is dist.group.WORLD:
-            self.unusual.append((turn, step, call))
+            self._unusual.append((turn, step, call))
+
+    def take_unusual(self) -> list[tuple[int, int, Call]]:
+        """The turn, the step and the call of the latest collectives among all ranks, without the routine ones."""
+        calls = list(self._unusual)
+        self._unusual.clear()
+        return calls
 
     def _encode(self, group: Any, call: Call) -> bytes:
         ranks = () if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
@@ -123,14 +127,10 @@ class History(Check):
         if ring is not None:
             return _decode([ring[start : start + _SLOT_BYTES] for start in range(0, len(ring), _SLOT_BYTES)])
         with suppress(RuntimeError):  # The store may have gone with rank 0.
-            store = self.group.heartbeat.channel.store
-            return _decode([store.get(f"last call/{rank}")]) if store.check([f"last call/{rank}"]) else None
+            slot = self.group.heartbeat.channel.peek(f"last call/{rank}")
+            return None if slot is None else _decode([slot])
+
         return None
-
-
-def _shared_file() -> IO[bytes]:
-    """A file with no name. On Linux it stays in memory, and other processes can open it through ``/proc``."""
-    return open(os.memfd_create("nanwatch"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 def _decode(slots: list[bytes]) -> list[Entry]:

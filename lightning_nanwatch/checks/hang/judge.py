@@ -1,11 +1,10 @@
 """Judges which rank the others are waiting for."""
 
-import re
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from lightning_nanwatch.checks.hang.alignment import Difference, Entry, first_difference, turns_of
+from lightning_nanwatch.comm.waiting import Stack, waits_for_peers
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.user_code import FRAMEWORK, code_at, distance, short, user_line
@@ -14,7 +13,6 @@ _PHASES = (
     *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
     *("evaluation", "end of evaluation", "end of epoch", "end of run", "finished"),
 )
-_WAITS = re.compile(r"torch/(distributed|autograd|nn/parallel)/|lightning_nanwatch/comm/")
 _MOST_GROUPS = 4
 
 
@@ -24,7 +22,7 @@ class RankStatus:
 
     progress: Progress
     state: str = "alive"  # The other states are "silent" (with no heartbeat), "dead" and "finished".
-    stack: tuple[tuple[str, int, str], ...] = ()
+    stack: Stack = ()
     collectives: int = 0
     history: list[Entry] | None = None
 
@@ -34,10 +32,8 @@ def _position(rank: RankStatus) -> tuple[object, ...]:
     return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives
 
 
-def waits_for_peers(rank: RankStatus) -> bool:
-    """Whether the stack ends in a wait for other ranks. Under NCCL, any line that reads a tensor may be one too."""
-    file, _, function = rank.stack[0] if rank.stack else ("", 0, "")
-    return rank.state == "finished" or bool(_WAITS.search(Path(file).as_posix())) or "sigterm" in function
+def is_waiting(rank: RankStatus) -> bool:
+    return rank.state == "finished" or waits_for_peers(rank.stack, rank.progress.is_computing)
 
 
 def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
@@ -49,7 +45,7 @@ def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
     for state in ("dead", "silent"):
         if found := [rank for rank, each in ranks.items() if each.state == state]:
             return found, "furthest behind"
-    busy = {rank: each for rank, each in ranks.items() if not waits_for_peers(each)}
+    busy = {rank: each for rank, each in ranks.items() if not is_waiting(each)}
     last = min(map(_position, ranks.values()))
     behind = [rank for rank, each in busy.items() if _position(each) == last]
     places = Counter(map(_position, ranks.values()))
@@ -154,6 +150,15 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
         epoch=when.epoch,
         batch_idx=when.batch_idx,
         source=difference.source if difference else short(*frame) if frame and behind else None,
+        severity="error" if stops else "warning",
         action="raise" if stops else "warn",
         details=details | {"Ranks": "\n".join(lines), "Next": remedy},
     )
+
+
+def moved_again(warning: Incident, seconds: float) -> Incident:
+    """Reword the warning for a pause that has ended by itself."""
+    details = {"Found": f"The run went on by itself after about {seconds:.0f} s"}
+    details |= {label: text for label, text in warning.details.items() if label != "Next"}
+    details["Next"] = "If such pauses are usual, keep hang_timeout and the backend's time-out above them"
+    return replace(warning, summary="A long pause", severity="note", details=details)

@@ -1,28 +1,39 @@
 """Watches this rank's progress from the heartbeat thread, and looks at the others when it has stopped."""
 
-import signal
+import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from typing_extensions import override
 
 from lightning_nanwatch.checks.hang.history import History
-from lightning_nanwatch.checks.hang.judge import RankStatus, difference_of, hang, mismatch, waits_for_peers
-from lightning_nanwatch.checks.hang.signals import ArrivedSignals
+from lightning_nanwatch.checks.hang.judge import RankStatus, difference_of, hang, mismatch, moved_again
+from lightning_nanwatch.checks.hang.sigterm import AfterSigterm
+from lightning_nanwatch.checks.hang.stack_dumps import Sentry, offer_stack
 from lightning_nanwatch.checks.hang.status import StatusCollector
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
+from lightning_nanwatch.comm.waiting import is_communication_error
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.incident import NanWatchError
+from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.progress import Progress
 
 _DEFAULT = 600.0  # This and the next two are in seconds.
 _DIAGNOSIS = 300.0  # A run that is replaying a failed step gets this much longer.
-_AFTER_SIGTERM = 10.0
+_HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat busy for this long.
+
 _REPORTERS = 3  # This many ranks take turns to report, because the first of them may be the ones that hang.
+
+
+@dataclass(frozen=True)
+class _Pause:
+    """A pause whose warning this rank has written."""
+
+    warning: Incident
+    moves: int
+    began: float
 
 
 class Watchdog(Check):
@@ -30,25 +41,41 @@ class Watchdog(Check):
         super().__init__(context)
         self._ends = timeout is not None or "hang" in context.settings.rules.fatal
         self._timeout = timeout or min(_DEFAULT, self.group.timeout / 2)
-        self._collector = StatusCollector(context, self._timeout, self._ends, history)
+        self._collector = StatusCollector(self.group, history)
         self._reported_at = -1  # This is the value of ``progress.moves`` at the last hang that was reported.
-        self._signals = context.patches.enter_context(ArrivedSignals())
-        self._last_seen, self._longest_idle = Progress(), defaultdict[str, float](float)
+        self._pause: _Pause | None = None
+        self._sentry: Sentry | None = None
+        self._after_sigterm: AfterSigterm | None = None
+        self._start_optional_parts()
         self.group.heartbeat.tasks.append(self._on_heartbeat)
+
+    def _start_optional_parts(self) -> None:
+        group, patches = self.group, self.context.patches
+        with group.errors.tolerated("watch for a rank that holds the GIL", "Other hangs are reported as usual."):
+            if sys.platform == "linux" and group.local_peers:
+                offer_stack(group, patches)
+            elif sys.platform != "win32" and self._ends:
+                self._sentry = Sentry(1.1 * self._timeout + _HEARTBEAT_BUSY, patches)
+        with group.errors.tolerated("watch for SIGTERM", "Hangs are reported as usual."):
+            if group.world_size > 1:
+                self._after_sigterm = AfterSigterm(self.context, self._collector)
 
     def _on_heartbeat(self) -> None:
         group, heartbeat = self.group, self.group.heartbeat
-        self._collector.keep_armed()
-        if group.progress.idle > 0.5 and not heartbeat.over:
-            with group.errors.tolerated("watch for hangs"):
-                self._check_for_exits()
+        if self._sentry is not None:
+            self._sentry.beat()
+        with group.errors.tolerated("watch for hangs"):
+            self._check_for_exits()
+            if not heartbeat.over and group.progress.phase != "diagnosis":
+                self._end_pause()
         if group.progress.idle < self._timeout / 2:
             return
         with group.errors.tolerated("watch for hangs"):
-            if heartbeat.stop_incident is not None:
-                if heartbeat.stop_incident.kind == "hang" and self._ends:
-                    shutdown.end_processes(group, also=heartbeat.stop_incident.ranks)
+            if (stop := heartbeat.stop_incident) is not None:
+                if self._ends and (stop.kind == "hang" or self._overdue(group.progress)):
+                    shutdown.end_processes(group, also=stop.ranks if stop.kind == "hang" else [])
                 return
+
             if heartbeat.lost is None:
                 self._collector.publish()
             turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
@@ -62,27 +89,25 @@ class Watchdog(Check):
         A death may raise no error on the other ranks, because the dead rank's loader workers keep its connections open.
         """
         group = self.group
-        if self._is_stuck_after_sigterm():
-            logger.error(f"NanWatch: rank {group.rank} got SIGTERM and is stuck in a collective, so it exits.")
+        if self._after_sigterm is not None and self._after_sigterm.waits_in_vain():
+            logger.error(f"NanWatch: rank {group.rank} got SIGTERM and waits for ranks that cannot come, so it exits.")
             shutdown.end_processes(group, also=[])
-        if not self.loop.got_sigterm() and self._collector.someone_died():
+        is_idle = group.progress.idle > 0.5 and not group.heartbeat.over
+        if is_idle and not self.loop.got_sigterm() and self._collector.someone_died():
             self._report(self._collector.collect(), None, stops=True, once="death")
 
-    def _is_stuck_after_sigterm(self) -> bool:
-        """Lightning acts on SIGTERM between batches, which a rank that waits for a peer may never reach."""
-        progress, longest = self.group.progress, self._longest_idle
-        if progress.moves != self._last_seen.moves:
-            longest[self._last_seen.phase] = max(longest[self._last_seen.phase], self._last_seen.idle)
-        self._last_seen = replace(progress)
-        # A pause that this run has come back from before, such as a long backward pass, is no sign of a hang.
-        if self.group.world_size == 1 or progress.idle < max(_AFTER_SIGTERM, min(3 * longest[progress.phase], 60)):
-            return False
-        own = self._collector.own()
-        is_handled = self.loop.got_sigterm(name for _, _, name in own.stack)
-        if not (is_handled or self._signals.has_arrived(signal.SIGTERM)):
-            return False
-        # Python runs a handler only between its own instructions, so one that has not run shows a wait in C++.
-        return waits_for_peers(own) or (not is_handled and progress.phase in ("forward", "optimizer", "evaluation"))
+    @override
+    def recorded(self, incident: Incident) -> None:
+        if incident.kind == "hang" and incident.severity == "warning":
+            progress = self.group.progress
+            self._pause = _Pause(incident, progress.moves, time.monotonic() - max(progress.idle, self._timeout))
+
+    def _end_pause(self, has_finished: bool = False) -> None:
+        """Turn the warning for a pause into a note, if the run has moved since."""
+        pause = self._pause
+        if pause is not None and (has_finished or self.group.progress.moves != pause.moves):
+            self._pause = None
+            self.responder.revise(pause.warning, moved_again(pause.warning, time.monotonic() - pause.began))
 
     def _overdue(self, progress: Progress) -> bool:
         return progress.idle >= self._timeout + _DIAGNOSIS * (progress.phase == "diagnosis")
@@ -105,13 +130,14 @@ class Watchdog(Check):
             )
             incident = hang(ranks, seconds, stops, queued=self.loop.device.type != "cpu")
             incident = incident if difference is None else mismatch(ranks, difference)
-            self.responder.tell(incident, rank_0_listens=ranks[0].state == "alive")
+            if (written := self.responder.tell(incident, rank_0_listens=ranks[0].state == "alive")) is not None:
+                self.recorded(written)
 
     @override
     def failed(self, error: BaseException) -> None:
         """Report a mismatch or a peer that was killed, which show as a broken connection long before any time-out."""
         group = self.group
-        if group.world_size == 1 or not shutdown.is_communication_error(error) or group.heartbeat.peer_has_left:
+        if group.world_size == 1 or not is_communication_error(error) or group.heartbeat.peer_has_left:
             return
         with suppress(RuntimeError):
             self._collector.publish(error)
@@ -133,7 +159,8 @@ class Watchdog(Check):
     @override
     def close(self, error: BaseException | None) -> None:
         self.group.heartbeat.tasks.remove(self._on_heartbeat)
-        self._collector.close()
+        if error is None:
+            self._end_pause(has_finished=True)
         if self._ends and isinstance(error, NanWatchError) and error.incident.kind == "hang":
             # A peer's exit has unblocked this rank, which must exit too.
             shutdown.end_processes(self.group, also=error.incident.ranks)

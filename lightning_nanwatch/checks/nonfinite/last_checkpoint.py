@@ -7,7 +7,7 @@ from lightning_nanwatch.checks.nonfinite.examine import examine_state
 from lightning_nanwatch.checks.nonfinite.judge import judge_state
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.utils.files import shown, unused
+from lightning_nanwatch.utils.files import remove, shown, unused
 
 _UNTRUSTED = {"link_fault", "device_fault", "replica_drift"}  # After these, even finite weights may be wrong.
 
@@ -22,6 +22,10 @@ def leave_checkpoint(context: Context, incident: Incident) -> Incident:
     group.progress.enter("diagnosis")
     wanted = context.responder.folder / f"stopped_at_step_{loop.global_step}.ckpt"
     path = group.agree("a checkpoint's name", lambda: None, lambda _: unused(wanted))
-    if path is None or len(group.gather("a checkpoint", partial(loop.save, path))) < group.world_size:
+    if path is None:
         return incident
+    if len(group.gather("a checkpoint", partial(loop.save, path))) < group.world_size:
+        group.agree("an incomplete checkpoint", lambda: None, lambda _: remove(path))
+        return incident.with_details(Resume="the checkpoint could not be written, so resume from an earlier one")
+
     return replace(incident, checkpoint=path.name).with_details(Resume=f"trainer.fit(..., ckpt_path={shown(path)!r})")

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import HangWatchdog, NanWatch
-from lightning_nanwatch.checks.hang import watchdog
+from lightning_nanwatch.checks.hang import sigterm
 from lightning_nanwatch.utils.processes import is_running
 from tests.support.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.support.ranks import launch, run_ranks
@@ -120,7 +120,7 @@ def test_a_killed_rank_is_named(tmp_path, world, guilty, workers):
 
 def test_sigterm_on_one_rank_ends_them_all(tmp_path):
     def job(rank):
-        watchdog._AFTER_SIGTERM = 1
+        sigterm._AFTER_SIGTERM = 1
         model = stuck(1, lambda: os.kill(os.getpid(), signal.SIGTERM))
         make_trainer(tmp_path).fit(model, DataLoader(dataset(240), 8))
 

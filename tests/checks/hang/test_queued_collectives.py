@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.checks.hang import watchdog
+from lightning_nanwatch.checks.hang import sigterm
 from tests.support.accelerators import on
 from tests.support.models import Net, Stream, batches, fit, hooks, the_alarm
 from tests.support.ranks import launch, run_ranks
@@ -69,7 +69,7 @@ def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahea
 @pytest.mark.parametrize("where", ["in a queued collective", "in C++"])
 def test_a_rank_that_is_blocked_exits_after_sigterm(tmp_path, where):
     def job(rank):
-        watchdog._AFTER_SIGTERM = 1.5
+        sigterm._AFTER_SIGTERM = 1.5
         queued = where != "in C++"
 
         def start(trainer, module, batch, batch_idx):

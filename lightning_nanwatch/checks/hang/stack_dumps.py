@@ -1,0 +1,68 @@
+"""Gets the stack of a rank that holds the GIL, whose heartbeat is silent too.
+
+``faulthandler`` needs no GIL. Its one timer may be the user's, so it answers a signal instead. A peer on the same host
+sends that signal and reads the answer through ``/proc``. The signal is one that a process ignores by default, and it
+goes to the heartbeat's thread, so that it interrupts no system call of the training thread.
+"""
+
+import faulthandler
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_nanwatch.comm.rank_group import Member, RankGroup
+from lightning_nanwatch.comm.waiting import Stack
+from lightning_nanwatch.utils.patches import Patches
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_DUMP_SECONDS = 0.2
+
+
+def offer_stack(group: RankGroup, patches: Patches) -> None:
+    """Let the ranks on this host ask for this rank's stack. Call this on the training thread."""
+    file = patches.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    _dump_on_signal(file.fileno(), patches)
+    group.channel.put(f"dump/{group.rank}", (file.fileno(), threading.get_ident(), group.heartbeat.native_id))
+
+
+def _dump_on_signal(descriptor: int, patches: Patches) -> None:
+    faulthandler.register(signal.SIGURG, descriptor, chain=True)
+    patches.callback(faulthandler.unregister, signal.SIGURG)
+
+
+def ask_for_stack(group: RankGroup, peer: Member) -> Stack:
+    """Return the stack of a peer's training thread, or an empty one if it cannot be had."""
+    with suppress(OSError, RuntimeError):
+        offer = group.heartbeat.channel.peek(f"dump/{peer.rank}")
+        if offer is not None and peer in group.local_peers:
+            descriptor, training_thread, heartbeat = offer
+            file = Path(f"/proc/{peer.pid}/fd/{descriptor}")
+            earlier = file.stat().st_size
+            os.kill(heartbeat, signal.SIGURG)
+            time.sleep(_DUMP_SECONDS)
+            dump = file.read_bytes()[earlier:].decode(errors="replace")
+            frames = _FRAME.findall(dump.partition(f"{training_thread:016x}")[2].partition("\n\n")[0])
+            return tuple((name, int(line), function) for name, line, function in frames)
+    return ()
+
+
+class Sentry:
+    """A small process that enforces ``hang_timeout`` for a rank that has no peer on its host."""
+
+    def __init__(self, seconds: float, patches: Patches) -> None:
+        _dump_on_signal(2, patches)
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("sentry.py")), str(seconds)]
+        self._process = patches.enter_context(subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE))
+        patches.callback(self._process.kill)
+
+    def beat(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.write(b".")

@@ -1,0 +1,46 @@
+"""Holds the values that are replaced again and again, for a store in a file. Such a store only ever appends."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import torch.distributed as dist
+
+
+class SideFiles:
+    """One small file for each key, beside the store's own, where every rank can read it."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._written: set[Path] = set()
+
+    @classmethod
+    def beside(cls, store: dist.Store, run_id: str) -> "SideFiles | None":
+        """Return None unless this store is in a file."""
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return cls(f"{store.path}.nanwatch-{run_id}") if isinstance(store, dist.FileStore) else None  # type: ignore[attr-defined]
+
+    def _path(self, key: str) -> Path:
+        return Path(f"{self._prefix}.{quote(key, safe='')}")
+
+    def write(self, key: str, data: bytes) -> None:
+        path = self._path(key)
+        scratch = Path(f"{path}.{os.getpid()}.{threading.get_ident()}")
+        self._written |= {path, scratch}
+        with suppress(OSError):  # On a full disk, the last value stays.
+            scratch.write_bytes(data)
+            scratch.replace(path)
+
+    def read(self, key: str) -> bytes | None:
+        with suppress(OSError):
+            return self._path(key).read_bytes()
+        return None
+
+    def remove(self) -> None:
+        """Remove what this rank has written."""
+        while self._written:
+            with suppress(OSError):
+                self._written.pop().unlink()

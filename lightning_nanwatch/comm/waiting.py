@@ -1,0 +1,51 @@
+"""Tells from a rank's stack whether it waits for the other ranks, and whether an error came out of such a wait."""
+
+import re
+from collections.abc import Iterable
+from itertools import dropwhile, islice
+from pathlib import Path
+from traceback import walk_tb
+from types import FrameType
+
+import torch.distributed as dist
+
+from lightning_nanwatch.records.internal_errors import RankLostError
+
+Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and function. The innermost comes first.
+
+_PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|_dynamo/eval_frame\.py$")
+# Writing a sharded checkpoint is work, although its code is under torch/distributed too.
+_COMMUNICATES = re.compile(r"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/")
+_AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
+_TORCHS_SIGNS = re.compile(r"gloo|nccl|connection|process group|aborted", re.IGNORECASE)
+_GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
+
+
+def stack_of(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+    """Describe these frames, innermost first, without our own that only pass a collective on."""
+    described = ((Path(frame.f_code.co_filename).as_posix(), line, frame.f_code.co_name) for frame, line in frames)
+    return tuple(islice(dropwhile(lambda each: _PASSES_ON.search(each[0]), described), 100))
+
+
+def waits_for_peers(stack: Stack, is_computing: bool) -> bool:
+    """Whether the stack ends in a wait for other ranks. Under NCCL, any line that reads a tensor may be one too.
+
+    Args:
+        is_computing: The rank has not finished its own part of a backward pass.
+    """
+    file = stack[0][0] if stack else ""
+    return bool(_COMMUNICATES.search(file)) or (_AUTOGRAD in file and not is_computing)
+
+
+def is_communication_error(error: BaseException) -> bool:
+    """Whether this is what a rank sees when another has gone.
+
+    gloo raises a plain ``RuntimeError`` for that. So the text counts too, but only where it is torch's own.
+    """
+    if isinstance(error, (dist.DistError, RankLostError)):
+        return True
+    if type(error) not in (RuntimeError, ValueError):
+        return False
+    stack = stack_of(reversed(list(walk_tb(error.__traceback__))))
+    signs = _TORCHS_SIGNS if waits_for_peers(stack, is_computing=False) else _GLOOS_SOURCE  # The user may call `wait`.
+    return bool(signs.search(str(error)))
