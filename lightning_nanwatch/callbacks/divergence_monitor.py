@@ -6,7 +6,8 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require, require_action, require_limits
+from lightning_nanwatch.callbacks.options import PathLike, require_action, require_diagnose, require_limits
+from lightning_nanwatch.engine.settings import Diagnose
 
 
 class DivergenceMonitor(Part):
@@ -17,8 +18,8 @@ class DivergenceMonitor(Part):
             ``"skip"`` drops the step on every rank. ``"raise"`` stops with the state as before the step.
             ``"rollback"`` goes back to an earlier state. Under ``"skip"`` and ``"rollback"``, a size that lasts without
             climbing is accepted as the new level after a few steps.
-        diagnose: Rerun the batch of an outlier or a spike, to find its cause or its sample. Turn it off if
-            ``training_step`` has side effects outside the module.
+        diagnose: Rerun the batch of a spike that is stopped, skipped or rolled back, to find its sample. ``"always"``
+            also reruns outliers and warnings, which suits only a step with no effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_consecutive_skips: More spikes in a row than this stop the run, if the loss is still climbing.
         max_skip_share: The run stops when more than this share of 100 consecutive steps would be skipped.
@@ -40,7 +41,7 @@ class DivergenceMonitor(Part):
         self,
         on_spike: str = "warn",
         *,
-        diagnose: bool = True,
+        diagnose: Diagnose = True,
         diagnosis_timeout: float = 120.0,
         max_consecutive_skips: int = 10,
         max_skip_share: float = 0.25,
@@ -50,7 +51,7 @@ class DivergenceMonitor(Part):
     ) -> None:
         super().__init__(dirpath, silence, fatal)
         require_action("on_spike", on_spike, ("warn", "skip", "raise", "rollback"))
-        require(isinstance(diagnose, bool), "diagnose", diagnose, "True or False")
+        require_diagnose(diagnose)
         require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
         self.on_spike, self.diagnose, self.diagnosis_timeout = on_spike, diagnose, diagnosis_timeout
         self.max_consecutive_skips, self.max_skip_share = max_consecutive_skips, max_skip_share

@@ -7,9 +7,15 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require_action, require_count, require_limits
+from lightning_nanwatch.callbacks.options import (
+    PathLike,
+    require_action,
+    require_count,
+    require_diagnose,
+    require_limits,
+)
 from lightning_nanwatch.checks.nonfinite.settings import GuardSettings
-from lightning_nanwatch.engine.settings import DiagnosisSettings, RollbackSettings, Settings
+from lightning_nanwatch.engine.settings import Diagnose, DiagnosisSettings, RollbackSettings, Settings
 from lightning_nanwatch.records.tally import Tally
 
 
@@ -25,8 +31,8 @@ class FiniteGuard(Part):
         snapshot_every_n_steps: The interval between the snapshots for a rollback, which are kept in host memory.
         max_rollbacks: How often the run may go back to one snapshot before it stops.
         checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
-        diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
-            the step has side effects outside the module.
+        diagnose: Rerun a step that is stopped, skipped or rolled back, to find the line, the sample and the cause.
+            ``"always"`` also reruns for warnings, which suits only a step with no effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
         watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
@@ -55,7 +61,7 @@ class FiniteGuard(Part):
         snapshot_every_n_steps: int = 100,
         max_rollbacks: int = 5,
         checkpoint_on_stop: bool = True,
-        diagnose: bool = True,
+        diagnose: Diagnose = True,
         diagnosis_timeout: float = 120.0,
         max_bundles: int = 3,
         watch_layers: bool = False,
@@ -67,7 +73,8 @@ class FiniteGuard(Part):
         require_action("on_nonfinite", on_nonfinite, ("raise", "skip", "rollback", "warn"))
         require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
         require_count("max_bundles", max_bundles, 0)
-        diagnosis = DiagnosisSettings(bool(diagnose), diagnosis_timeout, max_bundles)
+        require_diagnose(diagnose)
+        diagnosis = DiagnosisSettings(diagnose, diagnosis_timeout, max_bundles)
         require_count("snapshot_every_n_steps", snapshot_every_n_steps, 1)
         require_count("max_rollbacks", max_rollbacks, 1)
         rollback = RollbackSettings(snapshot_every_n_steps, max_rollbacks)

@@ -15,6 +15,7 @@ from lightning_nanwatch.callbacks.options import PathLike, require
 from lightning_nanwatch.callbacks.rank_curves import RankCurves
 from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
 from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
+from lightning_nanwatch.engine.settings import Diagnose
 from lightning_nanwatch.records.incident import Incident
 
 
@@ -41,14 +42,14 @@ class NanWatch(PackCallback):
         snapshot_every_n_steps: The interval between the snapshots for a rollback, which are kept in host memory.
         max_rollbacks: How often the run may go back to one snapshot before it stops.
         checkpoint_on_stop: Leave a checkpoint beside the incidents when the run is stopped with sound state.
-        diagnose: After a failure, rerun ``training_step`` to find the line, the sample and the cause. Turn it off if
-            the step has side effects outside the module.
+        diagnose: Rerun a step that is stopped, skipped or rolled back, to find the line, the sample and the cause.
+            ``"always"`` also reruns for warnings, which suits only a step with no effects outside the module.
         diagnosis_timeout: Seconds that the reruns for one incident may take.
         max_bundles: How many replay bundles a run may write. They contain training data; 0 turns them off.
         watch_layers: Also check every module's output, to name the layer of a NaN that does not recur. This
             costs an op for each module at every step.
         describe_sample: A function of a batch and a position in it, which returns the ``id`` of that sample. It is
-            called only after a failure. By default the id is taken from a path, name or id field of the batch.
+            called only for an incident. By default the id is taken from a path, name or id field of the batch.
         on_incident: A function that is called with each ``Incident`` on rank 0, before any stop. It may be called on
             another thread, and an exception in it draws one warning.
 
@@ -77,7 +78,7 @@ class NanWatch(PackCallback):
         snapshot_every_n_steps: int = 100,
         max_rollbacks: int = 5,
         checkpoint_on_stop: bool = True,
-        diagnose: bool = True,
+        diagnose: Diagnose = True,
         diagnosis_timeout: float = 120.0,
         max_bundles: int = 3,
         watch_layers: bool = False,

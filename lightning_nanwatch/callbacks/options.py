@@ -29,3 +29,7 @@ def require_limits(max_consecutive_skips: int, max_skip_share: float, diagnosis_
 
 def require_action(option: str, value: object, choices: Sequence[str]) -> None:
     require(value in choices, option, value, f"one of {', '.join(map(repr, choices))}")
+
+
+def require_diagnose(value: object) -> None:
+    require(isinstance(value, bool) or value == "always", "diagnose", value, 'True, False or "always"')

@@ -84,6 +84,6 @@ def guard(
         session = Session(loop, settings, patches)
         watch = Watch(session, loop, setup, data)
         with session.running([spec for spec in specs if spec.name not in _NEED_A_TRAINER], watch._connect):
-            patches.callback(watch._close, has_failed=True)
+            patches.callback(watch._close)
             yield watch
-            watch._close(has_failed=False)
+            watch._finish()

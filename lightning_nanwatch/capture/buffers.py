@@ -1,6 +1,5 @@
 """Copies the model's buffers at the start of each step, so that they can be checked for damage and restored."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.batchnorm.layers import running_statistics
-from lightning_nanwatch.capture.packed import Packed, Packer, unpacked
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
-    dense,
     has_values,
     is_float,
     is_mask,
@@ -35,9 +32,9 @@ def _copyable(tensor: Tensor | None) -> bool:
 class Buffers:
     """The model's buffers. They are looked up by name at every step, because models rebind and resize them.
 
-    Running statistics must always be finite. Any other buffer that is not finite when first seen is taken to be so
-    by design, as masks and quantization observers are. One that turns non-finite outside ``training_step``, such as a
-    statistic that a hook writes, is not damage either: if training depends on it, the loss or the gradients will show.
+    Running statistics must always be finite, and anything else in them is *damage*. Any other buffer that is not finite
+    when first seen is taken to be so by design, as masks and quantization observers are. One that turns non-finite
+    later is only *spoiled*. It may be a mere statistic, and if training depends on it, the loss or gradients will show.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
@@ -46,14 +43,13 @@ class Buffers:
         self._lenient: set[str] = set()  # These buffers may hold infinities.
         self._ignored: set[str] = set()  # These buffers may hold any value.
         self._seen: set[str] = set()
-        #: These buffers turned non-finite outside ``training_step``. They are not watched until they are finite again.
-        self.outside: dict[str, str] = {}
-        # This has the largest magnitude in each of ``_others`` at each start (True) and end of ``training_step``.
-        self._history: list[tuple[bool, dict[str, Tensor | Packed]]] = []
+        #: These buffers are spoiled. They are not watched until they are finite again.
+        self.excused: dict[str, str] = {}
+        self._last_sound: dict[str, Tensor] = {}  # These are host copies of those that a step has spoiled.
+
         self._originals: list[Tensor | None] = []
         self._layout: Sequence[object] | None = None
         self.saved: dict[str, Tensor] = {}
-        self._others: dict[str, _Slot] = {}  # These are the watched buffers that are not running statistics.
         self.rescan()
         with torch.no_grad():
             self.save()
@@ -69,12 +65,21 @@ class Buffers:
         if list(slots) != list(self._slots):
             self._layout = None
         self._slots, self.exist = slots, bool(slots)
-        if self.outside:
-            current = dict(zip(slots, self._current(), strict=True))
-            still = nonfinite_kinds((name, current.get(name)) for name in self.outside)
-            if repaired := self.outside.keys() - still.keys():
-                self._ignored -= repaired
-                self.outside, self._layout = still, None
+        self.watch_repaired()
+
+    def watch_repaired(self) -> None:
+        """Watch again the excused buffers that have become finite."""
+        if self.excused:
+            current = dict(zip(self._slots, self._current(), strict=True))
+            still = nonfinite_kinds((name, current.get(name)) for name in self.excused)
+            self._watch_again(self.excused.keys() - still.keys())
+
+    def _watch_again(self, names: set[str]) -> None:
+        for name in names:
+            del self.excused[name]
+            self._ignored.discard(name)
+            self._last_sound.pop(name, None)
+            self._layout = None
 
     def _current(self) -> list[Tensor | None]:
         return [owner.get(key) for owner, key in self._slots.values()]
@@ -93,13 +98,10 @@ class Buffers:
         self._seen |= named.keys()
         groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, str]]] = {}
         self._lenient_at: list[int] = []
-        self._others = {}
         for index, name in enumerate(self._slots):
             if name in named:
                 watched = is_float(named[name]) and name not in self._ignored
                 self._lenient_at += [index] * (watched and name in self._lenient)
-                if watched and name not in self.statistics:
-                    self._others[name] = self._slots[name]
                 strict = watched and name not in self._lenient
                 groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
         self.saved, self._groups, self._join = {}, [], SmallTensors()
@@ -115,7 +117,6 @@ class Buffers:
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
-        del self._history[:-2]  # The last two are kept, as manual optimization may write to a buffer after its update.
         self._originals = current = self._current()
         layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:
@@ -124,35 +125,23 @@ class Buffers:
         for copies, indices in self._groups:
             torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
 
-    def note(self, entering: bool) -> None:
-        """Record the buffers' magnitudes as ``training_step`` begins or ends, to show later when one was damaged."""
-        if self._others:
-            current = {name: owner.get(key) for name, (owner, key) in self._others.items()}
-            values = {name: dense(each) for name, each in current.items() if each is not None and each.numel()}
-            largest = torch._foreach_norm(list(values.values()), math.inf) if values else []
-            self._history.append((entering, dict(zip(values, largest, strict=True))))
-
-    def pack(self, packer: Packer) -> None:
-        for _, values in self._history:
-            values.update({name: packer.pack(each) for name, each in values.items()})
-
-    def _broke_in_step(self, name: str) -> bool:
-        def is_bad(largest: Tensor | None) -> bool:
-            return largest is not None and bool(largest.isnan() if name in self._lenient else ~largest.isfinite())
-
-        was_bad = True
-        for entering, values in self._history:
-            if (bad := is_bad(unpacked(values.get(name)))) and not (was_bad or entering):
-                return True
-            was_bad = bad
-        return bool(self._history) and self._history[-1][0] and not was_bad  # The step is still under way.
-
     def excuse(self, found: dict[str, str]) -> None:
-        """Stop watching these buffers, which turned non-finite outside ``training_step`` on some rank."""
-        if found.keys() - self._ignored:
-            self.outside |= found
-            self._ignored |= found.keys()
+        """Stop watching these buffers, which are spoiled on some rank."""
+        for name in found.keys() - self._ignored:
+            if name in self.saved and not nonfinite_kind(self.saved[name]):
+                self._last_sound[name] = self.saved[name].to("cpu", copy=True)
+            self.excused[name] = found[name]
+            self._ignored.add(name)
             self._layout = None
+
+    def go_back_to_sound(self) -> list[str]:
+        """Make ``restore`` put back the last sound values of the buffers that are still spoiled, and name those."""
+        spoiled = nonfinite_kinds((name, self.saved.get(name)) for name in self._last_sound)
+        names = [name for name in spoiled if self.saved[name].shape == self._last_sound[name].shape]
+        for name in names:
+            self.saved[name].copy_(self._last_sound[name])
+        self._watch_again(set(names))
+        return names
 
     def measure(self) -> Tensor | None:
         """A number on the device that is not finite if a buffer, or its saved copy, may be damaged."""
@@ -165,35 +154,36 @@ class Buffers:
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""
-        self._history.clear()
         for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
             owner[key] = original
             if original is not None and name in self.saved:
                 write_back(original, self.saved[name])
 
-    def damage(self, before: bool = False, between_steps: bool = False) -> dict[str, str]:
-        """Return the kind of damage in each buffer, or in its saved copy if ``before``.
+    def _watched(self, before: bool) -> dict[str, Tensor]:
+        return {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
+
+    def damage(self, before: bool = False) -> dict[str, str]:
+        """Return the kind of damage in each running statistic, or in its saved copy if ``before``."""
+        return nonfinite_kinds((name, each) for name, each in self._watched(before).items() if name in self.statistics)
+
+    def spoiled(self, before: bool = False, between_steps: bool = False) -> dict[str, str]:
+        """The same for the other buffers that have not been excused.
 
         A buffer that turns out to be extreme by design may hold infinities from then on. So may one that was filled
         with an infinity outside a step, which is how a running minimum is reset.
         """
-        named = {n: t for n, t in self.saved.items() if n not in self._ignored} if before else dict(self.named())
+        named = {name: each for name, each in self._watched(before).items() if name not in self.statistics}
         found = nonfinite_kinds(named.items(), self._lenient)
-        for name in named.keys() - self._lenient - self.statistics.keys():
+        for name in named.keys() - self._lenient:
             reset = (before or between_steps) and name in found and bool(named[name].isinf().all())
             if reset or self._by_design(name, named[name], found.get(name)):
                 self._lenient.add(name)
                 self._layout = None
                 found.pop(name, None)
-        self.excuse({n: k for n, k in found.items() if n not in self.statistics and not self._broke_in_step(n)})
-        return {name: kind for name, kind in found.items() if name not in self._ignored}
+        return found
 
     def may_be_infinite(self, name: str) -> bool:
         return name in self._lenient or name in self._ignored
-
-    def not_finite(self) -> dict[str, str]:
-        """The damaged buffers, and those that were written with a NaN or an Inf outside the step."""
-        return self.damage() | self.outside
 
     def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
         if kind is None:  # The values are finite but may be huge, as in a mask filled with the dtype's minimum.

@@ -1,6 +1,5 @@
 """Finds the dataset index of a position in a batch. The index is None if it cannot be known for certain."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Subset, default_collate
 
+from lightning_nanwatch.capture.drawn_indices import has_own_iteration
 from lightning_nanwatch.capture.mixing import blended_into, mixed_into
+from lightning_nanwatch.capture.reloading import Records
 from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.utils.batches import map_tensors, select, tensors_of
+from lightning_nanwatch.utils.batches import copied, map_leaves, select, tensors_of
 
 
 def underlying(dataset: Any, index: int) -> tuple[Any, int]:
@@ -34,56 +35,59 @@ def _alike(alone: object, row: object) -> bool:
 
 def _keeps_order(collate: Callable[[list[Any]], object], items: list[Any]) -> bool:
     size = len(items)
-    forwards, backwards = collate(copy.deepcopy(items)), collate(copy.deepcopy(items[::-1]))
+    forwards, backwards = collate(list(map(copied, items))), collate(list(map(copied, items[::-1])))
     mirrored = select(backwards, list(range(size))[::-1], size)
     return _alike(forwards, mirrored) and not _alike(forwards, backwards)
 
 
-def _part(batch: object, prefix: str) -> object:
-    return map_tensors(batch, lambda path, tensor: tensor if path.startswith(prefix) else None)
+def is_in_order(micro: MicroBatch, prefix: str, may_reorder: bool) -> bool:
+    """Whether the positions in this loader's part of the batch are certainly those of the indices that it drew."""
+    loader = micro.loaders[prefix]
+    is_plain = (loader.collate_fn is default_collate or loader.batch_sampler is None) and not has_own_iteration(loader)
+    return is_plain and len(micro.drawn[prefix]) == micro.size and not may_reorder
+
+
+def rows_of(micro: MicroBatch, prefix: str, positions: list[int]) -> dict[int, Any]:
+    """A batch of one sample for each position, on the host, with only the tensors of this loader."""
+    part = map_leaves(micro.batch, lambda path, leaf: leaf if path.startswith(prefix) else None)
+    rows = {position: tensors_of(select(part, [position], micro.size)) for position in positions}
+    return {position: {path: each.detach().cpu().clone() for path, each in row} for position, row in rows.items()}
 
 
 class Sources(NamedTuple):
-    indices: list[int]
+    """The places among a batch's records of those that may have gone into one of its rows."""
+
+    places: list[int]
     is_mixed: bool = False
 
 
-def sources_of(micro: MicroBatch, positions: list[int], path: str | None, may_reorder: bool) -> list[Sources]:
-    """For each position, the indices in the loader's dataset of the samples that may have gone into it.
+def sources_of(records: Records, rows: dict[int, Any], size: int, may_reorder: bool) -> list[Sources]:
+    """Match each row to the records, by collating them again. This draws random numbers.
 
-    There are several if ``collate_fn`` mixes or packs samples, and none if they cannot be known. A custom
-    ``collate_fn`` or transfer hook may reorder samples, so then the batch's samples are loaded again, which draws
-    random numbers.
+    A row has several sources if ``collate_fn`` mixes or packs samples, and none if they cannot be known.
     """
-    if (prefix := loader_path(micro, path)) is None:
-        return [Sources([]) for _ in positions]
-    drawn, loader = micro.drawn[prefix], micro.loaders[prefix]
-    in_order = len(drawn) == micro.size and not may_reorder
-    if in_order and (loader.collate_fn is default_collate or loader.batch_sampler is None):
-        return [Sources([drawn[position]]) for position in positions]
-    with suppress(Exception):  # The dataset may work only in a loader's worker.
-        items, collate = [loader.dataset[index] for index in drawn], loader.collate_fn
-        rows = [select(_part(micro.batch, prefix), [position], micro.size) for position in positions]
-        alone = [None] * len(items)
-        with suppress(Exception):  # A function that packs samples may need more than one.
-            alone = [collate([copy.deepcopy(item)]) for item in items]
-        found = []
-        for position, row in zip(positions, rows, strict=True):
-            mixed = [] if may_reorder else mixed_into(collate, items, position, micro.size)
-            same = {index for index, each in zip(drawn, alone, strict=True) if _alike(each, row)}
-            if mixed is None and not same:
-                mixed = blended_into(row, alone) or [position] * in_order
-                found.append(Sources([drawn[each] for each in mixed], is_mixed=True))
-            elif mixed and len(mixed) > 1:
-                found.append(Sources([drawn[each] for each in mixed], is_mixed=True))
-            elif in_order and _keeps_order(collate, items):
-                found.append(Sources([drawn[position]]))
-            elif len(drawn) > micro.size:  # A row that several samples were packed into begins like the first.
-                found.append(Sources([drawn[each] for each in mixed or ()], is_mixed=True))
-            else:
-                found.append(Sources(list(same) if len(same) == 1 else [drawn[e] for e in mixed or () if not same]))
-        return found
-    return [Sources([]) for _ in positions]
+    items, collate = records.items, records.collate
+    in_order = len(items) == size and not may_reorder
+    alone: list[Any] = [None] * len(items)
+    with suppress(Exception):  # A function that packs samples may need more than one.
+        alone = [collate([copied(item)]) for item in items]
+    found = []
+    for position, row in rows.items():
+        mixed = [] if may_reorder else mixed_into(collate, items, position, size)
+        same = {records.indices[place]: place for place, each in enumerate(alone) if _alike(each, row)}
+        if mixed is None and not same:
+            found.append(Sources(blended_into(row, alone) or [position] * in_order, is_mixed=True))
+        elif mixed and len(mixed) > 1:
+            found.append(Sources(mixed, is_mixed=True))
+        elif in_order and _keeps_order(collate, items):
+            found.append(Sources([position]))
+        elif len(items) > size:  # A row that several samples were packed into begins like the first.
+            found.append(Sources(mixed or [], is_mixed=True))
+        elif same:
+            found.append(Sources(list(same.values()) if len(same) == 1 else []))
+        else:
+            found.append(Sources(mixed or []))
+    return found
 
 
 def loader_path(micro: MicroBatch, path: str | None) -> str | None:

@@ -1,6 +1,7 @@
-"""The dataset indices that the training loaders draw.
+"""The dataset indices that the loaders draw.
 
-Indices are noted as the loader's own iterator takes them from its sampler, so no iterator or random number is used up.
+Indices are noted as a loader's own iterator takes them from its sampler, so no iterator or random number is used up.
+The notes belong to that iterator. Nothing is added to the loader, and nothing here keeps either of them alive.
 """
 
 import operator
@@ -9,10 +10,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.patches import Patches
 
 _MOST_PREFETCHED = 4096  # Workers may have drawn up to this many batches before the trainer gets them.
@@ -21,15 +23,18 @@ _MOST_PREFETCHED = 4096  # Workers may have drawn up to this many batches before
 class _RecordingSampler:
     """Records what a sampler yields. It replaces the sampler only inside the loader's iterator."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Any, loader: DataLoader) -> None:
         self._sampler = sampler
+        self.loader = weakref.ref(loader)
         self.pending: deque[tuple[int, Any]] = deque(maxlen=_MOST_PREFETCHED)
+        self.fetched = 0  # The loop's own fetches have taken this many batches.
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
         self.pending.clear()
+        self.fetched = 0
         return map(self._note, enumerate(self._sampler))
 
     def _note(self, numbered: tuple[int, Any]) -> Any:
@@ -46,46 +51,102 @@ def _as_ints(indices: Any) -> list[int]:
         return []
 
 
+def recording_iterator(make: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
+    """Make the loader's iterator with ``make``, so that its indices are recorded if their order can be followed."""
+    if isinstance(loader.dataset, IterableDataset) or not getattr(loader, "in_order", True):
+        return make(loader)
+    name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
+    with Patches() as temporary:
+        temporary.set(loader, name, _RecordingSampler(getattr(loader, name), loader))
+        return make(loader)
+
+
+def _recorder(iterator: object) -> _RecordingSampler | None:
+    sampler = getattr(iterator, "__dict__", {}).get("_index_sampler")
+    return sampler if isinstance(sampler, _RecordingSampler) else None
+
+
+def latest_indices(iterator: Any) -> list[int]:
+    """The indices of the batch that this iterator has just yielded, or an empty list if they are not known."""
+    found: list[int] = []
+    if (recorder := _recorder(iterator)) is not None:
+        while recorder.pending and recorder.pending[0][0] < iterator._num_yielded:
+            number, indices = recorder.pending.popleft()
+            found = _as_ints(indices) if number == iterator._num_yielded - 1 else []
+    return found
+
+
+def has_own_iteration(loader: object) -> bool:
+    """Whether this is a subclass of ``DataLoader`` whose code handles each batch on its way out."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is not DataLoader.__iter__
+
+
 class DrawnIndices:
-    """Notes the indices of each batch that some loaders yield."""
+    """Notes which batch of each followed loader a fetch of the loop has taken.
+
+    The user's code may have iterators of its own. The loop's is the one that moves between ``before_fetch`` and
+    ``after_fetch``.
+    """
 
     def __init__(self, patches: Patches) -> None:
-        self._patches = patches
-        self._noted: dict[int, tuple[_RecordingSampler, weakref.ref[Any]]] = {}
-        patches.callback(self._noted.clear)
+        self._loaders: WeakValueDictionary[int, DataLoader] = WeakValueDictionary()
+        self._iterators: list[weakref.ref[Any]] = []
+        self._before: dict[int, int] = {}  # This has the count of each iterator's batches as the fetch began.
+        self._drawn: dict[int, list[int]] = {}
+        self._seeds: dict[int, int] = {}
+        self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
+        patches.callback(self._loaders.clear)
+        with self._noting:
+            make = DataLoader._get_iterator
+            patches.set_on_class(DataLoader, "_get_iterator", lambda loader: self._make_iterator(make, loader))
 
     def follow(self, loader: object) -> None:
-        """Record this loader's indices if its order can be followed. Call this before it makes its iterator."""
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            return
-        if type(loader)._get_iterator is DataLoader._get_iterator and "_get_iterator" not in vars(loader):
-            self._patches.wrap(loader, "_get_iterator", lambda make: self.make_iterator(make, loader))
+        """Call this before the loader makes its iterator."""
+        if isinstance(loader, DataLoader):
+            self._loaders[id(loader)] = loader
 
-    def make_iterator(self, make: Callable[[], Iterator[Any]], loader: DataLoader) -> Iterator[Any]:
-        """Call ``make``, which makes this loader's iterator, so that the iterator's indices are recorded."""
-        if not getattr(loader, "in_order", True):
-            return make()
-        name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
-        sampler = _RecordingSampler(getattr(loader, name))
-        with Patches() as temporary:
-            temporary.set(loader, name, sampler)
-            iterator = make()
-        self._noted[id(loader)] = sampler, weakref.ref(iterator)
+    def _make_iterator(self, make: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
+        if id(loader) not in self._loaders:
+            return make(loader)
+        iterator = recording_iterator(make, loader)
+        with self._noting:
+            if _recorder(iterator) is not None:
+                self._iterators = [*(each for each in self._iterators if each() is not None), weakref.ref(iterator)]
+                self._before.pop(id(iterator), None)
+            self._seeds[id(loader)] = iterator._base_seed
         return iterator
 
-    def worker_seed(self, loader: object) -> int | None:
-        iterator = noted[1]() if (noted := self._noted.get(id(loader))) else None
-        return iterator._base_seed if iterator is not None and iterator._num_workers else None
+    def _alive(self) -> list[Any]:
+        return [iterator for each in self._iterators if (iterator := each()) is not None]
+
+    def before_fetch(self) -> None:
+        with self._noting:
+            self._before = {id(iterator): iterator._num_yielded for iterator in self._alive()}
+
+    def after_fetch(self) -> None:
+        self._drawn = {}
+        with self._noting:
+            for iterator in self._alive():
+                if taken := iterator._num_yielded - self._before.get(id(iterator), 0):
+                    self._note_fetch(iterator, taken)
+
+    def _note_fetch(self, iterator: Any, taken: int) -> None:
+        recorder = _recorder(iterator)
+        assert recorder is not None
+        loader = recorder.loader()
+        recorder.fetched += 1
+        is_read_ahead = has_own_iteration(loader) and recorder.fetched != iterator._num_yielded
+        is_first_batch = iterator._num_yielded == 1  # Persistent workers begin again within a fetch, in a cycle.
+        is_certain = (taken == 1 or is_first_batch) and not is_read_ahead and id(loader) not in self._drawn
+        self._drawn[id(loader)] = latest_indices(iterator) if is_certain else []
 
     def latest(self, loader: object) -> list[int]:
-        """The indices of the batch that this loader has just yielded, or an empty list if they are not known."""
-        found: list[int] = []
-        if (noted := self._noted.get(id(loader))) and (iterator := noted[1]()) is not None:
-            pending = noted[0].pending
-            while pending and pending[0][0] < iterator._num_yielded:
-                number, indices = pending.popleft()
-                found = _as_ints(indices) if number == iterator._num_yielded - 1 else []
-        return found
+        """The indices of this loader's part of the latest fetch, or an empty list if they are not certain."""
+        return self._drawn.get(id(loader), [])
+
+    def worker_seed(self, loader: object) -> int | None:
+        has_workers = id(loader) in self._loaders and self._loaders[id(loader)].num_workers > 0
+        return self._seeds.get(id(loader)) if has_workers else None
 
 
 def stream_batch_size(loader: object) -> int:
@@ -94,10 +155,14 @@ def stream_batch_size(loader: object) -> int:
     return (loader.batch_size or 0) if streams else 0  # type: ignore[attr-defined]
 
 
-def failed_fetch(error: BaseException) -> tuple[Any, list[int]] | None:
-    """If a ``DataLoader`` raised this, return its dataset and any indices that it is known to have been fetching."""
-    iterators = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    if (iterator := next((each for each in iterators if isinstance(each, _BaseDataLoaderIter)), None)) is None:
+def failed_fetch(error: BaseException) -> tuple[DataLoader | None, list[int]] | None:
+    """If a ``DataLoader`` raised this, return it and the indices that it was fetching, as far as they are known."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    fetches = (each for each in frames if each.f_code.co_name == "__next__")
+    of_torch = (each for each in fetches if each.f_globals.get("__name__") == DataLoader.__module__)
+    if (fetch := next(of_torch, None)) is None:
         return None
-    pending = dict(getattr(iterator._index_sampler, "pending", ()))
-    return iterator._dataset, _as_ints(pending.get(iterator._num_yielded, ()))
+    iterator = fetch.f_locals["self"]
+    if (recorder := _recorder(iterator)) is None:
+        return None, []
+    return recorder.loader(), _as_ints(dict(recorder.pending).get(iterator._num_yielded, ()))

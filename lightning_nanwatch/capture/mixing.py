@@ -1,6 +1,5 @@
 """Finds the samples that a ``collate_fn`` has mixed or packed into one row of a batch."""
 
-import copy
 import random
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.utils.batches import map_leaves, map_tensors, select, tensors_of
+from lightning_nanwatch.utils.batches import copied, map_leaves, map_tensors, select, tensors_of
 from lightning_nanwatch.utils.tensors import is_float
 
 _MOST_SOURCES = 16  # A row that depends on more samples than this is taken to depend on the whole batch.
@@ -37,7 +36,7 @@ def mixed_into(collate: Callable[[list[Any]], Any], items: list[Any], position: 
     def row(seed: int, changed: range) -> list[Tensor]:
         for seed_with in (torch.default_generator.manual_seed, np.random.seed, random.seed):
             seed_with(seed)
-        batch = collate([copy.deepcopy(_nudged(each) if at in changed else each) for at, each in enumerate(items)])
+        batch = collate([copied(_nudged(each) if at in changed else each) for at, each in enumerate(items)])
         return [tensor for _, tensor in tensors_of(select(batch, [position], size))]
 
     def sources(seed: int) -> list[int]:
@@ -55,9 +54,10 @@ def mixed_into(collate: Callable[[list[Any]], Any], items: list[Any], position: 
 
 def blended_into(row: Any, alone: list[Any]) -> list[int]:
     """The one or two samples whose blend is nearest to this row, for where they were paired at random."""
-    parts = [dict(tensors_of(each)) for each in alone]
-    path, target = max(((p, t) for p, t in tensors_of(row) if is_float(t)), key=lambda each: each[1].numel())
-    basis, target = torch.stack([each[path].flatten().double() for each in parts], 1), target.flatten().double().cpu()
+    floats = [(number, tensor) for number, (_, tensor) in enumerate(tensors_of(row)) if is_float(tensor)]
+    number, target = max(floats, key=lambda each: each[1].numel())
+    basis = torch.stack([tensors_of(each)[number][1].flatten().double() for each in alone], 1)
+    target = target.flatten().double()
     if not target.isfinite().all():
         return basis.isfinite().all(0).logical_not().nonzero().flatten().tolist()[:4]
     basis = basis.where(basis.isfinite().all(0), 0)

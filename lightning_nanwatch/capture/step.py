@@ -43,10 +43,17 @@ class MicroBatch:
     loader_name: str | None = None  # In an evaluation with several loaders, this is the number of this batch's.
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     loss: Tensor | None = None
+    output: Any = None  # This is what the step returned besides its loss. Only the latest micro-batch has it.
     outline: Any = None  # This summarises a batch that was released to save memory.
 
     def release(self) -> None:
-        self.batch, self.versions, self.random, self.loss = None, [], None, None
+        self.batch = self.random = self.loss = self.output = None
+        self.versions = []
+
+    def forget_loaders(self) -> None:
+        """Let go of the loaders, so that one which the loop replaces is freed at once."""
+        self.loaders = {}
+        self.drawn = {}
 
     @property
     def remains(self) -> Any:

@@ -181,6 +181,11 @@ class StepWatcher:
         if self.step is not None and self.step.decided and not (self.in_forward or self.in_backward):
             self._keeper.release()
             self.clear_dropped_gradients()
+            self.forget_loaders()
+
+    def forget_loaders(self) -> None:
+        for micro in self.step.micro_batches if self.step is not None else ():
+            micro.forget_loaders()
 
     def watch_layers(self) -> None:
         """Measure the output of every submodule after its hooks have run, which costs one op for each."""
@@ -212,7 +217,6 @@ class StepWatcher:
         group.progress.enter("forward")
         with self.measuring:
             self.stopwatch.start()
-            self.buffers.note(entering=True)
         self.in_forward = True
         try:
             output = original(*args, **kwargs)
@@ -221,9 +225,11 @@ class StepWatcher:
         self._count_batch()
         loss = None
         with self.measuring:
-            self.buffers.note(entering=False)
             if (loss := loss_of(output)) is not None and self.automatic:
                 self._note_loss(step, loss)
+            if type(output) is dict and len(output) > 1 and self.automatic:
+                tensors = {key: each.detach() for key, each in output.items() if isinstance(each, Tensor)}
+                step.micro_batches[-1].output = tensors
         if step.dropped:
             self.drop(step)  # Manual optimization went on after the decision, and may have changed the buffers.
             self._listener.emit("dropped", step)
@@ -243,6 +249,8 @@ class StepWatcher:
         with self._group.errors.tolerated("note a batch's random state and indices"):
             micro.random, micro.drawn = RandomState.take(self._group.device), self.training.data.drawn()
             micro.loaders = self.training.data.loaders
+        if step.micro_batches:
+            step.micro_batches[-1].output = None
         step.micro_batches.append(micro)
         progress.stage, self._uncounted = "train", True
         if not isinstance(args[0], Iterator):  # A step that fetches its own batch may yet find that there is none.
@@ -280,7 +288,6 @@ class StepWatcher:
                 self._group.errors.warn_once("batch", text)
 
     def _pack(self, packer: Packer) -> None:
-        self.buffers.pack(packer)
         if self.step is not None:
             self.step.pack(packer)
 

@@ -181,6 +181,9 @@ class UpdateGate:
         if not allowed:
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
+        elif not inner:
+            with watcher.measuring:
+                watcher.weights.before_update(optimizer)
         if not inner:
             self._allowed, self._side = (optimizer, watcher.backward_passes) if allowed else None, side
         return allowed

@@ -1,5 +1,6 @@
 """The parameters that each optimizer updates, and whether its last update left them finite."""
 
+import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from itertools import chain
@@ -24,6 +25,9 @@ from lightning_nanwatch.utils.tensors import (
 
 # With these, going through the parameters runs no Python for each one.
 _PARAMETERS, _GRADIENT, _IS_THERE = itemgetter("params"), attrgetter("grad"), partial(is_not, None)
+
+
+_BRACKETED = 32  # The weights are read before this many first updates too, and again after a rollback.
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -54,6 +58,34 @@ class _Sorted(NamedTuple):
     join: SmallTensors
 
 
+class BrokenAt(NamedTuple):
+    """The first update after which the weights were seen to be non-finite, although its gradients were finite."""
+
+    step: int
+    epoch: int
+    batch_idx: int
+    by_optimizer: bool  # This is False if other code since the update before may have done it.
+
+
+class _Update(NamedTuple):
+    """The norms of an optimizer's weights around its last update."""
+
+    before: Tensor | None
+    after: Tensor
+    when: tuple[int, int, int] | None
+    number: int
+
+
+def _has_unusable_settings(optimizer: Optimizer) -> bool:
+    """Whether a learning rate is not finite, or an epsilon is 0 in the dtype of its weights."""
+    for group in optimizer.param_groups:
+        epsilon = group.get("eps")
+        dtypes = {each.dtype for each in group["params"]} if isinstance(epsilon, float) else set()
+        if not math.isfinite(group.get("lr") or 0) or any(torch.tensor(epsilon, dtype=each) == 0 for each in dtypes):
+            return True
+    return False
+
+
 class Weights:
     """Checks the parameters. One may hold infinities if it starts with -Inf, as a mask does, or is frozen with Inf."""
 
@@ -69,14 +101,26 @@ class Weights:
         self._frozen_norms = {name: total_norm([each], device) for name, each in frozen.items() if is_float(each)}
         self._broken_at_start = bool(found.keys() - self._lenient)
         self._sorted: WeakKeyDictionary[Optimizer, _Sorted] = WeakKeyDictionary()
-        # This holds the norm of each optimizer's weights after its last update, and the step, epoch and batch of that.
-        self._updates: WeakKeyDictionary[Optimizer, tuple[Tensor, tuple[int, int, int] | None]] = WeakKeyDictionary()
+        self._updates: WeakKeyDictionary[Optimizer, _Update] = WeakKeyDictionary()
+        self._before: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()
 
     def _named(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, _own_shard(parameter)) for name, parameter in self._module.named_parameters())
 
+    def _count(self, optimizer: Optimizer) -> int:
+        return self._updates[optimizer].number if optimizer in self._updates else 0
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Measure the weights just before one of the first updates. Only that shows that an update has broken them."""
+        if self._count(optimizer) < _BRACKETED:
+            self._before[optimizer] = self._norm(optimizer)
+
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
         """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
+        before = self._before.pop(optimizer, None)
+        self._updates[optimizer] = _Update(before, self._norm(optimizer), when, self._count(optimizer) + 1)
+
+    def _norm(self, optimizer: Optimizer) -> Tensor:
         parameters = parameters_of(optimizer) if self._optimizers_hold_them else [each for _, each in self._named()]
         key = list(map(id, parameters))
         if (found := self._sorted.get(optimizer)) is None or found.ids != key:
@@ -84,25 +128,26 @@ class Weights:
             strict = [p for p in floats if id(p) not in self._lenient_ids]
             lenient = [p for p in floats if id(p) in self._lenient_ids]
             self._sorted[optimizer] = found = _Sorted(key, strict, lenient, SmallTensors())
-        self._updates[optimizer] = screening_norm(found.join(found.strict), found.lenient, self._device), when
+        return screening_norm(found.join(found.strict), found.lenient, self._device)
 
     def forget_update(self) -> None:
         self._updates.clear()
 
     def measure(self) -> Tensor | float:
         """Return a number that is not finite if the weights may be damaged."""
-        if norms := [norm for norm, _ in self._updates.values()]:
+        if norms := [update.after for update in self._updates.values()]:
             return reduce(torch.add, norms)
         return float("nan") if self._broken_at_start else 0.0
 
     def damage(self) -> dict[str, str]:
         return nonfinite_kinds(self._named(), self._lenient)
 
-    def broken_by_update(self) -> tuple[int, int, int] | None:
-        """The step, epoch and batch of the last update, if it is what broke the weights."""
-        if self._broken_at_start:
-            return None
-        return next((when for norm, when in self._updates.values() if not norm.isfinite()), None)
+    def broken_at(self) -> BrokenAt | None:
+        """The last update, if it may be what broke the weights."""
+        for optimizer, (before, after, when, _) in () if self._broken_at_start else self._updates.items():
+            if when is not None and not after.isfinite() and (before is None or before.isfinite()):
+                return BrokenAt(*when, by_optimizer=before is not None or _has_unusable_settings(optimizer))
+        return None
 
     def untouched(self) -> set[str]:
         """The frozen parameters that are as they were at the start. A momentum encoder is frozen, but not untouched."""

@@ -13,6 +13,7 @@ from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine.bundles import Bundles
 from lightning_nanwatch.engine.decision import Action, Response
 from lightning_nanwatch.engine.loop import Loop
 from lightning_nanwatch.engine.responder import Responder
@@ -22,8 +23,10 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.sample_ids import bounded
 from lightning_nanwatch.replay.sample_names import SampleNames
 from lightning_nanwatch.replay.step_function import StepFunction
+from lightning_nanwatch.reporting.message import plain
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -43,9 +46,25 @@ class Context:
     failure_is_explained: bool = False  # A check has reported why this rank is leaving on an exception.
     awaits_rollback: bool = False  # This rank has gone back alone, so its weights differ until the others follow.
 
+    #: These dataset indices have made a training step of this run fail.
+    failed_indices: set[int] = field(default_factory=set)
+
+    def names(self, may_load: bool) -> SampleNames:
+        """Names this rank's samples. Records ``may_load`` again only where the step may be rerun."""
+        seconds = self.settings.diagnosis.seconds if may_load else None
+        return SampleNames(self.group.rank, self.loop.data.may_reorder, self._describe, seconds, self.failed_indices)
+
+    def _describe(self, batch: Any, position: int) -> str | None:
+        describe = self.settings.describe_sample
+        try:
+            return None if describe is None else bounded(describe(batch, position))
+        except Exception as error:
+            self.group.errors.warn_once("describe", plain(f"describe_sample raised {error!r}."))
+            return None
+
     @cached_property
-    def names(self) -> SampleNames:
-        return SampleNames(self.group, self.loop.data, self.settings.describe_sample)
+    def bundles(self) -> Bundles:
+        return Bundles(self.loop, self.group, self.responder, self.settings.diagnosis.max_bundles)
 
     def replayer(self, function: StepFunction | None = None, loss_suffices: bool = False) -> Replayer:
         """A replayer for one incident, of the training step unless another is given."""
@@ -89,8 +108,11 @@ class Check:
         """
         return ()
 
-    def explain(self, finding: Finding, step: Step, is_final: bool) -> Incident:
-        """Return the incident with its cause. ``is_final`` says that it will stop the run. This is collective."""
+    def explain(self, finding: Finding, step: Step, action: Action) -> Incident:
+        """Return the incident with its cause. ``action`` is what will be done about it. This is collective.
+
+        The user's code may run again only if ``DiagnosisSettings.reruns`` allows it.
+        """
         return finding.incident
 
     def submit(self, *found: Finding, step: Step | None = None) -> None:

@@ -44,10 +44,7 @@ class Engine:
         for check in self._judges(step, table):
             try:
                 for finding in check.judge(step, table):
-                    finding = self._diagnose(check, finding, step)
-                    if not finding.is_held:
-                        decision = self._policy.decide(check, finding, step)
-                        self._report(check, finding, decision, step)
+                    decision = self.respond(check, finding, step)
                 self._count(check, step)
             except Exception:
                 self._fail_closed(check, step, table)
@@ -81,7 +78,7 @@ class Engine:
         return decision
 
     def respond(self, check: Check, finding: Finding, step: Step | None, side: Optimizer | None = None) -> Decision:
-        """Diagnose, decide and report, as ``run_step`` does, for a finding that does not come from an exchange."""
+        """Diagnose, decide and report one finding."""
         finding = finding if step is None else self._diagnose(check, finding, step)
         decision = self._policy.decide(check, finding, step, side)
         self._report(check, finding, decision, step)
@@ -148,12 +145,11 @@ class Engine:
         expected = self._policy.decide(check, finding, step)
         if not self._is_reported(finding, expected):
             return finding
-        if not finding.is_held:
-            self._release_earlier_findings(check)
-            self._responder.first_finding(replace(finding.incident, action=expected.action.value))
+        self._release_earlier_findings(check)
+        self._responder.first_finding(replace(finding.incident, action=expected.action.value))
         try:
             with self._group.errors.tolerated("diagnose a failure"):
-                return replace(finding, incident=check.explain(finding, step, expected.action is Action.STOP))
+                return replace(finding, incident=check.explain(finding, step, expected.action))
         except DeviceLostError as error:
             self._group.errors.device_is_lost = True
             cause = f"unknown: a rerun has left the device of rank {self._group.rank} unusable ({error})"

@@ -68,10 +68,12 @@ class Checkpoints(Protocol):
     """Keeps good checkpoints from being replaced by bad ones."""
 
     damaged: bool  # While this is set, no good file is overwritten or removed.
-    in_doubt: bool  # While this is set, a file that is replaced is kept until the next step has been decided.
+
+    def note_spoiled(self, buffers: set[str]) -> None:
+        """These buffers are not finite now. A sound file is copied before one with them replaces it."""
 
     def step_decided(self, passed: bool) -> None:
-        """End the doubt. If the step has not passed, put back the files that were replaced."""
+        """If the first step after such a file was replaced has not passed, put that file back."""
 
     def close(self) -> None: ...
 

@@ -81,6 +81,8 @@ class Session:
 
     def _open(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> None:
         context, group = self.context, self.group
+        with group.errors.tolerated("note the model's plain attributes"):
+            context.bundles.note_start()
         if self._loop.stage == "fit":
             self._is_off = not self._follow_steps(connect)
             if self._is_off:
@@ -178,6 +180,8 @@ class Session:
     def end_epoch(self) -> None:
         self.group.progress.enter("end of epoch")
         self.emit("epoch_end")
+        if not self._is_off:
+            self.context.watcher.forget_loaders()
         if self._responder.reporter is not None:
             self._responder.reporter.flush()
 

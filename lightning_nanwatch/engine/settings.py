@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.tally import Tally
+
+Diagnose = bool | Literal["always"]
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,19 @@ class RollbackSettings:
 
 @dataclass(frozen=True)
 class DiagnosisSettings:
-    enabled: bool
+    enabled: Diagnose
     seconds: float
     max_bundles: int
+
+    def reruns(self, has_failed: bool) -> bool:
+        """Whether the user's code may run again. A step has failed if it is stopped, skipped or rolled back."""
+        return self.enabled == "always" or (bool(self.enabled) and has_failed)
+
+    @property
+    def why_no_rerun(self) -> str:
+        if self.enabled:
+            return "the run goes on, so the step was not rerun"
+        return "diagnose=False, so the step was not rerun"
 
 
 @dataclass(frozen=True)

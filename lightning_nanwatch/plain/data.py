@@ -6,14 +6,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import DataLoader, dataloader
 
-from lightning_nanwatch.capture.drawn_indices import DrawnIndices
+from lightning_nanwatch.capture.drawn_indices import latest_indices, recording_iterator
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.patches import Patches
 
@@ -22,7 +21,7 @@ from lightning_nanwatch.utils.patches import Patches
 class _Fetch:
     """The latest batch of one loader, and how many it has given since the last step."""
 
-    loader: DataLoader
+    loader: weakref.ref[DataLoader]
     indices: list[int]
     number: int
     memory: tuple[int, int]  # This is the address and the size of the batch's first tensor.
@@ -43,48 +42,59 @@ class PlainData:
     batches_per_epoch, batches_per_step = math.inf, 1
 
     def __init__(self, patches: Patches) -> None:
-        self._indices = DrawnIndices(patches)
         self._fetches: dict[int, _Fetch] = {}
         self._owners: WeakKeyDictionary[Any, Callable[[], DataLoader | None]] = WeakKeyDictionary()
         self._current: _Fetch | None = None
         self._read_ahead: WeakSet[DataLoader] = WeakSet()
-        self.loaders: dict[str, Any] = {}
         self.may_reorder = False
         self.on_fetch: Callable[[], None] = lambda: None
-        make, fetch = DataLoader._get_iterator, _BaseDataLoaderIter.__next__
-        patches.set_on_class(DataLoader, "_get_iterator", lambda loader: self._make_iterator(make, loader))
-        patches.set_on_class(_BaseDataLoaderIter, "__next__", lambda iterator: self._fetch(fetch, iterator))
+        self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
+        with self._noting:
+            make, fetch = DataLoader._get_iterator, dataloader._BaseDataLoaderIter.__next__
+            patches.set_on_class(DataLoader, "_get_iterator", lambda loader: self._make_iterator(make, loader))
+            patches.set_on_class(dataloader._BaseDataLoaderIter, "__next__", lambda each: self._fetch(fetch, each))
 
     def _make_iterator(self, make: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        iterator = make(loader) if is_stream else self._indices.make_iterator(partial(make, loader), loader)
+        iterator = recording_iterator(make, loader)
         # A loader with persistent workers holds its iterator, and any other may be held by nothing else.
         self._owners[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         return iterator
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        began, batch = time.perf_counter(), fetch(iterator)
+        began = time.perf_counter()
+        batch = fetch(iterator)
         if (owner := self._owners.get(iterator)) is not None and (loader := owner()) is not None:
-            seconds, earlier = time.perf_counter() - began, self._fetches.pop(id(loader), None)
-            count, indices = earlier.count + 1 if earlier else 1, self._indices.latest(loader)
-            self._fetches[id(loader)] = _Fetch(loader, indices, iterator._num_yielded, _memory(batch), count, seconds)
+            with self._noting:
+                self._note_fetch(loader, iterator, batch, time.perf_counter() - began)
             self.on_fetch()
         return batch
 
+    def _note_fetch(self, loader: DataLoader, iterator: Any, batch: object, seconds: float) -> None:
+        earlier = self._fetches.pop(id(loader), None)
+        count = earlier.count + 1 if earlier else 1
+        indices = latest_indices(iterator)
+        number = iterator._num_yielded
+        self._fetches[id(loader)] = _Fetch(weakref.ref(loader), indices, number, _memory(batch), count, seconds)
+
     def begin(self, batch: object) -> None:
         """Work out which fetch this batch came from."""
-        fetches, self._fetches, (address, size) = list(self._fetches.values()), {}, _memory(batch)
-        same = [each for each in fetches if address and each.memory[0] == address]
+        fetches = [(each, loader) for each in self._fetches.values() if (loader := each.loader()) is not None]
+        self._fetches = {}
+        address, size = _memory(batch)
+        same = [each for each, _ in fetches if address and each.memory[0] == address]
         for each in same:
             each.indices = each.indices if each.memory[1] == size else []  # The step may get only a part of the batch.
-        single = [each for each in fetches if each.count == 1 and each.loader not in self._read_ahead]
+        single = [each for each, loader in fetches if each.count == 1 and loader not in self._read_ahead]
         # A loader that has given two batches before its first step is being read ahead.
-        self._read_ahead.update(each.loader for each in fetches if not same and 1 < each.count == each.number)
-        self._current = current = same[-1] if same else single[0] if len(single) == 1 else None
+        self._read_ahead.update(loader for each, loader in fetches if not same and 1 < each.count == each.number)
         self.may_reorder = bool(address) and not same
-        self.loaders = {} if current is None else {"": current.loader}
-        if len(single) > 1:  # The step's batch may be made of several loaders' batches.
-            self._current, self.loaders = None, {}
+        is_of_several = len(single) > 1  # The step's batch may be made of several loaders' batches.
+        self._current = None if is_of_several else next(reversed(same or single), None)
+
+    @property
+    def loaders(self) -> dict[str, Any]:
+        loader = None if self._current is None else self._current.loader()
+        return {} if loader is None else {"": loader}
 
     @property
     def seconds(self) -> float:
@@ -97,12 +107,12 @@ class PlainData:
 
     @property
     def ends_epoch(self) -> bool:
-        with suppress(TypeError):  # A stream has no length.
-            return self._current is not None and self._current.number == len(self._current.loader)
+        with suppress(TypeError, KeyError):  # A stream has no length.
+            return self._current is not None and self._current.number == len(self.loaders[""])
         return False
 
     def drawn(self) -> dict[str, list[int]]:
-        return {"": self._current.indices} if self._current is not None and self._current.indices else {}
+        return {"": self._current.indices} if self._current and self._current.indices and self.loaders else {}
 
     def drawn_in_evaluation(self, dataloader_idx: int) -> tuple[Any, list[int]]:
         return None, []
@@ -111,7 +121,7 @@ class PlainData:
         return []
 
     def worker_seed(self, loader: object) -> int | None:
-        return self._indices.worker_seed(loader)
+        return None
 
     def reordered_sampler(self, loader: object) -> str | None:
         return None

@@ -30,7 +30,10 @@ _EVERY_STEP, _THEN_EVERY = 200, 50  # By default the first 200 steps are drawn, 
 
 
 class _NoCheckpoints:
-    damaged = in_doubt = False
+    damaged = False
+
+    def note_spoiled(self, buffers: set[str]) -> None:
+        pass
 
     def step_decided(self, passed: bool) -> None:
         pass

@@ -88,9 +88,9 @@ class Watch:
         Raises:
             NanWatchError: On every rank, if the run is stopped.
         """
-        optimizer, scaler = self._setup.optimizer, self._setup.scaler
         if not (self._is_open and self._session.is_watching()):
             return True
+        optimizer, scaler = self._setup.optimizer, self._setup.scaler
         if self._session.context.watcher.step is None and self._session.group.rank == 0:
             text = "`ok` was called before any `step`. Only a backward pass that `step` runs is traced to its rank."
             self._session.group.errors.warn_once("no step", text)
@@ -117,7 +117,11 @@ class Watch:
                 raise
         return torch.full((), torch.nan, device=self._loop.device)
 
-    def _close(self, has_failed: bool) -> None:
-        self._is_open = False
-        if self._batches and not has_failed:
+    def _finish(self) -> None:
+        if self._batches:
             self._session.end_epoch()
+
+    def _close(self) -> None:
+        """Let go of the model, since the user's variable for this object outlives the block."""
+        self._is_open = False
+        del self._session, self._loop, self._setup, self._data

@@ -3,12 +3,12 @@
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "bundle.pt"
 
 
@@ -23,7 +23,7 @@ class Bundle:
     batch: dict[str, Tensor]  # The keys are paths, such as "[1]['boxes']".
     layout: Any  # This describes the containers around those tensors.
     batch_size: int
-    arguments: list[Any]  # These are the arguments of training_step that follow the batch.
+    arguments: list[Any]  # These are the arguments of the step that follow the batch.
     parameters: dict[str, Tensor]  # This is empty if the parameters would have made the bundle too large.
     buffers: dict[str, Tensor]
     frozen: list[str]  # These parameters took no gradient.
@@ -40,7 +40,12 @@ class Bundle:
     #: The dtype and the hash of each frozen parameter that was left out. Format 1 has none.
     fingerprints: dict[str, list[Any]] = field(default_factory=dict)
 
-    def write(self, file: Path) -> None:
+    #: The dataset index at each position, if that was certain. Formats 1 and 2 have neither this nor the next.
+    indices: list[int] = field(default_factory=list)
+    #: For a spike, its ``quantity`` ("loss" or "grad_norm"), its ``size`` and the usual ``level``.
+    spike: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, file: IO[bytes]) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)
 
     @classmethod

@@ -29,7 +29,6 @@ class Finding:
         needs_diagnosis: Whether the engine should call the check's ``explain`` before it decides.
         restores_buffers: False if the buffers that were saved at the start of the step are the damaged ones.
         is_duplicate: True if another rank reports the same skipped update.
-        is_held: The engine only has it diagnosed, while its batch is still there. The check may submit it later.
     """
 
     incident: Incident
@@ -40,7 +39,6 @@ class Finding:
     needs_diagnosis: bool = False
     restores_buffers: bool = True
     is_duplicate: bool = False
-    is_held: bool = False
 
 
 def findings(*incidents: Incident | None) -> list[Finding]:

@@ -88,6 +88,7 @@ class PeerReplay:
     Args:
         failed_at: For each rank that failed, the index of the micro-batch at which it did.
         thorough: Also try float32 and search for the samples. Without it, a rank reruns once or twice.
+        weights: These take the place of the model's own.
     """
 
     def __init__(
@@ -100,13 +101,16 @@ class PeerReplay:
         incident: Incident,
         failed_at: dict[int, int],
         thorough: bool,
+        weights: Mapping[str, Tensor] | None = None,
     ) -> None:
         self._group, self._watcher, self._replayer, self._step = group, watcher, replayer, step
         self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
         self._names = names
         self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
+        self.micro = step.micro_batches[self._index]
         #: ``case`` is this rank's step as it began. ``_case`` is the same, but may have had harmless NaNs removed.
-        self.case = self._case = case_of(watcher, step, self._index)
+        case = case_of(watcher, step, self._index)
+        self.case = self._case = replace(case, state={**case.state, **(weights or {})})
         self._own, self._caught_up = Result("threw"), True
         self.source_rank = incident.ranks[0]  # The verdict is about this rank's batch.
 
@@ -228,6 +232,8 @@ class PeerReplay:
             return "an optimizer had already moved the weights within this batch"
         if result.own_generator:
             return "the model has a random generator of its own, whose state was not saved"
+        if result.other_data or (result.status == "passed" and not self._repeats(result)):
+            return verdict.OTHER_DATA
         if result.rnn_dropout:
             return verdict.RNN_DROPOUT
         if self._replayer.function.is_compiled():
@@ -238,6 +244,13 @@ class PeerReplay:
             if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
                 return f"its loss was {was:.4g} and is now {result.loss:.4g}"
         return None
+
+    def _repeats(self, result: Result) -> bool:
+        """Whether one more rerun gives the same loss, as it does if the step depends only on what was restored."""
+        again = self._replayer.run(self._case)
+        tolerance = 1e-2 if result.narrow else 1e-4  # Some kernels add up in no fixed order.
+        is_same = math.isclose(result.loss, again.loss, rel_tol=tolerance) or math.isnan(result.loss)
+        return again.status == "passed" and is_same
 
     def _isolate_cause(self) -> Experiments:
         micro, is_source = self._step.micro_batches[self._index], self._group.rank == self.source_rank

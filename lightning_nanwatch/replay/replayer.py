@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_nanwatch.batchnorm.layers import running_statistics
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.internal_errors import DeviceLostError, is_device_error
 from lightning_nanwatch.records.redaction import redact
+from lightning_nanwatch.replay.growth import Magnitudes
+from lightning_nanwatch.replay.other_data import OtherData
 from lightning_nanwatch.replay.replay_mode import NARROW, OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, sandbox
 from lightning_nanwatch.replay.shards import Shards
@@ -23,7 +26,7 @@ from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.utils.batches import change_part, map_tensors, select, tensors_of
 from lightning_nanwatch.utils.random_state import RandomState
-from lightning_nanwatch.utils.tensors import is_mask, nonfinite_kind, total_norm
+from lightning_nanwatch.utils.tensors import nonfinite_kind, total_norm
 
 T = TypeVar("T")
 
@@ -90,6 +93,7 @@ class Result:
     narrow: bool = False  # Whether any op gave a 16-bit float.
     collectives: bool = False
     own_generator: bool = False  # Whether the step may have used a generator whose state was not saved.
+    other_data: bool = False  # Whether it read data from elsewhere than its batch and its model.
     narrow_draw: bool = False  # Whether a rerun in float32 would draw other random numbers.
     rnn_dropout: bool = False  # Whether cuDNN may have drawn other dropout masks than in the step itself.
     writes: Numbers = field(default_factory=dict)  # The earlier values of the plain attributes that it changed.
@@ -121,6 +125,16 @@ class Replayer:
         self.function, self.device, self._deadline, self._loss_suffices = function, device, deadline, loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
         self.shards = Shards.of(function.model)
+        self._magnitudes: Magnitudes | None = None
+
+    def measure(self, case: Case) -> Magnitudes:
+        """Rerun a case, and return how large the values of each op were."""
+        self._magnitudes = magnitudes = Magnitudes()
+        try:
+            self.run(case)
+        finally:
+            self._magnitudes = None
+        return magnitudes
 
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
         """Rerun a case. An exception in the step gives the status ``"threw"``.
@@ -172,6 +186,12 @@ class Replayer:
         extreme = {name: kind for name, buffer in module.named_buffers() if (kind := nonfinite_kind(buffer))}
         for name in (name for name, kind in extreme.items() if kind == "NaN"):  # An infinity may be deliberate.
             tracer.seed("buffer", name, module.get_buffer(name))
+        # A tensor in one of the model's lists or dicts may be an item of a queue, so it is not the model's own.
+        attributes = [each for name, each in box.attributes.items() if "[" not in name]
+        other_data = OtherData(
+            [*module.parameters(), *module.buffers(), *attributes, *dict(tensors_of(batch)).values()]
+        )
+        tracer.also = [each.observe for each in (other_data, self._magnitudes) if each is not None]
         losses: list[Tensor] = []
 
         # A step that moves or clears its gradients itself is judged by what its backward passes gave.
@@ -197,11 +217,9 @@ class Replayer:
             del box.on_backward, box.on_step  # They refer to the box, which would then outlive the rerun.
 
         gradients = [*gradients_of(list(box.parameters.values())), *box.sharded_gradients]
-        buffers = [
-            each
-            for name, each in module.named_buffers()
-            if name not in extreme and not (nonfinite_kind(each) and is_mask(each))
-        ]
+        statistics = running_statistics(module).keys() - extreme.keys()
+        buffers = [each for name, each in module.named_buffers() if name in statistics]
+
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
         bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
         failed = bool(early) or (bool(bad) and (self._loss_suffices or set(bad) != {"loss"}))
@@ -217,6 +235,7 @@ class Replayer:
                 narrow=mode.saw_narrow,
                 collectives=mode.saw_collective,
                 own_generator=mode.saw_own_generator or box.has_own_generator,
+                other_data=other_data.was_read,
                 narrow_draw=mode.saw_narrow_draw,
                 rnn_dropout=device.type != "cpu" and any(map(_has_rnn_dropout, module.modules())),
                 writes=changed(numbers_of(module), numbers),

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch.utils.data import default_collate
 
+from lightning_nanwatch.capture.reloading import Records, reloading
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.replay import sample_search
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, SampleNames
+from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, SampleNames, describe_records
 from lightning_nanwatch.utils.batches import tensors_of
-from lightning_nanwatch.utils.random_state import random_state_kept
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,9 @@ class SampleFinder:
     def _hint(self, case: Case) -> list[int]:
         if self._paths:
             return sample_search.nonfinite_positions(case, self._paths)
-        drawn = self._micro.drawn.get("", [])
-        return [at for at, index in enumerate(drawn[: case.size]) if index in self._names.known] or [
-            *self._symptom.rows
-        ]
+        drawn = self._micro.drawn.get("", [])[: case.size]
+        failed_before = [position for position, index in enumerate(drawn) if index in self._names.known]
+        return failed_before or list(self._symptom.rows)
 
     def _with_sample_axis(self) -> Case | None:
         """Choose the sample axis. If the second axis also has the batch's length, try a cut along each."""
@@ -126,20 +126,22 @@ class SampleFinder:
 
     def _by_collating(self) -> list[Sample]:
         """Collate smaller batches from the dataset, for a batch that cannot be cut, such as joined graphs."""
-        if self._has_collated:
+        loader, drawn, seconds = self._micro.loaders.get(""), self._micro.drawn.get(""), self._names.load_seconds
+        if self._has_collated or seconds is None or not drawn or loader is None or loader.batch_sampler is None:
             return []
-        whole, self._has_collated, self._trials = self._case, True, 0
-        with suppress(Exception), random_state_kept(self._replayer.device):
-            drawn, loader = self._micro.drawn[""], self._micro.loaders[""]
-            items = [loader.dataset[index] for index in drawn]
-            self._case = replace(whole, size=len(items))
+        whole = self._case
+        self._has_collated = True
+        self._trials = 0
+        self._case = replace(whole, size=len(drawn))
+        with suppress(Exception), reloading(loader, drawn, seconds) as again:
 
             def only(kept: list[int]) -> Case:
-                return self._case.only(kept, lambda positions: loader.collate_fn([items[each] for each in positions]))
+                return self._case.only(kept, lambda places: again.run(partial(Records.collated, positions=places)))
 
-            if loader.batch_sampler is not None and self._fails(only(list(range(len(items))))):
-                hint = [position for position, item in enumerate(items) if sample_search.nonfinite_parts(item)]
+            if self._fails(only(list(range(len(drawn))))):
+                records = again.run(describe_records)
+                hint = [place for place, each in enumerate(records) if each.is_nonfinite]
                 if found := self._search(only, hint)[:MOST_SAMPLES_PER_RANK]:
-                    return [self._names.of_record(self._micro, position, drawn[position]) for position in found]
+                    return [self._names.of_record(self._micro, place, records[place].id) for place in found]
         self._case = whole
         return []

@@ -20,7 +20,7 @@ BUDGET = 22
 _MOST_FOUND = 16
 
 
-def _as_tensor(leaf: object) -> Tensor | None:
+def as_tensor(leaf: object) -> Tensor | None:
     """View a leaf as a tensor, if it is one or holds floats as a NumPy array, a Python number or a list."""
     if isinstance(leaf, (np.ndarray, np.floating, float, list, tuple)):
         with suppress(ValueError, TypeError):
@@ -31,14 +31,14 @@ def _as_tensor(leaf: object) -> Tensor | None:
 
 def nonfinite_parts(batch: Any) -> dict[str, str]:
     """The kind of non-finite value in each part that has one, by path."""
-    return nonfinite_kinds((path, _as_tensor(leaf)) for path, leaf in leaves(batch))
+    return nonfinite_kinds((path, as_tensor(leaf)) for path, leaf in leaves(batch))
 
 
 def cleaned(case: Case, paths: Sequence[str]) -> Case:
     """A copy of the case in which each non-finite value under ``paths`` is replaced by a typical one."""
 
     def clean(path: str, leaf: Any) -> Any:
-        if path not in paths or (tensor := _as_tensor(leaf)) is None or tensor.is_sparse:
+        if path not in paths or (tensor := as_tensor(leaf)) is None or tensor.is_sparse:
             return leaf
         finite = tensor.isfinite()
         tensor = tensor.where(finite, tensor[finite].median() if finite.any() and not tensor.is_complex() else 1.0)

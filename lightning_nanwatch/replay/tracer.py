@@ -7,7 +7,7 @@ reported instead.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -36,7 +36,6 @@ class FirstNonFinite:
     value: str = "NaN"
     site: Site = Site()  # noqa: RUF009
     backward: bool = False
-    code: str = ""
     inputs: str = ""
     pattern: tuple[str, str] | None = None
     rows: tuple[int, ...] = ()  # The bad positions in the batch, if the result seems to have one row for each sample.
@@ -47,7 +46,7 @@ class FirstNonFinite:
         return self.name, self.site.source, self.backward
 
 
-def _op_name(op: Op) -> str:
+def op_name(op: Op) -> str:
     if op.backward_of is None:
         name = op.name.strip("_").removeprefix("native_").removeprefix("cudnn_").removesuffix("_forward")
     else:
@@ -62,6 +61,7 @@ class Tracer:
         self._by_storage: dict[int | None, tuple[FirstNonFinite, ...]] = {}
         self._forward_sites: dict[int, Site] = {}
         self._order = 0
+        self.also: list[Callable[[Op, Site], None]] = []  # These get each op with its site.
         self.modules: dict[str, None] = {}  # The modules, in the order in which they first ran.
 
     def seed(self, kind: str, path: str, tensor: Tensor) -> None:
@@ -86,6 +86,8 @@ class Tracer:
             self._forward_sites.setdefault(op.node, site)
             if site.module:
                 self.modules[site.module] = None
+        for observe in self.also:
+            observe(op, site or self._forward_sites.get(op.node, Site()))
         bad = {storage_key(tensor): (tensor, value) for tensor in op.outputs if (value := nonfinite_kind(tensor))}
         nonfinite = self._inherit(op, site, *min(bad.values(), key=lambda each: each[1] != "NaN")) if bad else ()
         shared = set(map(storage_key, op.sources))
@@ -117,7 +119,7 @@ class Tracer:
         return Site(here.module or forward.module, here.file, here.line, forward.in_model) if here.file else forward
 
     def _record(self, op: Op, site: Site, output: Tensor, value: str, intended: bool) -> FirstNonFinite:
-        name, values, rows = _op_name(op), dense(output), []
+        name, values, rows = op_name(op), dense(output), []
         if self._size > 1 and values.ndim and len(values) % self._size == 0:
             rows = (~values.isfinite()).reshape(self._size, -1).any(1).nonzero().flatten().tolist()
         return FirstNonFinite(
@@ -127,7 +129,6 @@ class Tracer:
             value,
             site,
             backward=op.backward_of is not None,
-            code=site.code,
             inputs="; ".join(describe(tensor) for tensor in op.inputs[:3]),
             pattern=explain(op, name),
             rows=tuple(rows),

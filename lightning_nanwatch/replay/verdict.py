@@ -6,10 +6,12 @@ from lightning_nanwatch.records.damaged_table import LINK_REMEDY
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.replayer import Result
 from lightning_nanwatch.replay.sample_names import Sample, with_samples
+from lightning_nanwatch.replay.sites import Site
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 
 _FLOAT16_MAX = 65504.0
 RNN_DROPOUT = "cuDNN draws other dropout masks for an RNN in a rerun, so that is no proof"
+OTHER_DATA = "the step reads other data than its batch, and a rerun may have got other values there"
 _EXPLODED = 1e4
 _VERBS = {"passed": "passes", "failed": "fails", "threw": "could not be rerun"}
 
@@ -61,8 +63,8 @@ def cause_of(tried: Experiments) -> tuple[str, str]:
     if statuses == {"passed"}:
         if own.own_generator:
             return "unknown", "it passes on other ranks, but the model has a random generator of its own"
-        if own.rnn_dropout:
-            return "unknown", f"it passes on other ranks, but {RNN_DROPOUT}"
+        if own.rnn_dropout or own.other_data:
+            return "unknown", f"it passes on other ranks, but {OTHER_DATA if own.other_data else RNN_DROPOUT}"
         return "device", "this device fails where its peers pass, on the same weights, batch and random state"
     if not tried.fails_on_peers:
         error = next((each.error for each in tried.peers.values() if each.error), "the other ranks disagree")
@@ -98,11 +100,15 @@ def origin_of(first: FirstNonFinite) -> tuple[str, str]:
         return "buffer", f"{first.value} in buffer {first.name}"
     if first.kind in ("input", "attribute"):
         return ("input", f"{first.value} in batch{first.name}") if first.kind == "input" else ("forward", first.name)
-    site = first.site
-    op = f"backward of {first.name}" if first.backward else first.name
+    return origin_at(first.name, first.site, first.backward, first.inputs and f"from {first.inputs}")
+
+
+def origin_at(name: str, site: Site, backward: bool, figures: str) -> tuple[str, str]:
+    """The same for an op."""
+    op = f"backward of {name}" if backward else name
     place = ", ".join(filter(None, [op, site.source, site.module and f"in {site.module}"]))
-    lines = [place, first.code and f"    {first.code}", first.inputs and f"from {first.inputs}"]
-    return "backward" if first.backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
+    lines = [place, site.code and f"    {site.code}", figures]
+    return "backward" if backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
 
 
 def _tested(tried: Experiments) -> str:

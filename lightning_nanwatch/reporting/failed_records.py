@@ -13,8 +13,12 @@ def failed_records(incidents: Iterable[Incident]) -> list[dict[str, Any]]:
         for sample in incident.samples if isinstance(incident.samples, list) else ():
             if isinstance(sample, dict) and record_key(sample) is not None:
                 stage = "train" if incident.stage == "setup" else incident.stage
-                new = {"stage": stage, "index": sample.get("index"), "id": sample.get("id"), "candidate": True}
-                new |= {
+                new = {
+                    "stage": stage,
+                    "index": sample.get("index"),
+                    "source_index": _source_index(incident, sample),
+                    "id": sample.get("id"),
+                    "candidate": True,
                     "loader": sample.get("loader"),
                     "kind": incident.kind,
                     "cause": incident.cause,
@@ -25,3 +29,8 @@ def failed_records(incidents: Iterable[Incident]) -> list[dict[str, Any]]:
                 record["candidate"] &= bool(sample.get("candidate"))
                 record["count"] += incident.count
     return list(records.values())
+
+
+def _source_index(incident: Incident, sample: dict[str, Any]) -> int | None:
+    """The index under any ``Subset``. It is None if a stored log has the ``Subset`` only in its message."""
+    return sample.get("source_index", None if "under the Subset" in str(incident.details) else sample.get("index"))

@@ -140,7 +140,9 @@ def _pictures(run: SavedRun, incident: Incident) -> list[tuple[dict[str, Any], "
 
     try:
         bundle = Bundle.read(folder)
-        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank][:_PICTURES_PER_INCIDENT]
+        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank and "step" not in sample][
+            :_PICTURES_PER_INCIDENT
+        ]
         return [(sample, picture) for sample in own if (picture := picture_of(bundle, sample["position"]))]
     except BundleError as error:
         run.problems.append(str(error))

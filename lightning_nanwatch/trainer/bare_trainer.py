@@ -18,6 +18,8 @@ from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.trainer.step_function import LENGTHS
 from lightning_nanwatch.utils.patches import Patches
 
+EVALUATIONS = ("validate", "test")
+
 
 def lightning_of(module: LightningModule) -> ModuleType:
     """Return ``lightning.pytorch`` or ``pytorch_lightning``, whichever this module was built on."""
@@ -80,6 +82,8 @@ def attached(module: LightningModule, device: torch.device, precision: str, bund
         with suppress(*ignored), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             strategy.setup_optimizers(trainer)
+        if (stage := bundle.incident["stage"]) in EVALUATIONS:
+            trainer.state.stage = pl.trainer.states.RunningStage(stage)
         _simulate_rank(strategy, bundle.rank, bundle.incident["world_size"], undo)
         synchronize_torch_layers(module, undo)
         yield

@@ -1,13 +1,17 @@
 """Keeps a good checkpoint from being replaced by a bad one."""
 
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.incident import listed
+from lightning_nanwatch.reporting.message import plain
+from lightning_nanwatch.utils.files import remove, replacing, unused
 
 
 class CheckpointGuard:
@@ -15,29 +19,41 @@ class CheckpointGuard:
 
     It outlives the run, because ``ModelCheckpoint(save_on_exception=True)`` saves after the run has stopped.
 
-    ``in_doubt`` is set when a buffer has turned non-finite outside the training step, and no step has yet shown whether
-    training depends on it. Checkpoints are then written as usual, but each file that they replace is first copied into
-    ``folder``, and is put back if the next step fails.
+    A spoiled buffer may be a harmless statistic, so checkpoints that hold one are written as usual. But each sound file
+    that they replace is first copied into ``folder``, where it stays until there is a newer sound one. It is put back
+    if the very next step fails.
     """
 
     def __init__(self, group: RankGroup, folder: Path, sharded: bool) -> None:
-        self._group, self._folder, self._sharded = group, folder / "replaced_checkpoints", sharded
-        self.damaged = self.in_doubt = False
+        self._group, self._folder, self._sharded = group, folder / "last_sound_checkpoints", sharded
+        self.damaged = False
         self._running = True
         self._bad_files: set[str] = set()
-        self._copies: dict[str, Path | None] = {}  # A file that did not exist has None.
+        self._spoiled_buffers: set[str] = set()
+        self._spoiled_files: set[str] = set()
+        self._latest_is_spoiled = False
+        self._copies: dict[str, Path] = {}
+        self._just_replaced: list[str] = []
 
-    def save(
-        self, original: Callable[..., None], checkpoint: object, filepath: object, *args: Any, **kwargs: Any
-    ) -> None:
+    def note_spoiled(self, buffers: set[str]) -> None:
+        self._spoiled_buffers = buffers
+
+    def save(self, original: Callable[..., None], checkpoint: Any, filepath: object, *args: Any, **kwargs: Any) -> None:
+        path = str(filepath)
         if self.damaged:
-            if not self._running or self._holds_good_file(str(filepath)):
+            if not self._running or self._holds_good_file(path):
                 return self._explain(f"{filepath} was not written")
-            self._bad_files.add(str(filepath))
-        else:
-            self._bad_files.discard(str(filepath))
-            self._keep_copy(str(filepath))
+            self._bad_files.add(path)
+            return original(checkpoint, filepath, *args, **kwargs)
+        self._bad_files.discard(path)
+        self._latest_is_spoiled = not self._spoiled_buffers.isdisjoint(checkpoint.get("state_dict", ()))
+        self._keep_copy(path)
         original(checkpoint, filepath, *args, **kwargs)
+        if self._latest_is_spoiled:
+            self._spoiled_files.add(path)
+        else:
+            self._spoiled_files.discard(path)
+            self._discard_copies(list(self._copies))
 
     def _holds_good_file(self, path: str) -> bool:
         def exists() -> bool:
@@ -52,32 +68,57 @@ class CheckpointGuard:
             return self._explain(f"{filepath} was kept")
         self._keep_copy(str(filepath))
         original(filepath)
+        self._spoiled_files.discard(str(filepath))
 
     def _keep_copy(self, path: str) -> None:
-        if self.in_doubt and self._group.rank == 0 and path not in self._copies:
-            with self._group.errors.tolerated("keep a copy of a checkpoint"):
-                (system, name), self._copies[path] = fsspec.url_to_fs(path), None
-                if system.exists(name):
-                    self._folder.mkdir(parents=True, exist_ok=True)
-                    system.get(name, str(copy := self._folder / str(len(self._copies))), recursive=True)
-                    self._copies[path] = copy
+        if not self._latest_is_spoiled or self._group.rank or path in self._spoiled_files:
+            return
+        with self._group.errors.tolerated("keep a copy of a checkpoint"):
+            system, name = fsspec.url_to_fs(path)
+            if system.exists(name):
+                copy = unused(self._folder / Path(name).name)
+                with replacing(copy) as scratch:
+                    system.get(name, str(scratch), recursive=True)
+                self._copies[path] = copy
+                self._just_replaced.append(path)
+                spoiled = listed(sorted(self._spoiled_buffers), 3)
+                logger.info(
+                    plain(f"NanWatch: {spoiled} is not finite now, so the last sound checkpoint is kept as {copy}")
+                )
+
+    def _discard_copies(self, paths: list[str]) -> None:
+        for path in paths:
+            with suppress(OSError):
+                remove(self._copies.pop(path))
+                self._folder.rmdir()
+        self._just_replaced = []
 
     def step_decided(self, passed: bool) -> None:
-        if not self.in_doubt:
+        if not self._just_replaced:
             return
-        copies, self._copies, self.in_doubt = self._copies, {}, False
+        paths, self._just_replaced = self._just_replaced, []
         with self._group.errors.tolerated("put back a checkpoint", f"Its copy is in {self._folder}."):
-            for path, copy in () if passed else copies.items():
-                if copy is not None:
-                    system, name = fsspec.url_to_fs(path)
-                    system.put(f"{copy}/" if copy.is_dir() else str(copy), name, recursive=True)
-                    self._explain(f"{path} was put back")
-            if any(copies.values()):
-                shutil.rmtree(self._folder)
+            for path in () if passed else paths:
+                self._put_back(path)
+                self._discard_copies([path])
+
+    def _put_back(self, path: str) -> None:
+        """Copy it beside its place first, so that a full disk truncates nothing."""
+        (system, name), copy = fsspec.url_to_fs(path), self._copies[path]
+        scratch = f"{name}.part"
+        try:
+            system.put(f"{copy}/" if copy.is_dir() else str(copy), scratch, recursive=True)
+            if system.exists(name):
+                system.rm(name, recursive=True)
+            system.mv(scratch, name, recursive=True)
+        finally:
+            if system.exists(scratch):
+                system.rm(scratch, recursive=True)
+        self._spoiled_files.discard(path)
+        self._explain(f"{path} was put back")
 
     def close(self) -> None:
         self._running = False
-        self.step_decided(passed=True)
 
     def _explain(self, what: str) -> None:
         if self._group.rank == 0:

@@ -72,18 +72,13 @@ class Connection:
 
         patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
         patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
-        patches.wrap(trainer.fit_loop.epoch_loop, "_on_before_fetch", partial(_then, watcher.data_wait.start))
-        patches.wrap(trainer.fit_loop.epoch_loop, "_on_after_fetch", partial(_then, watcher.data_wait.stop))
+        patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", watcher.data_wait.start)
+        patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", watcher.data_wait.stop)
         patches.wrap(trainer.strategy, "training_step", watcher.training_step)
         patches.wrap(trainer.strategy, "backward", watcher.backward)
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
         if hasattr(trainer.precision_plugin, "_clip_gradients"):
             patches.wrap(trainer.precision_plugin, "_clip_gradients", clip)
-
-
-def _then(ours: Callable[[], None], original: Callable[[], None]) -> None:
-    original()
-    ours()
 
 
 def explain_outside_loop(trainer: Trainer, error: BaseException, settings: Settings, has_run: bool) -> None:

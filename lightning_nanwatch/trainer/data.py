@@ -25,12 +25,13 @@ class TrainerData:
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._indices = trainer, DrawnIndices(patches)
-        self._combined: object = None
-        self._loaders: dict[str, Any] = {}
         self._reordered: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         if trainer.state.fn != "predict":
             patches.wrap(trainer.strategy, "process_dataloader", self._process)
             patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
+            for loop in {trainer.fit_loop.epoch_loop, evaluation_loop(trainer)}:
+                patches.after(loop, "_on_before_fetch", self._indices.before_fetch)
+                patches.after(loop, "_on_after_fetch", self._indices.after_fetch)
 
     def _prepare(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> object:
         prepared, sampler = original(loader, *args, **kwargs), getattr(loader, "sampler", None)
@@ -46,11 +47,8 @@ class TrainerData:
 
     @property
     def loaders(self) -> dict[str, Any]:
-        combined = self._trainer.fit_loop._combined_loader
-        if combined is not self._combined:
-            self._combined = combined
-            self._loaders = {} if combined is None else _paths(combined.iterables, combined.flattened)
-        return self._loaders
+        combined = self._trainer.fit_loop._combined_loader  # Keeping it would keep a replaced loader alive.
+        return {} if combined is None else _paths(combined.iterables, combined.flattened)
 
     @property
     def batches_per_epoch(self) -> float:

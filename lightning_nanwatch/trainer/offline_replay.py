@@ -2,24 +2,32 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_nanwatch.capture.step import MicroBatch
+from lightning_nanwatch.checks.nonfinite.evaluation import failing_tensors
 from lightning_nanwatch.plain.setup import Setup
 from lightning_nanwatch.plain.step_function import PlainStep
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
+from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.packing import fingerprint, unpack
-from lightning_nanwatch.replay.replayer import Replayer, Result
+from lightning_nanwatch.replay.replayer import Case, Replayer, Result
+from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.sample_names import Sample, SampleNames
+from lightning_nanwatch.replay.sites import Site
+from lightning_nanwatch.replay.spike_search import search_spike
 from lightning_nanwatch.replay.step_function import StepFunction
-from lightning_nanwatch.replay.verdict import origin_of
-from lightning_nanwatch.trainer.bare_trainer import attached, simulate_process_group
-from lightning_nanwatch.trainer.step_function import TrainingStep
+from lightning_nanwatch.replay.verdict import origin_at, origin_of
+from lightning_nanwatch.trainer.bare_trainer import EVALUATIONS, attached, simulate_process_group
+from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -28,13 +36,15 @@ class ReplayReport:
     """The result of ``replay_bundle``.
 
     ``outcome`` is ``"reproduced"``, ``"fixed"`` or ``"not reproduced here"``, and ``message`` explains it. If the
-    failure was reproduced and traced to an op, ``module`` and ``source`` say where that op ran.
+    failure was reproduced and traced to an op, ``module`` and ``source`` say where that op ran. ``samples`` are those
+    without which it passes, in the form that an incident has.
     """
 
     outcome: str
     message: str
     module: str | None = None
     source: str | None = None
+    samples: list[dict[str, Any]] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.message
@@ -76,7 +86,7 @@ def replay_bundle(
         for name, parameter in model.named_parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(name not in bundle.frozen and parameter.is_floating_point())
-        replayer = Replayer(function, device)
+        replayer = Replayer(function, device, loss_suffices=bundle.incident["severity"] == "warning")
         case = unpack(bundle, type(model).__module__)
         if not bundle.parameters:
             if isinstance(function, TrainingStep):
@@ -87,9 +97,49 @@ def replay_bundle(
         if other := [name for name, each in base.items() if fingerprint(each) != bundle.fingerprints[name]]:
             notes.append(f"the frozen weights of {listed(other, 3)} are not those of the run")
         case = replace(case, state={**case.state, **base})
-        rerun = replayer.run if bundle.incident["kind"] == "exception" else replayer.run_or_raise
-        result = rerun(case, float32=precision == "32-true" != bundle.precision)
-    return _report(bundle, result, device, precision, notes)
+        float32 = precision == "32-true" != bundle.precision
+        result = _first_run(replayer, bundle, case, float32)
+        heading = f"step {bundle.incident['step']} of rank {bundle.rank}"
+        setting = f"on {device.type} in {precision}"
+        if bundle.spike:
+            report = _spike(replayer, bundle, case, f"{heading} gives a spike {setting}")
+        else:
+            samples = _samples(replayer, bundle, case, result)
+            report = _failure(bundle, result, samples, heading, setting, notes)
+    is_as_recorded = (device.type, precision) == (bundle.device_type, bundle.precision)
+    return report or _passed(bundle, heading, setting, is_as_recorded, notes)
+
+
+def _first_run(replayer: Replayer, bundle: Bundle, case: Case, float32: bool) -> Result:
+    rerun = replayer.run if bundle.incident["kind"] == "exception" else replayer.run_or_raise
+    try:
+        return rerun(case, float32)
+    except AttributeError:
+        if not isinstance(replayer.function, EvaluationStep):
+            raise
+        replayer.function.begins_evaluation = True  # The step may add to a list that one of those hooks makes.
+        return rerun(case, float32)
+
+
+def _micro_batch(case: Case) -> MicroBatch:
+    return MicroBatch(case.batch, 0, case.arguments, case.size, False, case.random, {})
+
+
+def _indexed(samples: list[Sample], bundle: Bundle) -> list[Sample]:
+    return [replace(each, index=bundle.indices[each.position]) for each in samples] if bundle.indices else samples
+
+
+def _samples(replayer: Replayer, bundle: Bundle, case: Case, result: Result) -> list[Sample]:
+    """Search for the samples, unless the run has done so, since each rerun stops at the user's breakpoints."""
+    if bundle.incident["cause"] != "unknown" or result.first_nonfinite is None:
+        recorded = [each for each in bundle.incident["samples"] if each["rank"] == bundle.rank and "step" not in each]
+        return [
+            Sample(bundle.rank, each["position"], each["index"], each.get("source_index"), each.get("id"))
+            for each in recorded
+            if not each.get("candidate")
+        ]
+    finder = SampleFinder(replayer, SampleNames(bundle.rank), _micro_batch(case), case, Symptom.nonfinite(result))
+    return _indexed([lone] if (lone := finder.lone_sample()) else finder.find()[0], bundle)
 
 
 def _step_function(
@@ -104,6 +154,8 @@ def _step_function(
         if not hasattr(model, "training_step"):
             raise BundleError("This model has no training_step, so pass the function of its loss as `compute_loss`.")
         undo.enter_context(attached(model, device, precision, bundle))
+        if bundle.incident["stage"] in EVALUATIONS:
+            return EvaluationStep(model, partial(failing_tensors, bundle.incident["path"]))
         return TrainingStep(model)
     simulate_process_group(bundle.rank, bundle.incident["world_size"], undo)
     function = PlainStep(Setup.plain(model, Optimizer([torch.zeros(1)], {}), None), device)
@@ -124,27 +176,47 @@ def _check_fit(bundle: Bundle, model: nn.Module) -> list[str]:
     return [f"the bundle has no weights for {listed(new, 3)}"] if new else []
 
 
-def _report(bundle: Bundle, result: Result, device: torch.device, precision: str, doubts: list[str]) -> ReplayReport:
-    step = f"step {bundle.incident['step']} of rank {bundle.rank}"
-    setting = f"on {device.type} in {precision}"
-    if result.raised_at is not None:
-        site, error = result.raised_at, result.error.removeprefix(f"{OutOfRangeError.__name__}: ")
-        message = (
-            f"Reproduced: {step} raises {setting}.\n\n  Found    {error}\n  Origin   {site.source}\n{'':15}{site.code}"
-        )
-        return ReplayReport("reproduced", message, None, site.source)
-    if result.status == "failed":
-        lines = [f"Reproduced: {step} gives a non-finite {result.reached} {setting}."]
-        lines[0] += "".join(f" Note that {each}." for each in doubts if "frozen" in each)
-        if bundle.numbers:
-            lines[0] += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
-        first = result.first_nonfinite
-        if first is None:
-            return ReplayReport("reproduced", lines[0])
-        lines += ["", "  Origin   " + origin_of(first)[1].replace("\n", "\n" + " " * 11)]
-        lines += [f"  Found    {first.pattern[0]}", f"  Next     {first.pattern[1]}"] if first.pattern else []
-        return ReplayReport("reproduced", "\n".join(lines), first.site.module, first.site.source)
-    if (device.type, precision) != (bundle.device_type, bundle.precision):
+def _reproduced(what: str, rows: dict[str, str | None], site: Site, samples: list[Sample]) -> ReplayReport:
+    if samples:
+        rows["Sample"] = "\n".join(each.words(each.rank) for each in samples[:8])
+    lines = [f"  {label:<8} " + text.replace("\n", "\n" + " " * 11) for label, text in rows.items() if text]
+    message = redact("\n".join([f"Reproduced: {what}", "", *lines]).rstrip())
+    return ReplayReport("reproduced", message, site.module, site.source, [each.entry() for each in samples])
+
+
+def _spike(replayer: Replayer, bundle: Bundle, case: Case, what: str) -> ReplayReport | None:
+    found = search_spike(replayer, SampleNames(bundle.rank), _micro_batch(case), case, **bundle.spike)
+    if not found.comes_again:
+        return None
+    rows, site = {"Value": found.value, "Found": None if found.samples else found.outcome}, Site()
+    if found.growth is not None:
+        place, figures = found.growth
+        rows, site = {"Origin": origin_at(place.op, place.site, place.backward, figures)[1], **rows}, place.site
+    return _reproduced(f"{what}.", rows, site, _indexed(found.samples, bundle))
+
+
+def _failure(
+    bundle: Bundle, result: Result, samples: list[Sample], step: str, setting: str, doubts: list[str]
+) -> ReplayReport | None:
+    if (site := result.raised_at) is not None:
+        error = result.error.removeprefix(f"{OutOfRangeError.__name__}: ")
+        rows: dict[str, str | None] = {"Found": error, "Origin": f"{site.source}\n    {site.code}"}
+        return _reproduced(f"{step} raises {setting}.", rows, site, samples)
+    if result.status != "failed":
+        return None
+    reached = bundle.incident["path"] if bundle.incident["stage"] in EVALUATIONS else result.reached
+    what = f"{step} gives a non-finite {reached} {setting}."
+    what += "".join(f" Note that {each}." for each in doubts if "frozen" in each)
+    if bundle.numbers:
+        what += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
+    if (first := result.first_nonfinite) is None:
+        return _reproduced(what, {}, Site(), samples)
+    found, remedy = first.pattern or (None, None)
+    return _reproduced(what, {"Origin": origin_of(first)[1], "Found": found, "Next": remedy}, first.site, samples)
+
+
+def _passed(bundle: Bundle, step: str, setting: str, is_as_recorded: bool, doubts: list[str]) -> ReplayReport:
+    if not is_as_recorded:
         doubts.append(f"it failed on {bundle.device_type} in {bundle.precision}")
     if bundle.incident["cause"] not in ("data", "computation", "precision"):
         doubts.append(f"the recorded cause is {bundle.incident['cause']!r}, so a pass says nothing about the code")

@@ -97,7 +97,9 @@ class TrainingStep:
 
     def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
         trainer = self.model.trainer
-        lengths = {name: value for name in LENGTHS if type(value := getattr(trainer, name)) in (int, float)}
+        # Outside a fit, Lightning would ask the user's code for its training loader to work these out.
+        names = LENGTHS if trainer.state.fn == "fit" else ()
+        lengths = {name: value for name in names if type(value := getattr(trainer, name)) in (int, float)}
         return str(trainer.precision), dict(self.model.hparams), lengths
 
 
@@ -107,6 +109,8 @@ class EvaluationStep(TrainingStep):
     def __init__(self, model: LightningModule, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> None:
         super().__init__(model)
         self._failing = failing
+        #: If this is set, the module's hooks that begin an evaluation run first, to make what the step expects.
+        self.begins_evaluation = False
 
     @override
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
@@ -118,6 +122,9 @@ class EvaluationStep(TrainingStep):
         is_test = model.trainer.testing
         context = plugin.test_step_context if is_test else plugin.val_step_context
         with torch.no_grad(), nullcontext() if float32 else context():
+            stage = "test" if is_test else "validation"
+            for hook in (f"on_{stage}_start", f"on_{stage}_epoch_start") if self.begins_evaluation else ():
+                getattr(model, hook)()
             output = (model.test_step if is_test else model.validation_step)(batch, *arguments)
         for tensor in self._failing(logged, output):
             on_backward(tensor)

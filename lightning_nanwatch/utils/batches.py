@@ -95,6 +95,11 @@ def map_tensors(batch: Any, change: Callable[[str, Tensor], Any]) -> Any:
     return map_leaves(batch, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
 
 
+def copied(record: Any) -> Any:
+    """A deep copy in which each tensor has only its own values, and not the whole storage that it is a view of."""
+    return copy.deepcopy(record, {id(tensor): tensor.detach().clone() for _, tensor in tensors_of(record)})
+
+
 def _shape(leaf: object) -> tuple[int, ...]:
     if isinstance(leaf, Tensor) and leaf.is_nested:
         return (leaf.size(0),)
@@ -155,6 +160,17 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     if drawn and (drawn in sizes or any(drawn in _shape(leaf)[:2] for _, leaf in leaves(batch))):
         return drawn
     return sizes[0] if sizes else 0
+
+
+def possible_sizes(batch: object) -> set[int]:
+    """The lengths that every tensor has along one of its first two axes. Images are taken to be batch-first.
+
+    >>> possible_sizes((torch.zeros(35, 8, 4), torch.zeros(8)))
+    {8}
+    """
+    shapes = [shape for _, tensor in tensors_of(batch) if (shape := _shape(tensor))]
+    axes = [set(shape[:1] if len(shape) == 4 else shape[:2]) for shape in shapes]
+    return set.intersection(*axes) if axes else set()
 
 
 def structure(batch: object, size: int, path: str = "") -> set[str]:

@@ -14,11 +14,12 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        if scratch.is_file():
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
         scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        remove(scratch)
 
 
 def remove(path: Path) -> None:

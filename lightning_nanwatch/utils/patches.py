@@ -70,3 +70,12 @@ class Patches(ExitStack):
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Route calls of ``owner.name(...)`` through ``around(original, ...)``."""
         self.set(owner, name, _Wrapper(owner, name, around))
+
+    def after(self, owner: object, name: str, ours: Callable[[], None]) -> None:
+        """Call ``ours`` after each call of ``owner.name()``, a method that returns nothing."""
+
+        def both(original: Callable[[], None]) -> None:
+            original()
+            ours()
+
+        self.wrap(owner, name, both)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from lightning_nanwatch import read_incidents, replay_bundle
 from lightning_nanwatch.cli import main
+from lightning_nanwatch.engine import bundles
 from lightning_nanwatch.records.bundle import Bundle
-from lightning_nanwatch.replay import bundle_writer
 from tests.support.models import Net, batches, fit, the_alarm
 from tests.support.ranks import ROOT, launch, run_ranks
 
@@ -108,7 +108,7 @@ def test_a_pass_on_the_cpu_does_not_clear_a_gpu_and_the_bundle_imports_nothing(b
 
 def test_weights_beyond_the_size_limit_are_left_out(tmp_path):
     def job(rank):
-        bundle_writer.MAX_BUNDLE_BYTES = 700
+        bundles.MAX_BUNDLE_BYTES = 700
         record(tmp_path, rank)
 
     stored = Bundle.read(tmp_path / "nanwatch" / the_alarm(tmp_path, job).bundle)

@@ -6,6 +6,7 @@ from functools import partial
 from typing_extensions import override
 
 from lightning_nanwatch.batchnorm.layers import unsynced_layers
+from lightning_nanwatch.capture.drawn_indices import stream_batch_size
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.data_split import judge_batches, judge_samplers
 from lightning_nanwatch.comm.exchange import Row
@@ -14,7 +15,7 @@ from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.finding import Finding, findings
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.message import split_table
-from lightning_nanwatch.utils.batches import structure
+from lightning_nanwatch.utils.batches import possible_sizes, structure
 from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
 
 # Each loader's contents are compared at 6 steps in every 500, counted from the start of the epoch.
@@ -32,6 +33,7 @@ class BatchCheck(Check):
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
         self._steps = self._mismatches = self._tiny_steps = 0
         self._has_logged_split = False
+        self._knows_sizes: bool | None = None
         self._unsynced: list[str] = []
 
     @override
@@ -63,7 +65,8 @@ class BatchCheck(Check):
         if self.group.world_size == 1:
             return
         yield from findings(self._duplicates.judge(table))
-        yield from findings(self._sizes.judge(table))
+        if self._knows_sizes is not False and (unequal := self._sizes.judge(table)) and self._sizes_are_known(step):
+            yield Finding(unequal)
         if table.low("hashed"):
             yield from self._judge_structure(step, table)
             yield from findings(judge_samplers.shared_rng({rank: table["random"][rank] for rank in self._shard_ranks}))
@@ -75,6 +78,20 @@ class BatchCheck(Check):
             self._tiny_steps += 1
             if self._unsynced:
                 yield from findings(judge_batches.small_batch(tiny, self._unsynced[0]))
+
+    def _sizes_are_known(self, step: Step) -> bool:
+        """False if the batches may be time-first, with one size on all ranks. This is collective."""
+
+        def look() -> set[int]:
+            micro = step.micro_batches[-1]
+            is_stated = bool(micro.drawn) or stream_batch_size(micro.loaders.get("")) == micro.size
+            return set() if is_stated else possible_sizes(micro.batch)
+
+        if self._knows_sizes is None:
+            self._knows_sizes = self.group.agree(
+                "the batches' axes", look, lambda seen: not set.intersection(*seen.values())
+            )
+        return bool(self._knows_sizes)
 
     def _judge_structure(self, step: Step, table: Table) -> Iterator[Finding]:
         self._mismatches = self._mismatches + 1 if not table.agrees("structure") else 0

@@ -2,74 +2,108 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from lightning_nanwatch.checks.data_split.judge_batches import data_incident
-from lightning_nanwatch.checks.data_split.probe import Array, Probe
-from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
+from lightning_nanwatch.checks.data_split.judge_samplers import DISAGREE, USUAL_CAUSES
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks
 
-USUAL_CAUSES = (
-    "sort every directory listing, since os.listdir and glob give another order on each machine, and every set of "
-    "strings, since Python hashes strings differently in each process"
-)
+_CHANCE = 1e-4
+_FEWEST_PAIRS = 8
 
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, tuple) and isinstance(second, tuple):  # Hosts may round differently.
-        return all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(first, second, strict=True))
-    return bool(first == second)
+#: For one field, a rank lists the dataset indices that it drew, each with a number or a text for what it got.
+Labels = list[tuple[int, float | str]]
 
 
-def _may_be_augmented(probe: Probe, differing: list[str]) -> bool:
-    """Whether the input differs and the labels agree. A rank may keep its augmentations, or seed them by index."""
-    values = {path: list(each.values()) for path, each in probe.fields.items()}
-    sizes = {path: each[0].size for path, each in values.items() if isinstance(each[0], Array) and each[0].is_float}
-    agrees = any(len(set(each)) > 1 for path, each in values.items() if path not in differing)
-    return agrees and all(sizes.get(path, -1) == max(sizes.values(), default=0) for path in differing)
+class _Pair(NamedTuple):
+    """What one index gave in two epochs."""
+
+    sample: int
+    by_rank: dict[int, float | str]
+    differs: bool
 
 
-def different_records(probes: dict[int, Probe]) -> Incident | None:
-    """Judge ranks that each take their share of the indices, and so must agree about what an index stands for."""
-    summary, first = "The ranks disagree about the dataset", next(iter(probes.values()))
-    if ranks := odd_ones_out(lengths := {rank: each.length for rank, each in probes.items()}):
-        remedy = (
-            "give every rank the same files and filters, or pass use_distributed_sampler=False if each has its shard"
-        )
-        return data_incident("split_mismatch", summary, ranks, f"its length is {by_rank(lengths)}", remedy)
-    found = {}
-    for path in first.fields:
-        columns = {rank: each.fields.get(path, {}) for rank, each in probes.items()}
-        common = [index for index in first.fields[path] if all(index in each for each in columns.values())]
-        odd = [i for i in common if not all(_same(first.fields[path][i], each[i]) for each in columns.values())]
-        is_constant = all(len(set(each.values())) == 1 for each in columns.values())  # It may hold the rank.
-        if len(odd) >= max(2, len(common) / 4) and not is_constant:
-            found[path] = odd[0], f"{len(odd)} of {len(common)}", {rank: each[odd[0]] for rank, each in columns.items()}
-    if not found or _may_be_augmented(first, list(found)):
+def _same(first: float | str, second: float | str) -> bool:
+    if isinstance(first, str) or isinstance(second, str):
+        return first == second
+    return math.isclose(first, second, rel_tol=1e-5) or (math.isnan(first) and math.isnan(second))
+
+
+def _pairs(labels: dict[int, Labels]) -> Iterator[_Pair]:
+    by_index: dict[int, list[tuple[int, float | str]]] = {}
+    for rank, own in labels.items():
+        for index, value in own:
+            by_index.setdefault(index, []).append((rank, value))
+    for index, seen in by_index.items():
+        for first, second in pairwise(seen):
+            yield _Pair(index, dict([first, second]), not _same(first[1], second[1]))
+
+
+def different_labels(path: str, labels: dict[int, Labels]) -> Incident | None:
+    """Judge one field of ranks that share a dataset by index, and so must agree about what an index stands for.
+
+    A field that is drawn at random also differs between the ranks. So an index that one rank got twice must have given
+    the same both times, in too many cases for chance.
+    """
+    if all(len({value for _, value in own}) <= 1 for own in labels.values()):  # The field may hold the rank.
         return None
-    path = min(found, key=lambda each: isinstance(found[each][2][min(probes)], tuple))
-    index, share, values = found[path]
-    shown = (
-        "" if isinstance(values[min(probes)], tuple) else f": it is {by_rank({r: repr(v) for r, v in values.items()})}"
-    )
-    text = f"dataset[{index}]{path} differs between the ranks{shown}. That field differs at {share} sampled indices"
-    text += f". Other fields that differ: {listed(each for each in found if each != path)}" if len(found) > 1 else ""
-    ranks = odd_ones_out(values) or sorted(probes)
-    return replace(data_incident("split_mismatch", summary, ranks, text, USUAL_CAUSES), path=f"dataset[{index}]{path}")
-
-
-def shared_worker_seed(seen: dict[int, tuple[set[int], bool]]) -> Incident | None:
-    """Each rank gives its probe's ``draws``, and whether its loader has a ``worker_init_fn``."""
-    counts = Counter(draw for draws, _ in seen.values() for draw in draws)
-    if not (ranks := [rank for rank, (draws, _) in seen.items() if any(counts[draw] > 1 for draw in draws)]):
+    pairs = list(_pairs(labels))
+    within = [each for each in pairs if len(each.by_rank) == 1]
+    across = [each for each in pairs if len(each.by_rank) == 2]
+    odd = [each for each in across if each.differs]
+    if len(odd) < max(_FEWEST_PAIRS, len(across) / 4) or any(each.differs for each in within):
         return None
-    remedy = "call seed_everything(seed, workers=True), and add the rank to the seed of any generator in the dataset"
-    if seen[ranks[0]][1]:
-        remedy = f"add the rank to every seed in your worker_init_fn, or remove it and {remedy}"
-    found = f"the loader workers of {name_ranks(ranks)} share a seed, so those ranks make the same augmentations"
-    return Incident(
-        "shared_rng", "Loader workers draw the same random numbers", ranks, details={"Found": found, "Next": remedy}
+    if len(within) < _FEWEST_PAIRS or (1 - len(odd) / len(across)) ** len(within) > _CHANCE:
+        return None
+    values = by_rank({rank: repr(v) if isinstance(v, str) else f"{v:.8g}" for rank, v in odd[0].by_rank.items()})
+    found = (
+        f"batch{path} of dataset index {odd[0].sample} comes to {values}. It differs for {len(odd)} of the "
+        f"{len(across)} indices that two ranks have drawn, and for none that one rank has drawn twice"
     )
+    incident = data_incident("split_mismatch", DISAGREE, _odd_ranks(across), found, USUAL_CAUSES)
+    return replace(incident, path=f"batch{path}")
+
+
+def _odd_ranks(across: list[_Pair]) -> list[int]:
+    """The ranks whose share of differing pairs is near the highest."""
+    pairs = Counter(rank for each in across for rank in each.by_rank)
+    differing = Counter(rank for each in across if each.differs for rank in each.by_rank)
+    shares = {rank: differing[rank] / count for rank, count in pairs.items()}
+    return sorted(rank for rank, share in shares.items() if share > 0.75 * max(shares.values()))
+
+
+def same_stream(hashes: dict[int, list[float]]) -> Incident | None:
+    """Judge the hashes of the samples that each rank's stream gave, in their order.
+
+    Data with natural repeats, or drawn with replacement, repeats as often within a rank as across the ranks. A stream
+    that goes round again does so too in the end, so its beginning is judged by itself as well.
+    """
+    longest = max(map(len, hashes.values()), default=0)
+    for length in (max(longest >> halvings, 1) for halvings in range(longest.bit_length())):
+        distinct = {rank: set(each[:length]) for rank, each in hashes.items()}
+        within = sum(len(hashes[rank][:length]) - len(each) for rank, each in distinct.items())
+        holders = Counter(value for each in distinct.values() for value in each)
+        shared = sum(count > 1 for count in holders.values())
+        if shared >= max(2 * _FEWEST_PAIRS, 5 * len(hashes) * within, len(holders) / 5):
+            ranks = sorted(rank for rank, each in distinct.items() if any(holders[value] > 1 for value in each))
+            found = f"{shared / len(holders):.0%} of the samples that were compared came to more than one rank"
+            remedy = "shard an IterableDataset by rank yourself; a shuffle with another seed on each rank does not"
+            return data_incident("duplicate_data", "Ranks are training on the same samples", ranks, found, remedy)
+    return None
+
+
+def shared_worker_seed(seeds: dict[int, set[int]]) -> Incident | None:
+    counts = Counter(seed for each in seeds.values() for seed in each)
+    if not (ranks := [rank for rank, each in seeds.items() if any(counts[seed] > 1 for seed in each)]):
+        return None
+    details = {
+        "Found": f"the loader workers of {name_ranks(ranks)} share a seed, so any random augmentations are the same",
+        "Next": "call seed_everything(seed, workers=True), and add the rank to the seed of any generator of your own",
+    }
+    return Incident("shared_rng", "Loader workers have the same seed", ranks, details=details)
 
 
 def sampler_replaced(name: str, asked: list[Any], drawn: list[int], world_size: int) -> Incident:

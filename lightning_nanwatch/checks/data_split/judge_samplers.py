@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from lightning_nanwatch.checks.data_split.judge_batches import data_incident
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 
+DISAGREE = "The ranks disagree about the dataset"
+USUAL_CAUSES = (
+    "sort every directory listing, since os.listdir and glob give another order on each machine, and every set of "
+    "strings, since Python hashes strings differently in each process"
+)
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -64,6 +70,10 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
     if first.replicas > len(splits):
         found = f"the DistributedSampler makes {first.replicas} shards, and only {len(splits)} are read"
         return _mismatch(sorted(splits), found, "leave num_replicas to its default")
+    if ranks := odd_ones_out(lengths := {rank: each.dataset.length for rank, each in splits.items()}):
+        remedy = "give every rank the same files and filters; if each has its own shard, the data is sharded twice, "
+        remedy += "so pass Trainer(use_distributed_sampler=False)"
+        return data_incident("split_mismatch", DISAGREE, ranks, f"its length is {by_rank(lengths)}", remedy)
     if any(each.selection != first.selection or _differ(first.dataset, each.dataset) for each in splits.values()):
         found = (
             f"each rank holds other samples, and a DistributedSampler then gives it 1/{first.replicas} of those: "
@@ -71,6 +81,8 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
         )
         found += f". Lightning has sharded what {first.sampler} gave to each rank" if first.sampler else ""
         remedy = "if you shard it yourself pass Trainer(use_distributed_sampler=False); otherwise seed the split"
+        if any(_differ(first.base, each.base) for each in splits.values()):
+            remedy += f", and {USUAL_CAUSES}"
         return _mismatch(sorted(splits), found, remedy)
     return None
 

@@ -2,14 +2,23 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from lightning_nanwatch.capture.dataset_index import underlying
 from lightning_nanwatch.capture.training import Data
@@ -19,7 +28,7 @@ from lightning_nanwatch.utils.fingerprint import text_hash
 
 _ROWS = 8
 _COMPARED = 20_000  # About this many indices of a dataset are compared. In a larger dataset they are evenly spaced.
-_STORES = (Tensor, np.ndarray, list, tuple, range)
+_STORES = (Tensor, np.ndarray, np.memmap, list, tuple, range)  # Indexing a subclass may run the user's code.
 
 
 def parts_of(loader: object, depth: int = 4) -> Iterator[object]:
@@ -49,6 +58,16 @@ def shuffle_epoch(loader: object) -> tuple[object, int] | None:
 def stream_workers(loader: object) -> int:
     """Return how many workers each iterate over their own copy of an ``IterableDataset``."""
     return loader.num_workers if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) else 0
+
+
+def may_draw_from_worker_seed(loader: object) -> bool:
+    """False if a ``worker_init_fn`` may seed the workers anew, or if loading runs none of the user's code."""
+    if not isinstance(loader, DataLoader) or loader.worker_init_fn is not None:
+        return False
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) not in (TensorDataset, *_STORES) or loader.collate_fn is not default_collate
 
 
 def padding(loader: object, batches: float) -> tuple[int, int] | None:
@@ -99,9 +118,9 @@ def _stored_row(dataset: Any, index: int, depth: int = 3) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
         part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
         return _stored_row(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes][part]), depth)
-    held = [dataset, *getattr(dataset, "__dict__", {}).values(), *getattr(dataset, "tensors", ())]
-    held += [column for each in held[1:] if isinstance(each, Mapping) and len(each) < 64 for column in each.values()]
-    stores = [each for each in held if isinstance(each, _STORES) and getattr(each, "shape", None) != ()]
+    held = [dataset, *getattr(dataset, "__dict__", {}).values(), *getattr(dataset, "__dict__", {}).get("tensors", ())]
+    held += [column for each in held[1:] if type(each) is dict and len(each) < 64 for column in each.values()]
+    stores = [each for each in held if type(each) in _STORES and getattr(each, "shape", None) != ()]
     row = [store[index] for store in stores if len(store) == len(dataset)]
     for inner in held[1:] if depth else ():  # A wrapper, such as one that adds a transform, holds an inner dataset.
         if isinstance(inner, Dataset) and isinstance(inner, Sized) and len(inner) == len(dataset):

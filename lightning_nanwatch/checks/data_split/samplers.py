@@ -1,7 +1,6 @@
 """Checks the samplers and iterable datasets of the loaders."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from typing_extensions import override
 
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.data_split import judge_samplers, sampler_facts
-from lightning_nanwatch.checks.data_split.datasets import DatasetCheck
 from lightning_nanwatch.checks.data_split.judge_samplers import Split
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.engine.check import Check, Context
@@ -28,9 +26,9 @@ class SamplerCheck(Check):
 
     switches = ("workers_repeat",)
 
-    def __init__(self, context: Context, datasets: DatasetCheck | None) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._steps, self._datasets = 0, datasets
+        self._steps = 0
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
         self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
@@ -74,21 +72,10 @@ class SamplerCheck(Check):
         self._steps += 1
         if table.high("workers_repeat"):
             yield from findings(judge_samplers.duplicate_workers(table["workers_repeat"].nonzero()[0].tolist()))
-        if self._steps == 1 and self._datasets is not None:
-            yield from findings(self._judge_start(self._datasets))
+        if self._steps == 1 and self.group.world_size > 1:
+            yield from findings(self.group.agree("the samplers", self._splits, self._judge_splits))
         if self._steps == _OVERLAP_STEP:
             self._compare_indices()
-
-    def _judge_start(self, datasets: DatasetCheck) -> Incident | None:
-        """Judge the samplers. After a mismatch, wait for the records that are being loaded, to name the field."""
-        incident = self.group.agree("the samplers", self._splits, self._judge_splits)
-        if incident is None or incident.kind != "split_mismatch":
-            return incident
-        records = self.group.agree("the datasets", partial(datasets.records, 10), datasets.judge_records)
-        if records is None:
-            return incident
-        why = f"either the ranks do not see the same dataset, or {incident.details['Found']}"
-        return records.with_details(Why=why, Next=f"{records.details['Next']}. Also, {incident.details['Next']}")
 
     def _compare_indices(self) -> None:
         """Post the indices that this rank has drawn. This happens once, in the first epoch or at its end."""

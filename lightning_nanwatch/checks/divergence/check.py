@@ -3,27 +3,27 @@
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from typing_extensions import override
 
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.divergence.explain import examine_outlier, perhaps_by_design, unexplained
-from lightning_nanwatch.checks.divergence.outliers import RankOutliers
+from lightning_nanwatch.checks.divergence.outliers import LOSS, RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
-from lightning_nanwatch.checks.divergence.spike_samples import with_spike_samples
+from lightning_nanwatch.checks.divergence.sentinels import Sentinels, sentinel_spike
+from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, SpikeExaminer, with_seen
 from lightning_nanwatch.checks.divergence.spikes import Spike, Spikes, SpikeWarnings
 from lightning_nanwatch.doctor import device_probes
 from lightning_nanwatch.doctor.results import ProbeResult
 from lightning_nanwatch.doctor.verdicts import device_incident
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.engine.decision import Action, Response
+from lightning_nanwatch.engine.settings import Diagnose
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
 _MOST_DIAGNOSES = 5  # At most this many outliers are rerun in a run.
-_MOST_SEARCHES = 20  # After this many spikes, only the records that have failed before are tried.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class DivergenceCheck(Check):
         self,
         context: Context,
         on_spike: str,
-        diagnose: bool,
+        diagnose: Diagnose,
         diagnosis_timeout: float,
         max_consecutive_skips: int,
         max_skip_share: float,
@@ -44,7 +44,9 @@ class DivergenceCheck(Check):
         super().__init__(context)
         self._action = action = context.action_for("loss_spike", on_spike)
         self.response = Response("on_spike", action, max_consecutive_skips, max_skip_share)
-        self._diagnoses_left, self._seconds = _MOST_DIAGNOSES if diagnose else None, diagnosis_timeout
+        self._diagnosis = replace(context.settings.diagnosis, enabled=diagnose, seconds=diagnosis_timeout)
+        self._diagnoses_left = _MOST_DIAGNOSES
+        self._examiner = SpikeExaminer(context, diagnosis_timeout)
         resumed, compare_norms = self.loop.global_step > 0, not self.loop.support.sharded
         limit = min(2, context.settings.rollback.retries) if action is Action.ROLL_BACK else max_consecutive_skips
         self._outliers: dict[int, RankOutliers] = defaultdict(
@@ -53,17 +55,24 @@ class DivergenceCheck(Check):
         self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(resumed, limit))
         self._warnings: dict[int, SpikeWarnings] = defaultdict(lambda: SpikeWarnings(resumed))
         self._rank_spikes: dict[int, RankSpikes] = defaultdict(lambda: RankSpikes(resumed, max_consecutive_skips))
-        self._searches, self._repeats_a_record = 0, False
-        self._explained = Incident("loss_spike")  # This is the latest spike, with whatever its diagnosis has added.
+        self._sentinels: dict[int, Sentinels] = defaultdict(Sentinels)
+        self._has_sentinel = False
+        self._repeats_a_record = False
+        self._warned: set[Hashable] = set()  # These are the keys of the warnings for spikes.
+        self._named_at: int | None = None  # This is the step of the latest warning that names a sample.
         self._reported: dict[int, Hashable] = {}  # For each rank, this is the key of the warning that names it.
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         if self.responder.wants("loss_spike"):
-            if (yield from self._judge_all_ranks(step, table)):
-                return
-            if self.group.world_size > 1:
+            is_on_all = yield from self._judge_all_ranks(step, table)
+            if not is_on_all and self.group.world_size > 1:
                 yield from self._judge_each_rank(step, table)
+            yield from self._judge_sentinels(step, table)
+            if self._examiner.has_drafts:
+                self._discard_drafts()
+            if is_on_all:
+                return
         if (
             not step.dropped
             and self.responder.wants("rank_outlier")
@@ -78,7 +87,7 @@ class DivergenceCheck(Check):
             yield Finding(outlier.incident(), key, needs_diagnosis=True)
 
     def _judge_all_ranks(self, step: Step, table: Table) -> Generator[Finding, None, bool]:
-        """Return whether the step is a spike on all ranks. With only one rank, a first spike may be one sample's."""
+        """Return whether the step is a spike on all ranks. The first of a series may be one sample's."""
         warnings, progress = self._warnings[step.series], self.group.progress
         if self._action is Action.APPLY:
             spikes, was_holding = warnings.spikes, warnings.held is not None
@@ -86,79 +95,118 @@ class DivergenceCheck(Check):
         else:
             spikes, was_holding = self._spikes[step.series], False
             incident = spikes.judge(table)
-        spike = spikes.first_spike() if self.group.world_size == 1 and spikes.run_length == 1 else None
+        spike = spikes.first_spike(table) if spikes.run_length == 1 else None
         if spikes.run_length:  # A spike on one rank may have led to this one, and so belongs ahead of it.
-            yield from map(_warning, self._rank_spikes[step.series].release(everything=True))
+            yield from map(self._warning, self._rank_spikes[step.series].release(everything=True))
         if self._action is not Action.APPLY:
             if incident is not None and self._action is Action.ROLL_BACK:
                 # The steps that led up to a spike have moved the weights. The rollback also undoes the ranks' gaps.
                 self._outliers.clear()
-                yield self._finding(incident, spike, harm=Harm.STATE)
+                yield _SpikeFinding(incident, harm=Harm.STATE, needs_diagnosis=spike is not None, spike=spike)
             elif incident is not None:
-                yield self._finding(incident, spike, harm=Harm.UPDATE, state=_state_before(step))
+                yield _harmful(incident, spike, step)
         elif spike is not None and warnings.held is not None and not was_holding:
-            yield self._finding(warnings.held, spike, is_held=True)
-            warnings.held = self._explained
+            warnings.held = self._examine_warning(step, spike, warnings.held)
         elif incident is not None:
             if spike is not None and incident.step in (None, progress.step):
-                yield self._finding(replace(incident, step=progress.step), spike, is_held=True)
-                incident = self._explained
-            yield _warning(incident)
+                incident = self._examine_warning(step, spike, incident)
+            yield self._warning(incident)
         return spikes.run_length > 0
 
     def _judge_each_rank(self, step: Step, table: Table) -> Iterator[Finding]:
-        judge, progress = self._rank_spikes[step.series], self.group.progress
+        judge = self._rank_spikes[step.series]
         if (spike := judge.judge(table)) is not None:
-            incident = replace(
-                rank_spike(spike), step=progress.step, epoch=progress.epoch, batch_idx=progress.batch_idx
-            )
+            self._repeats_a_record = False
             if self._action is not Action.APPLY:
-                yield self._finding(incident, spike, harm=Harm.UPDATE, state=_state_before(step))
+                yield _harmful(rank_spike(spike), spike, step)
+            elif (incident := self._examine_warning(step, spike, rank_spike(spike))).samples and spike.is_extreme:
+                yield self._warning(incident)
             else:
-                yield self._finding(incident, spike, is_held=True)
-                if self._explained.samples and spike.is_extreme:
-                    yield _warning(self._explained)
-                else:
-                    judge.hold(spike, self._explained)
+                judge.hold(spike, incident)
             if self._repeats_a_record:
                 judge.forget_peak()
-        yield from map(_warning, judge.release())
+        yield from map(self._warning, judge.release())
 
-    def _finding(self, incident: Incident, spike: Spike | None, **options: Any) -> Finding:
-        self._explained, self._repeats_a_record = incident, False
-        is_rerun = spike is not None and self._diagnoses_left is not None
-        return _SpikeFinding(incident, spike=spike, needs_diagnosis=is_rerun, **options)
+    def _judge_sentinels(self, step: Step, table: Table) -> Iterator[Finding]:
+        """A run that only warns says so once. Any other treats each step with the value as a spike."""
+        judge, only_warns = self._sentinels[step.series], self._action is Action.APPLY
+        if self._has_sentinel and only_warns:
+            return
+        jumped, calm = judge.ranks_to_look_at(table, must_look=self._has_sentinel)
+        if not (jumped or calm):
+            return
+        seen = self._examiner.look(step, [*jumped, *calm])
+        in_jumps = {rank: seen[rank].sighting for rank in jumped if rank in seen}
+        ranks = judge.judge(in_jumps, [seen[rank].sighting for rank in calm if rank in seen])
+        self._has_sentinel |= bool(ranks)
+        if not ranks or step.dropped or self._named_at == self.group.progress.step:
+            return
+        spike = Spike(ranks, LOSS, table.high("loss"), judge.level)
+        incident = with_seen(sentinel_spike(spike), {rank: seen[rank] for rank in ranks})
+        if only_warns:
+            incident = incident.with_details(Next="leave these records out, or mask that value in the loss")
+            yield Finding(self._examiner.with_bundle(step, spike, incident, stops=False), key="sentinel")
+        else:
+            yield _harmful(incident, spike, step)
+
+    def _examine_warning(self, step: Step, spike: Spike, incident: Incident) -> Incident:
+        """Examine a spike now, although its warning may come many steps later or never."""
+        progress = self.group.progress
+        incident = replace(incident, step=progress.step, epoch=progress.epoch, batch_idx=progress.batch_idx)
+        incident = self._examine(step, spike, incident, has_failed=False)
+        if incident.details.get("Next") == REMEDY:
+            incident = incident.with_details(Next=f'{REMEDY}, or pass on_spike="skip"')
+        if _key(incident) not in self._warned:
+            self._examiner.draft_bundle(step, spike, incident)
+        return incident
+
+    def _examine(self, step: Step, spike: Spike, incident: Incident, has_failed: bool) -> Incident:
+        is_on_all = len(incident.ranks) > len(spike.ranks)  # No one rank's batch explains that.
+        if self._diagnosis.reruns(has_failed) and not is_on_all:
+            incident = self._examiner.search(step, spike, incident)
+        else:
+            incident = with_seen(incident, self._examiner.look(step, spike.ranks))
+            incident = incident.with_details(Cause=None if is_on_all else f"unknown: {self._diagnosis.why_no_rerun}")
+        indices = {each["index"] for each in incident.samples} - {None}
+        self._repeats_a_record = bool(indices) and indices <= self.context.failed_indices
+        self.context.failed_indices |= indices
+        return incident
+
+    def _warning(self, incident: Incident) -> Finding:
+        key = _key(incident)
+        if key not in self._warned and incident.severity != "note":
+            incident = self._examiner.with_draft(incident)
+        self._warned.add(key)
+        self._named_at = incident.step if incident.samples else self._named_at
+        return Finding(incident, key)
+
+    def _discard_drafts(self) -> None:
+        held = [each for judge in self._rank_spikes.values() for each in judge.held]
+        held += [judge.held for judge in self._warnings.values() if judge.held is not None]
+        self._examiner.keep_drafts({each.step for each in held})
 
     @override
     def release_findings(self) -> None:
         held = [each for judge in self._rank_spikes.values() for each in judge.release(everything=True)]
         held += [each for judge in self._warnings.values() if (each := judge.release())]
-        self.submit(*map(_warning, held))
-
-    def _explain_spike(self, incident: Incident, spike: Spike, step: Step) -> Incident:
-        self._searches += 1
-        thorough, known = self._searches <= _MOST_SEARCHES, self.context.names.known
-        incident = with_spike_samples(self.context, step, spike, incident, self._seconds, thorough)
-        indices = {each["index"] for each in incident.samples} - {None}
-        self._repeats_a_record = bool(indices) and indices <= known
-        known |= indices
-        if incident.samples and self._action is Action.APPLY:
-            incident = incident.with_details(Next='repair or remove this data, or pass on_spike="skip"')
-        self._explained = incident
-        return incident
+        self.submit(*map(self._warning, held))
+        self._discard_drafts()
 
     @override
-    def explain(self, finding: Finding, step: Step, is_final: bool) -> Incident:
+    def explain(self, finding: Finding, step: Step, action: Action) -> Incident:
+        has_failed = action is not Action.APPLY
         if isinstance(finding, _SpikeFinding) and finding.spike is not None:
-            return self._explain_spike(finding.incident, finding.spike, step)
+            incident = self._examine(step, finding.spike, finding.incident, has_failed)
+            return self._examiner.with_bundle(step, finding.spike, incident, stops=action is Action.STOP)
         outlier = self._outlier
-        if self._diagnoses_left is None:
-            incident = unexplained(outlier, "diagnose=False, so the batch was not rerun")
+        if not self._diagnosis.reruns(has_failed):
+            advice = '; diagnose="always" runs it on other ranks, to tell its data from its device'
+            incident = unexplained(outlier, self._diagnosis.why_no_rerun + advice)
         elif self._diagnoses_left == 0:
             incident = unexplained(outlier, f"only a run's first {_MOST_DIAGNOSES} outliers are rerun")
         else:
             self._diagnoses_left -= 1
-            incident = examine_outlier(self.context, step, outlier, self._seconds)
+            incident = examine_outlier(self.context, step, outlier, self._diagnosis.seconds)
         self._reported = dict.fromkeys(incident.ranks, finding.key) | self._reported
         return perhaps_by_design(incident, self._device_failure(incident.ranks)) if outlier.from_start else incident
 
@@ -172,10 +220,15 @@ class DivergenceCheck(Check):
         return found.details["Found"] if found is not None and found.cause == "device" else None
 
 
-def _warning(spike: Incident) -> Finding:
+def _key(spike: Incident) -> Hashable:
     """A spike with samples gets a line of its own in the log, and others of one kind are counted."""
     is_on_all = spike.summary.startswith("Exploding")
-    return Finding(spike, key=("loss_spike", spike.severity, is_on_all, spike.step if spike.samples else None))
+    return "loss_spike", spike.severity, is_on_all, spike.step if spike.samples else None
+
+
+def _harmful(incident: Incident, spike: Spike | None, step: Step) -> Finding:
+    state = _state_before(step)
+    return _SpikeFinding(incident, harm=Harm.UPDATE, state=state, needs_diagnosis=spike is not None, spike=spike)
 
 
 def _state_before(step: Step) -> str:

@@ -16,7 +16,7 @@ from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.replay.peer_replay import MOST_PEERS, case_of, obstacle, rerun_on_peers
 from lightning_nanwatch.replay.replayer import Replayer, Result
-from lightning_nanwatch.replay.verdict import RNN_DROPOUT
+from lightning_nanwatch.replay.verdict import OTHER_DATA, RNN_DROPOUT
 
 _ROUNDING = 0.05  # Two healthy devices may differ by this share, with 16-bit floats and unordered sums.
 
@@ -121,8 +121,9 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
         return _with_cause(incident, "data", why, Tested=tested, Next=advice)
     if own.result.own_generator:
         return _with_cause(incident, "unknown", "the model has a random generator of its own", Tested=tested)
-    if own.result.rnn_dropout:
-        return _with_cause(incident, "unknown", f"the numbers differ, but {RNN_DROPOUT}", Tested=tested)
+    if own.result.rnn_dropout or own.result.other_data:
+        doubt = OTHER_DATA if own.result.other_data else RNN_DROPOUT
+        return _with_cause(incident, "unknown", f"the numbers differ, but {doubt}", Tested=tested)
     if not all(_alike(other, each) for each in completed.values()):
         return _with_cause(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
 

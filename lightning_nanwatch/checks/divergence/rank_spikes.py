@@ -84,6 +84,10 @@ class RankSpikes:
         """Keep a warning back until the next steps have shown whether its size lasts or recurs."""
         self._held.append((self._steps, spike, incident))
 
+    @property
+    def held(self) -> list[Incident]:
+        return [incident for _, _, incident in self._held]
+
     def release(self, everything: bool = False) -> list[Incident]:
         """Return the warnings that have waited long enough, without those whose size has lasted or recurred."""
         due = [each for each in self._held if everything or self._steps - each[0] >= HOLD]

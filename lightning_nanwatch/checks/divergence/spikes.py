@@ -81,9 +81,12 @@ class Spikes:
                 self._levels[quantity].learn(middle, spike is not None)
         return spike and _incident(*spike, math.exp(self._levels[spike[0]].mean), world)
 
-    def first_spike(self) -> Spike:
-        """The first spike of the current series, as one of rank 0."""
-        return Spike([0], *self.first, math.exp(self._levels[self.first[0]].mean))
+    def first_spike(self, table: Table) -> Spike:
+        """The spike of this table, which begins a series, as one of the rank where it is highest."""
+        quantity = self.first[0]
+        sizes = np.abs(readings(table)[quantity])
+        rank = int(np.nanargmax(sizes))
+        return Spike([rank], quantity, float(sizes[rank]), math.exp(self._levels[quantity].mean))
 
     def is_spike(self, quantity: int, size: float) -> bool:
         """Return whether this size would be a spike, given all that has been seen by now."""
@@ -154,7 +157,7 @@ class SpikeWarnings:
             return held
         details = {"Found": f"The {held.details['Found']}, and that size has lasted or come back without climbing"}
         summary = f"The {NAMES[self._size[0]]} has a new level"
-        return replace(held, summary=summary, severity="note", details=details)
+        return replace(held, summary=summary, severity="note", samples=[], details=details)
 
 
 def _growth(sizes: list[float]) -> float:

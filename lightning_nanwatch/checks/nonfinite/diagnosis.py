@@ -1,61 +1,97 @@
 """Decides how far a failure is diagnosed, and whether a replay bundle is written for it."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
+
+from torch import Tensor
 
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.nonfinite.judge import Failure
+from lightning_nanwatch.checks.nonfinite.spoiled import nonfinite_inputs
 from lightning_nanwatch.doctor.link_test import failed_link_test
+from lightning_nanwatch.engine.bundles import Recording
 from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.engine.decision import Action
 from lightning_nanwatch.engine.settings import DiagnosisSettings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay import verdict
-from lightning_nanwatch.replay.bundle_writer import write_bundle
 from lightning_nanwatch.replay.peer_replay import SHARDED, PeerReplay
-from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.utils.attributes import changed, numbers_of
+from lightning_nanwatch.replay.sample_names import with_samples
 
 THOROUGH = 3  # This many incidents of a run are diagnosed in full, besides the one that stops it.
 
 
 class Diagnosis:
     def __init__(self, context: Context, settings: DiagnosisSettings) -> None:
+        self._context = context
         self._loop, self._group, self._watcher = context.loop, context.group, context.watcher
-        self._responder, self._settings = context.responder, settings
+        self._settings = settings
         # Diagnoses that a rank makes alone are counted separately, so that the shared count is equal on all ranks.
         self._counts: Counter[bool] = Counter()
-        self._bundles, self._names, self._replayer = 0, context.names, context.replayer
-        self._first_numbers = numbers_of(context.loop.model)
 
-    def explain(self, step: Step, failure: Failure, is_final: bool) -> Incident:
+    def explain(self, step: Step, failure: Failure, action: Action) -> Incident:
         """Return the failure's incident with its cause. This is collective."""
         loop, group, watcher, incident = self._loop, self._group, self._watcher, failure.incident
+
         if incident.origin == "reduction" and loop.support.sees_gradients:
             user_code = group.first("the gradients' hooks", watcher.tap.user_code_in_between)
             link = failed_link_test(group) if user_code else None
             found = link.details["Found"] if link else None
             return verdict.failed_reduction(incident, failure.largest_norm, user_code, found)
+        has_failed = action is not Action.APPLY
+        reruns = self._settings.reruns(has_failed)
+        if incident.origin == "parameter" and failure.failed_at:
+            return self._explain_weights(step, failure, reruns)
         if "Cause" in incident.details:
             return incident
         if reason := self._why_not_rerun(failure):
-            return verdict.undiagnosed(incident, reason)
-        self._counts[group.is_alone] += 1
-        thorough = is_final or self._counts[group.is_alone] <= THOROUGH
-        replayer = self._replayer(loss_suffices=failure.is_harmless)
-        replay = PeerReplay(group, watcher, replayer, self._names, step, incident, failure.failed_at, thorough)
-        if self._settings.enabled:
+            return self._observed(step, verdict.undiagnosed(incident, reason))
+        self._counts[group.is_alone] += reruns
+        thorough = action is Action.STOP or self._counts[group.is_alone] <= THOROUGH
+        replay = self._replay(step, incident, failure, thorough)
+        if reruns:
             with watcher.paused_for("diagnosis"):
                 incident = replay.diagnose()
             if incident.cause in ("computation", "precision"):
                 incident = verdict.with_weights(incident, group.first("the weights", watcher.weights.largest) or 0)
         else:
-            incident = verdict.undiagnosed(incident, "diagnose=False, so the step was not rerun")
-        self._names.known |= {each["index"] for each in incident.samples if each["index"] is not None}
-        wants_bundle = (
-            not (failure.is_harmless or group.is_alone or loop.support.sharded)
-            and self._bundles < self._settings.max_bundles
+            incident = self._observed(step, verdict.undiagnosed(incident, self._settings.why_no_rerun))
+        self._context.failed_indices |= {each["index"] for each in incident.samples if each["index"] is not None}
+        return self._with_bundle(incident, replay, has_failed)
+
+    def _replay(
+        self, step: Step, incident: Incident, failure: Failure, thorough: bool, weights: dict[str, Tensor] | None = None
+    ) -> PeerReplay:
+        replayer, names = self._context.replayer(loss_suffices=failure.is_harmless), self._context.names(may_load=True)
+        return PeerReplay(
+            self._group, self._watcher, replayer, names, step, incident, failure.failed_at, thorough, weights
         )
-        return self._with_bundle(incident, replay) if wants_bundle else incident
+
+    def _observed(self, step: Step, incident: Incident, ranks: Container[int] = ()) -> Incident:
+        """Add the samples that hold a non-finite value, if the failure may have begun there. Nothing is rerun."""
+        ranks = incident.ranks if incident.origin == "input" else ranks
+        if not ranks:
+            return incident
+        is_asked = self._group.rank in ranks
+        found = self._group.gather("the batches", lambda: nonfinite_inputs(self._context, step) if is_asked else [])
+        return with_samples(incident, [sample for each in found.values() for sample in each], incident.ranks[0])
+
+    def _explain_weights(self, step: Step, failure: Failure, reruns: bool) -> Incident:
+        """Weights are broken and the batch is not finite. See whether it fails with finite weights too."""
+        incident = failure.incident
+        if not reruns or self._loop.support.sharded or self._why_not_rerun(failure):
+            return self._observed(step, incident, failure.failed_at)
+        broken = self._watcher.weights.damage()
+        finite = {
+            name: each.detach().nan_to_num(0, 0, 0)
+            for name, each in self._loop.model.named_parameters()
+            if name in broken
+        }
+        suspected = replace(incident, ranks=sorted(failure.failed_at), details={})
+        with self._watcher.paused_for("diagnosis"):
+            found = self._replay(step, suspected, failure, True, finite).diagnose()
+        return found.with_details(Reached=incident.details["Origin"]) if found.cause == "data" else incident
 
     def _why_not_rerun(self, failure: Failure) -> str | None:
         if not failure.failed_at:
@@ -67,26 +103,18 @@ class Diagnosis:
             return "the ranks did not come to this update together, so it was not rerun"
         return None
 
-    def _with_bundle(self, incident: Incident, replay: PeerReplay) -> Incident:
+    def _with_bundle(self, incident: Incident, replay: PeerReplay, has_failed: bool) -> Incident:
         """Send the failed batch to rank 0, which writes the bundle."""
-        self._bundles += 1
+        bundles = self._context.bundles
 
-        def own_case() -> Case:
-            # Only the attributes that training changed are saved, so that a fix in the code can set the others.
-            return replace(replay.case.on_host(), numbers=changed(self._first_numbers, numbers_of(self._loop.model)))
+        def record() -> Recording | None:
+            indices = self._context.names(may_load=False).certain_indices(replay.micro)
+            return None if replay.case.batch is None else bundles.record(replay.case, indices)
 
         def write(_: object) -> Incident | None:
-            if case is None or case.batch is None:
+            if recording is None:
                 return None
-            complete = self._responder.complete(incident)
-            return write_bundle(
-                self._loop.step_function,
-                case,
-                complete,
-                replay.source_rank,
-                self._responder.folder,
-                self._watcher.weights.untouched(),
-            )
+            return bundles.write(recording, incident, self._watcher.weights.untouched(), has_failed)
 
-        case = self._group.share("the replay bundle", replay.source_rank, own_case, [0])
+        recording = bundles.fetch(replay.source_rank, record, has_failed)
         return self._group.agree("the replay bundle", lambda: None, write) or incident

@@ -13,15 +13,19 @@ from torchmetrics.utilities.data import dim_zero_sum
 from typing_extensions import override
 
 from lightning_nanwatch.capture.buffers import Buffers
-from lightning_nanwatch.checks.nonfinite.evaluation_rerun import FirstBadBatch, rerun
-from lightning_nanwatch.checks.nonfinite.judge_evaluation import EvaluationFault, EvaluationResult, judge_evaluation
+from lightning_nanwatch.checks.nonfinite.bad_batch import FirstBadBatch, examine
+from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
+    EvaluationFault,
+    EvaluationResult,
+    Examined,
+    judge_evaluation,
+)
 from lightning_nanwatch.engine.check import Check, Context
-from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
 
 _READ_EVERY = 1024  # This many flags are kept on the device between host syncs.
-_MOST_RERUNS = 3  # A rank reruns a batch in at most this many evaluations of a run.
+_MOST_EXAMINED = 3  # A rank examines a bad batch in at most this many evaluations of a run.
 _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 
 
@@ -51,7 +55,7 @@ def _tensor_states(value: object) -> tuple[list[Tensor], list[Tensor]]:
     return sums, others
 
 
-def _failing(key: str, logged: dict[str, Any], output: object) -> list[Tensor]:
+def failing_tensors(key: str, logged: dict[str, Any], output: object) -> list[Tensor]:
     """The tensors of a rerun that go by this key in a fault."""
     named = {f"output{path}": [tensor.max()] for path, tensor in _float_tensors(output) if tensor.numel()}
     for name, value in logged.items():
@@ -74,8 +78,9 @@ class EvaluationCheck(Check):
         self._metrics: set[str] = set()
         self._where: tuple[int | None, int] = None, 0
         self._values: list[Tensor] = []  # These are the flags of the current batch.
-        self._first_bad, self._reruns = FirstBadBatch(), 0
-        self._tried: Experiments | None = None
+        self._first_bad = FirstBadBatch()
+        self._batches_examined = 0
+        self._examined: Examined | None = None
 
     @override
     def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
@@ -83,13 +88,14 @@ class EvaluationCheck(Check):
 
     @override
     def evaluation_batches_end(self) -> None:
-        """Rerun the first bad batch now, while the model is still in evaluation mode."""
+        """Examine the first bad batch now, while the model is still in evaluation mode."""
         self._where, first_bad, self._first_bad = (None, 0), self._first_bad, FirstBadBatch()
         self._read()
         if self._faults and (micro := first_bad.take()) is not None:
-            self._reruns += 1
+            self._batches_examined += 1
             self.group.progress.enter("diagnosis")
-            self._tried = rerun(self.context, micro, partial(_failing, next(iter(self._faults.values())).key))
+            faults = list(self._faults.values())
+            self._examined = examine(self.context, micro, faults, partial(failing_tensors, faults[0].key))
             self.group.progress.enter("evaluation")
 
     @override
@@ -116,12 +122,18 @@ class EvaluationCheck(Check):
         """Check the outputs, except any that resembles a batch tensor with a NaN, as targets with no label have."""
         outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
         given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
+        micro, rows = self.context.evaluation_batch, {}
         for path, tensor in filter(lambda each: each[1].numel(), outputs):
-            flag = tensor.max().to(self._device, non_blocking=True)  # The maximum ignores the -Inf of a masked logit.
+            largest = tensor  # The maximum ignores the -Inf of a masked logit.
+            if micro is not None and tensor.ndim and len(tensor) == micro.size:
+                largest = rows[f"output{path}"] = tensor[..., None].amax(list(range(1, tensor.ndim + 1)))
+            flag = largest.max().to(self._device, non_blocking=True)
+
             for target in (each for each in given if tensor.ndim and _resembles(path, tensor, each)):
                 flag = flag.masked_fill(target.max().isnan().to(self._device, non_blocking=True), 0)
             self._note(f"output{path}", flag)
-        if self._values and self._reruns < _MOST_RERUNS and (micro := self.context.evaluation_batch) is not None:
+        if self._values and self._batches_examined < _MOST_EXAMINED and micro is not None:
+            micro.output = rows
             self._first_bad.add(micro, self._values)
 
     def _note(self, key: str, value: Tensor) -> None:
@@ -140,6 +152,6 @@ class EvaluationCheck(Check):
     def _take(self) -> EvaluationResult:
         self._computed(self.loop.logging.results())
         self._read()
-        faults, tried = list(self._faults.values()), self._tried
-        self._faults, self._tried, self._values = {}, None, []
-        return EvaluationResult(faults, Buffers(self.loop.model, self._device).not_finite() if faults else {}, tried)
+        faults, examined = list(self._faults.values()), self._examined
+        self._faults, self._examined, self._values = {}, None, []
+        return EvaluationResult(faults, Buffers(self.loop.model, self._device).damage() if faults else {}, examined)

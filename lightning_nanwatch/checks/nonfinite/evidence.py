@@ -1,9 +1,9 @@
 """The records of what one rank finds when it checks a suspect step exactly."""
 
-from collections.abc import Container
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from lightning_nanwatch.capture.step import Flag
+from lightning_nanwatch.capture.weights import BrokenAt
 
 
 @dataclass(frozen=True)
@@ -18,20 +18,14 @@ class Evidence:
     reduced_finite: bool = False  # The gradients were finite straight after the all-reduce, or there was none.
     buffers: dict[str, str] = field(default_factory=dict)
     buffers_before: dict[str, str] = field(default_factory=dict)
-    #: These turned non-finite outside the training step. They count as damage only if a step fails on them.
-    buffers_outside: dict[str, str] = field(default_factory=dict)
+    #: These buffers are no running statistics. They were spoiled before this step, or have been by it.
+    spoiled_before: dict[str, str] = field(default_factory=dict)
+    spoiled: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)
-    broken_by_update: tuple[int, int, int] | None = None  # This is that update's step, epoch and batch_idx.
+    broken_at: BrokenAt | None = None
+
     unmeasured: bool = False  # A measurement failed, so ``flags`` may be incomplete.
 
     @property
     def shows_damage(self) -> bool:
         return bool(self.gradients or self.buffers or self.buffers_before or self.parameters)
-
-    def without(self, names: Container[str]) -> "Evidence":
-        """Return a copy that leaves out these buffers."""
-        now, before = (
-            {n: k for n, k in each.items() if n not in names} for each in (self.buffers, self.buffers_before)
-        )
-        flags = [flag for flag in self.flags if now or flag.place != "buffer"]
-        return replace(self, buffers=now, buffers_before=before, flags=flags)

@@ -23,16 +23,16 @@ def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
     parameters = watcher.weights.damage()
     between_steps = not in_step and (watcher.step is None or watcher.step.decided)
     return Evidence(
-        buffers=watcher.buffers.damage(between_steps=between_steps),
-        buffers_outside=dict(watcher.buffers.outside),
+        buffers=watcher.buffers.damage(),
+        spoiled=watcher.buffers.spoiled(between_steps=between_steps),
         parameters=parameters,
-        broken_by_update=watcher.weights.broken_by_update() if parameters else None,
+        broken_at=watcher.weights.broken_at() if parameters else None,
     )
 
 
 def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
     """Collect this rank's evidence. Until an optimizer is due to step, every parameter's gradient counts."""
-    buffers_before = watcher.buffers.damage(before=True)  # This comes first, because it may excuse some buffers.
+    spoiled_before = watcher.buffers.spoiled(before=True)  # This comes first, as it may accept some infinities.
     state = examine_state(watcher, in_step=True)
     buffers = state.buffers | step.repaired_buffers
     marks = [
@@ -55,7 +55,8 @@ def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
         gradients=nonfinite_kinds(named_gradients(watcher, step.optimizer if step.is_due else None).items()),
         reduced_finite=not step.averaged or (reduced is not None and bool(reduced.isfinite())),
         buffers=buffers,
-        buffers_before=buffers_before,
+        buffers_before=watcher.buffers.damage(before=True),
+        spoiled_before=spoiled_before,
         unmeasured=step.unmeasured,
     )
 

@@ -70,9 +70,10 @@ class NonfiniteGuard(Guard):
         return self._updates.judge_side(optimizer)
 
     @override
-    def explain(self, finding: Finding, step: Step, is_final: bool) -> Incident:
+    def explain(self, finding: Finding, step: Step, action: Action) -> Incident:
         assert isinstance(finding, Failure)
-        incident = self._diagnosis.explain(step, finding, is_final)
+        incident = self._diagnosis.explain(step, finding, action)
+        incident = self._steps.spoiled.with_history(incident, has_failed=action is not Action.APPLY)
         is_software = incident.cause not in ("device", "link", "state") and "Weights" not in incident.details
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
         if self._steps.action is Action.STOP and can_skip and is_software:

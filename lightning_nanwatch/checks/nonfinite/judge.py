@@ -1,6 +1,6 @@
 """Works out from every rank's evidence where a NaN or an Inf began."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -62,13 +62,17 @@ def judge_state(evidence: dict[int, Evidence], before_step: bool = False) -> Fai
 def _broken_weights(broken: dict[int, Evidence]) -> Failure:
     first = next(iter(broken.values()))
     name = next(iter(first.parameters))
-    step, epoch, batch_idx = first.broken_by_update or (None, None, None)
-    if first.broken_by_update:
+    step, epoch, batch_idx, by_optimizer = first.broken_at or (None, None, None, False)
+    if by_optimizer:
         cause = "optimizer: the gradients were finite, and its update made the weights non-finite"
         remedy = "lower the learning rate; in float16 raise Adam's eps, which rounds to 0 below 6e-8, or use 16-mixed"
+    elif first.broken_at:
+        cause = "state: the weights broke in this step's update, or in other code since the update before"
+        remedy = 'check code that writes to the weights, and the learning rate; on_nonfinite="rollback" can tell which'
     else:
         cause = "state: the weights are damaged, and no optimizer step with finite gradients did it"
         remedy = "check the checkpoint that the run began from, and code that writes to the weights, as an EMA does"
+
     incident = Incident(
         "nonfinite",
         f"{_kind(first.parameters)} in the weights",
@@ -76,13 +80,22 @@ def _broken_weights(broken: dict[int, Evidence]) -> Failure:
         step=step,
         epoch=epoch,
         batch_idx=batch_idx,
-        origin="optimizer" if first.broken_by_update else "parameter",
+        origin="optimizer" if by_optimizer else "parameter",
         cause=cause.partition(":")[0],
         path=name,
         module=name.rpartition(".")[0] or None,
         details={"Origin": f"parameter {_some(first.parameters)}", "Cause": cause, "Next": remedy},
     )
     return Failure(incident, harm=Harm.STATE)
+
+
+def _bad_inputs(evidence: dict[int, Evidence]) -> dict[int, int]:
+    """The first micro-batch of each rank that holds a NaN or an Inf, other than a mask's -Inf."""
+    bad = {
+        rank: [at for at, found in enumerate(each.inputs) if {*found.values()} - {"-Inf"}]
+        for rank, each in evidence.items()
+    }
+    return {rank: each[0] for rank, each in bad.items() if each}
 
 
 def judge_moments(overflowed: dict[int, list[str]]) -> Incident | None:
@@ -117,7 +130,9 @@ def judge_step(evidence: dict[int, Evidence], scaled: bool) -> Failure | None:
         scaled: A ``GradScaler`` is in use, so gradients may also overflow on ranks that have no fault.
     """
     if stale := judge_state(evidence, before_step=True):
-        return stale
+        # A step that writes weights itself, as to an EMA codebook, may have passed its input's NaN on to them.
+        may_be_fresh = stale.incident.origin == "parameter" and stale.incident.step is None
+        return replace(stale, failed_at=_bad_inputs(evidence)) if may_be_fresh else stale
     bad_gradients = next((each.gradients for each in evidence.values() if each.gradients), {})
     bad_buffers = any(each.buffers for each in evidence.values())
     bad_loss = any(each.loss for each in evidence.values())
@@ -238,14 +253,14 @@ def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> 
     return Incident("nonfinite", summary, ranks, origin="backward", path=next(iter(gradients)), details=details)
 
 
-def judge_outside(buffers: dict[int, dict[str, str]]) -> Incident | None:
-    """Note the buffers that turned non-finite outside the training step, such as a statistic that a hook keeps."""
+def judge_spoiled(buffers: dict[int, dict[str, str]], where: str = "outside the training step") -> Incident | None:
+    """Note the buffers that have turned non-finite and are no running statistics."""
     if not (found := {rank: each for rank, each in buffers.items() if each}):
         return None
     first = next(iter(found.values()))
     details = {
-        "Found": f"{_some(first)} was written outside training_step",
-        "Next": "It is not watched while it stays so, and a step that depends on it still fails",
+        "Found": f"{_some(first)} turned non-finite {where}. No loss or gradient has been hit",
+        "Next": "If training does not read it, ignore this. A step that depends on it still fails",
     }
     summary, path = f"{_kind(first)} in a buffer", next(iter(first))
     return Incident("nonfinite", summary, sorted(found), "note", origin="buffer", path=path, details=details)

@@ -1,8 +1,9 @@
 """Words the warning for non-finite values in validation or test."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.replay.sample_names import Sample, with_samples
 from lightning_nanwatch.replay.verdict import Experiments, conclude
 
 
@@ -17,12 +18,24 @@ class EvaluationFault:
 
 
 @dataclass(frozen=True)
+class Examined:
+    """What a rank's first bad batch has shown, by a look or else by the reruns in ``tried``."""
+
+    samples: list[Sample] = field(default_factory=list)
+    value: str | None = None
+    why_no_rerun: str = ""
+    tried: Experiments | None = None
+    bundle: str | None = None
+    replay: str | None = None
+
+
+@dataclass(frozen=True)
 class EvaluationResult:
     """What one rank has found in one pass over the data."""
 
     faults: list[EvaluationFault]  # This has the first fault for each key, in order.
     buffers: dict[str, str]  # These are not finite. They are examined only after a fault.
-    tried: Experiments | None = None  # This is the rerun of the first bad batch.
+    examined: Examined | None = None
 
 
 def judge_evaluation(results: dict[int, EvaluationResult]) -> Incident | None:
@@ -61,8 +74,19 @@ def judge_evaluation(results: dict[int, EvaluationResult]) -> Incident | None:
         path=first.key,
         details={"Origin": "\n".join(lines), "Buffers": state, "Next": remedy},
     )
-    reruns = [tried for rank in chosen if (tried := results[rank].tried) is not None]
-    return incident if damaged or not reruns else _with_reruns(incident, reruns)
+    examined = [each for rank in chosen if (each := results[rank].examined) is not None]
+    if bundled := next((each for each in examined if each.replay), None):
+        incident = replace(incident, bundle=bundled.bundle).with_details(Replay=bundled.replay)
+    if damaged or not examined:
+        return incident
+    if reruns := [each.tried for each in examined if each.tried is not None]:
+        return _with_reruns(incident, reruns)
+    samples = [sample for each in examined for sample in each.samples]
+    value = next((each.value for each in examined if each.value), None)
+    incident = with_samples(incident, samples, incident.ranks[0]).with_details(Value=value)
+    remedy = "look at this data" if samples else remedy
+    remedy += "; the replay gives the line and the sample" if incident.bundle else ""
+    return incident.with_details(Cause=f"unknown: {examined[0].why_no_rerun}", Next=remedy)
 
 
 def _with_reruns(incident: Incident, reruns: list[Experiments]) -> Incident:

@@ -7,7 +7,7 @@ from functools import partial
 
 from lightning_nanwatch.checks.nonfinite.evidence import Evidence
 from lightning_nanwatch.checks.nonfinite.examine import examine_state, overflowed_moments
-from lightning_nanwatch.checks.nonfinite.judge import judge_moments, judge_outside, judge_state
+from lightning_nanwatch.checks.nonfinite.judge import judge_moments, judge_state
 from lightning_nanwatch.checks.nonfinite.steps import StepJudge
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.decision import Action
@@ -17,8 +17,6 @@ class StateJudge:
     def __init__(self, check: Check, steps: StepJudge) -> None:
         self._check, self._group, self._watcher, self._steps = check, check.group, check.context.watcher, steps
         self._post_moments = check.responder.topic("the optimizers' state", judge_moments, lambda _: "moments")
-        self._post_outside = check.responder.topic("the buffers", judge_outside, lambda _: "outside")
-        self._outside: set[str] = set()
 
     def before_checkpoint(self) -> None:
         if not self._check.loop.support.sharded:
@@ -30,10 +28,11 @@ class StateJudge:
     def between_loops(self) -> None:
         self.check()
         self._post_moments(partial(overflowed_moments, self._check.loop))
+        self._steps.spoiled.post()
 
     def loop_end(self) -> None:
-        if "nonfinite" not in self._check.context.settings.rules.fatal:
-            self._post_outside(lambda: self._look().buffers_outside)
+        self._steps.spoiled.excuse_alone(self._watcher.buffers.spoiled(between_steps=True))
+        self._steps.spoiled.post()
 
     def check(self) -> None:
         group, steps, own = self._group, self._steps, None
@@ -57,9 +56,11 @@ class StateJudge:
         if step and is_open and self._steps.action is not Action.APPLY and (found := watcher.buffers.damage()):
             step.repaired_buffers |= found
             watcher.buffers.restore()
+        watcher.buffers.watch_repaired()
         evidence = examine_state(watcher)
-        self._steps.checkpoints.in_doubt |= bool(evidence.buffers_outside.keys() - self._outside)
-        self._outside = set(evidence.buffers_outside)
+        if not is_open:  # Otherwise the step's own examination does so, and still has the batch.
+            self._steps.spoiled.excuse_alone(evidence.spoiled)
+        self._steps.checkpoints.note_spoiled({*evidence.spoiled, *watcher.buffers.excused})
         return evidence
 
     def _submit(self, evidence: dict[int, Evidence]) -> None:

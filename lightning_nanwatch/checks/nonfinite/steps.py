@@ -13,6 +13,7 @@ from lightning_nanwatch.checks.nonfinite import scaler
 from lightning_nanwatch.checks.nonfinite.evidence import Evidence
 from lightning_nanwatch.checks.nonfinite.examine import examine_plainly, examine_step
 from lightning_nanwatch.checks.nonfinite.judge import Failure, from_table, judge_step
+from lightning_nanwatch.checks.nonfinite.spoiled import Spoiled, SpoiledBuffers
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.decision import Action
 from lightning_nanwatch.engine.loop import Checkpoints
@@ -20,6 +21,10 @@ from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.table import Table
 
 NORMS = ("loss", "reduced_norm", "buffers", "weights")
+
+
+def _only_overflows(evidence: Evidence) -> bool:
+    return not (evidence.loss or evidence.buffers or evidence.buffers_before or evidence.parameters)
 
 
 class StepJudge:
@@ -31,6 +36,7 @@ class StepJudge:
         self._tally, self.action, self.checkpoints = context.settings.tally, action, checkpoints
         #: In a run that only warns, this is the key of the finding whose damage is still there.
         self.ongoing: Hashable = None
+        self.spoiled = SpoiledBuffers(context)
 
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         """Judge an update that is due."""
@@ -67,20 +73,21 @@ class StepJudge:
                 return examine_step(self._watcher, step)
             return examine_plainly(self._watcher, step)
 
-        def decide(evidence: dict[int, Evidence]) -> tuple[Failure | None, dict[str, str]] | None:
+        def decide(evidence: dict[int, Evidence]) -> tuple[Failure | None, Spoiled] | None:
             if len(evidence) < len(group.present):
                 return None
-            # DDP's broadcast carries such a buffer from rank 0 into the step of every other rank.
-            outside = {name: kind for each in evidence.values() for name, kind in each.buffers_outside.items()}
-            evidence = {rank: each.without(outside) for rank, each in evidence.items()}
+            is_scaled = bool(table["scale"].any())
             is_sound = not any(each.shows_damage or each.loss for each in evidence.values())
-            return None if is_sound else judge_step(evidence, bool(table["scale"].any())), outside
+            # A spoiled buffer may be all that keeps this from being an ordinary overflow.
+            is_sound |= is_scaled and not table.finite("buffers") and all(map(_only_overflows, evidence.values()))
+            return None if is_sound else judge_step(evidence, is_scaled), Spoiled.of(evidence)
 
         if (judged := group.agree("the failed step", look, decide)) is None:
             return from_table(table, group.present)
-        self._watcher.buffers.excuse(judged[1])
+        failure, spoiled = judged
+        self.spoiled.excuse(step, spoiled, has_failed=failure is not None and failure.harm is not Harm.NONE)
         largest = float((table["grad_norm"] * table["scale"].clip(min=1)).max())
-        return judged[0] and replace(judged[0], largest_norm=largest)
+        return failure and replace(failure, largest_norm=largest)
 
     def findings(self, step: Step, failure: Failure | None) -> Iterator[Finding]:
         """Yield what ``examine`` has found, unless it is a warning that has been given before."""

@@ -35,7 +35,7 @@ class ScheduleCheck(Check):
         for scheduler, steps in self.loop.schedules():
             is_step_based = self.loop.style.automatic or _count(scheduler) - self._counts.get(id(scheduler), 0) == 2
             if is_step_based and 0 < steps < math.inf:
-                lengths = lengths_of(scheduler, round(1.3 * steps * shards * accumulation))
+                lengths = lengths_of(scheduler)
                 if found := schedule_mismatch(type(scheduler).__name__, lengths, round(steps), shards, accumulation):
                     return replace(found, ranks=list(range(self.group.world_size)))
         return None

@@ -1,14 +1,11 @@
-"""Reads how many steps a scheduler was planned for, without stepping it."""
+"""Reads how many steps a scheduler says it was planned for. None of its code is run."""
 
-import dis
+import inspect
 import math
-import sys
-from collections.abc import Callable
-from functools import lru_cache
-from types import FrameType
+import re
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 _ATTRIBUTES = (
     "total_steps",
@@ -20,78 +17,54 @@ _ATTRIBUTES = (
     "max_steps",
     "max_iters",
 )
-_PURE = {"abs", "min", "max", "pow", "round", "len", "sum", "divmod", "isinstance", "getattr", "hasattr", "dict.get"}
-_PURE |= {"issubclass", "array", "asarray", "interp", "where"}  # The last four are NumPy's.
-_WRITES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
+_STEPS = "(steps?|iters?|iterations|updates)"
+_WHOLE_RUN = re.compile(rf"(num_|n_)?(total|max|train|training)(_train|_training)?(_{_STEPS})?|t_max|t_total", re.I)
+_SOME_LENGTH = re.compile(rf"(num_|n_|lr_)?(decay_)?{_STEPS}", re.I)  # A decay may end at a floor before the run does.
 
 
 class Length(NamedTuple):
     steps: int
-    spans_the_run: bool  # It is a decay. A warm-up or a cycle may well be shorter than the run.
+    spans_the_run: bool  # A warm-up, a cycle or a decay to a floor may well be shorter than the run.
 
 
-def lengths_of(scheduler: Any, horizon: int) -> list[Length]:
-    """The lengths that the scheduler may have been given. A function is followed for ``horizon`` steps."""
-    if inner := getattr(scheduler, "_schedulers", None):
-        if not (milestones := getattr(scheduler, "_milestones", None)):
-            return [length for each in inner for length in lengths_of(each, horizon)]
-        last = lengths_of(inner[-1], horizon) or [Length(0, False)]
+def lengths_of(scheduler: Any) -> list[Length]:
+    """The lengths that the scheduler may have been given."""
+    stated = vars(scheduler)
+    if inner := stated.get("_schedulers"):
+        if not (milestones := stated.get("_milestones")):
+            return [length for each in inner for length in lengths_of(each)]
+        last = lengths_of(inner[-1]) or [Length(0, False)]
         return [Length(milestones[-1] + each.steps, each.spans_the_run) for each in last] + last
-    if functions := getattr(scheduler, "lr_lambdas", None):
-        return _probe(functions[0], horizon) if "Multiplicative" not in type(scheduler).__name__ else []
+    if functions := stated.get("lr_lambdas"):
+        return _given_to(functions[0])
     for name in _ATTRIBUTES:
-        if isinstance(steps := getattr(scheduler, name, None), (int, float)) and 0 < steps < math.inf:
-            rises = getattr(scheduler, "end_factor", 0) > getattr(scheduler, "start_factor", 1)
-            return [Length(int(steps), not (rises or name == "T_0" or hasattr(scheduler, "factor")))]
+        if _is_length(stated.get(name)):
+            may_be_shorter = name == "T_0" or "factor" in stated or stated.get("end_factor", 0) > 0
+            return [Length(int(stated[name]), not may_be_shorter)]
     return []
 
 
-class _SideEffect(BaseException):
-    """Ends a probe just before the function would change something."""
+def _is_length(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 1 < value < math.inf
 
 
-@lru_cache(maxsize=256)
-def _writes(code: Any) -> bool:
-    return any(each.opname in _WRITES for each in dis.get_instructions(code))
+def _given_to(function: Any) -> list[Length]:
+    numbers = {name.lstrip("_"): int(value) for name, value in _bound_values(function).items() if _is_length(value)}
+    whole = [Length(steps, True) for name, steps in numbers.items() if _WHOLE_RUN.fullmatch(name)]
+    return whole + [Length(steps, False) for name, steps in numbers.items() if _SOME_LENGTH.fullmatch(name)]
 
 
-def _refuse_side_effects(frame: FrameType, event: str, function: Any) -> None:
-    if event == "call" and _writes(frame.f_code):
-        raise _SideEffect
-    if event == "c_call" and frame.f_code is not _value.__code__:
-        is_maths = getattr(function, "__module__", None) in ("math", "_bisect")
-        if not (is_maths or function.__qualname__ in _PURE):
-            raise _SideEffect
-
-
-def _value(function: Callable[[int], float], step: int) -> float:
-    """Call the function, with every call that it makes checked beforehand. Past the end of a table it gives 0."""
-    sys.setprofile(_refuse_side_effects)
-    try:
-        return float(function(step))
-    except IndexError:
-        return 0.0
-    finally:
-        sys.setprofile(None)
-
-
-def _probe(function: Callable[[int], float], horizon: int) -> list[Length]:
-    """Find where the function's decay ends or, if it only rises, where its warm-up does."""
-    if sys.getprofile() is not None:  # The user's profiler must stay in place.
-        return []
-    steps = np.unique(np.geomspace(1, horizon + 2, 600).round().astype(int) - 1).tolist()
-    try:
-        values = [max(_value(function, step), 0.0) for step in steps]
-        peak = next((at for at in range(len(steps) - 1) if values[at] > values[at + 1]), None)
-        if peak is None:
-            top = values.index(values[-1])
-            return [Length(steps[top], False)] if 0 < top < len(steps) - 1 else []
-        end = next((at for at in range(peak + 1, len(steps) - 1) if values[at + 1] >= values[at]), None)
-        if end is None or end - peak < 4:  # It decays for ever, or drops in stairs.
-            return []
-        nearby = np.unique(np.linspace(steps[end - 1], steps[end + 1], 200).astype(int)).tolist()
-        last = min(nearby, key=lambda step: max(_value(function, step), 0.0))
-    except (_SideEffect, Exception):
-        return []
-    restarts = values[end + 1] - values[end] > 0.3 * (values[peak] - values[end])
-    return [Length(last, not restarts)]
+def _bound_values(function: Any) -> dict[str, Any]:
+    """What a ``partial``, a closure or a callable object holds, by name."""
+    if isinstance(function, partial):
+        names = list(inspect.signature(function.func).parameters) if function.args else []
+        return _bound_values(function.func) | dict(zip(names, function.args, strict=False)) | function.keywords
+    if inspect.ismethod(function):
+        return {}  # Its owner may be the whole model, with many other numbers.
+    if not inspect.isfunction(function):
+        return dict(getattr(function, "__dict__", {}))
+    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable may not have been set yet.
+            values[name] = cell.cell_contents
+    return values

@@ -1,0 +1,171 @@
+"""Finds out what it can about a spike while its batch is still there, and keeps its bundle until it is reported."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO
+
+from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.checks.divergence.outliers import COLUMNS
+from lightning_nanwatch.checks.divergence.spikes import Spike
+from lightning_nanwatch.engine.bundles import Recording
+from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.records.incident import Incident, listed
+from lightning_nanwatch.replay.peer_replay import case_of, obstacle
+from lightning_nanwatch.replay.replayer import Replayer
+from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, with_samples
+from lightning_nanwatch.replay.sightings import Sighting, wild_samples
+from lightning_nanwatch.replay.spike_search import SpikeSearch, search_spike
+from lightning_nanwatch.replay.verdict import origin_at
+
+_MOST_SEARCHES = 20  # After this many spikes, only the records that have failed before are tried.
+_MOST_DRAFTS = 4  # This many bundles may be drafted at once, and after that one for each `_DRAFT_EVERY` steps.
+_DRAFT_EVERY = 200
+REMEDY = "repair or remove this data"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What one rank's batch shows without a rerun."""
+
+    batch_idx: int
+    samples: list[Sample]
+    sighting: Sighting | None = None
+    drawn: str | None = None  # This lists the batch's indices, if those of the samples are not certain.
+
+
+def _worst(step: Step) -> int:
+    """The index of the micro-batch with the largest loss."""
+    losses = [0.0 if each.loss is None else abs(float(each.loss)) for each in step.micro_batches]
+    return losses.index(max(losses))
+
+
+def with_seen(incident: Incident, seen: dict[int, Seen]) -> Incident:
+    if not (found := {rank: each for rank, each in seen.items() if each.samples}):
+        return incident
+    rank, first = next(iter(found.items()))
+    samples = [sample for each in found.values() for sample in each.samples]
+    incident = with_samples(replace(incident, batch_idx=first.batch_idx), samples, rank)
+    if first.sighting is None:
+        return incident.with_details(Batch=first.drawn)
+    return incident.with_details(Batch=first.drawn, Value=first.sighting.words, Next=REMEDY)
+
+
+class SpikeExaminer:
+    """The methods that take a step are collective."""
+
+    def __init__(self, context: Context, seconds: float) -> None:
+        self._context = context
+        self._group = context.group
+        self._watcher = context.watcher
+        self._seconds = seconds
+        self._searches = 0
+        self._drafts: dict[int | None, IO[bytes]] = {}  # Rank 0 keeps these by the step of their spike.
+        self._allowance = float(_MOST_DRAFTS)
+        self._last_drafted = 0
+
+    def look(self, step: Step, ranks: list[int]) -> dict[int, Seen]:
+        """Look at the batches of these ranks, without running any of the user's code."""
+        seen = self._group.gather("a batch", lambda: self._look(step) if self._group.rank in ranks else None)
+        return {rank: each for rank, each in seen.items() if each is not None}
+
+    def _look(self, step: Step) -> Seen | None:
+        index = _worst(step)
+        micro, case = step.micro_batches[index], case_of(self._watcher, step, index)
+        if micro.batch is None:
+            return None
+        sighting = wild_samples(case, micro.output)
+        positions = sighting.positions if sighting else [0] if case.size == 1 else []
+        paths = [sighting.path.removeprefix("batch")] if sighting else []
+        samples = self._context.names(may_load=False).at(micro, case, positions, paths)
+        drawn = micro.drawn.get("") if samples and samples[0].index is None else None
+        words = f"it holds dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn else None
+        return Seen(micro.batch_idx, samples, sighting, words)
+
+    def search(self, step: Step, spike: Spike, incident: Incident) -> Incident:
+        """Rerun the batch, and return the incident with its samples or with the reason why it has none."""
+        self._searches += 1
+        replayer = Replayer(self._context.loop.step_function, self._group.device, time.monotonic() + self._seconds)
+        with self._watcher.paused_for("diagnosis"):
+            rerun = partial(self._search, replayer, step, spike)
+            searches = replayer.gather(self._group, "the spike's samples", spike.ranks, rerun)
+        if not searches:
+            return incident.with_details(Cause="unknown: the step could not be rerun")
+        rank, (batch_idx, first) = min(searches.items(), key=lambda each: not each[1][1].samples)
+        if first.growth is not None:
+            place, figures = first.growth
+            origin, words = origin_at(place.op, place.site, place.backward, figures)
+            incident = replace(incident, origin=origin, module=place.site.module, source=place.site.source)
+            incident = incident.with_details(Origin=words)
+        if not first.samples:
+            return incident.with_details(Cause=f"unknown: {first.outcome}")
+        samples = [sample for _, each in searches.values() for sample in each.samples]
+        incident = with_samples(replace(incident, cause="data", batch_idx=batch_idx), samples, rank)
+        cause = "data: the spike comes again in a rerun, and goes away without this data"
+        return incident.with_details(Value=first.value, Cause=cause, Next=REMEDY)
+
+    def _search(self, replayer: Replayer, step: Step, spike: Spike) -> tuple[int, SpikeSearch]:
+        index = _worst(step)
+        micro, case = step.micro_batches[index], case_of(self._watcher, step, index)
+        if reason := obstacle(self._watcher, micro):
+            return micro.batch_idx, SpikeSearch(reason)
+        names, thorough = self._context.names(may_load=True), self._searches <= _MOST_SEARCHES
+        size = spike.size * len(step.micro_batches)
+        found = search_spike(replayer, names, micro, case, COLUMNS[spike.quantity], size, spike.level, thorough)
+        return micro.batch_idx, found
+
+    def _fetch(self, step: Step, spike: Spike, incident: Incident, has_failed: bool) -> Recording | None:
+        def record() -> Recording | None:
+            index = _worst(step)
+            micro = step.micro_batches[index]
+            if obstacle(self._watcher, micro):
+                return None
+            return self._context.bundles.record(
+                case_of(self._watcher, step, index),
+                self._context.names(may_load=False).certain_indices(micro),
+                quantity=COLUMNS[spike.quantity],
+                size=spike.size * len(step.micro_batches),
+                level=spike.level,
+            )
+
+        source = incident.samples[0]["rank"] if incident.samples else spike.ranks[0]
+        return self._context.bundles.fetch(source, record, has_failed)
+
+    def with_bundle(self, step: Step, spike: Spike, incident: Incident, stops: bool) -> Incident:
+        """Write the bundle at once. Only a spike that ``stops`` the run may take the last one."""
+        bundles, recording = self._context.bundles, self._fetch(step, spike, incident, stops)
+
+        def write(_: object) -> Incident | None:
+            if recording is None:
+                return None
+            return bundles.write(recording, incident, self._watcher.weights.untouched(), stops)
+
+        return self._group.agree("the spike's bundle", lambda: None, write) or incident
+
+    def draft_bundle(self, step: Step, spike: Spike, incident: Incident) -> None:
+        """Keep the weights and the batch of a spike that may turn out to need no warning."""
+        exchanges = self._group.progress.exchanges
+        self._allowance = min(self._allowance + (exchanges - self._last_drafted) / _DRAFT_EVERY, _MOST_DRAFTS)
+        self._last_drafted = exchanges
+        if self._allowance < 1:
+            return
+        self._allowance -= 1
+        recording = self._fetch(step, spike, incident, has_failed=False)
+        if recording and (draft := self._context.bundles.draft(recording, incident, self._watcher.weights.untouched())):
+            self._drafts[incident.step] = draft
+
+    def with_draft(self, incident: Incident) -> Incident:
+        """On rank 0, publish the bundle that was drafted for this warning."""
+        if (draft := self._drafts.pop(incident.step, None)) is None:
+            return incident
+        with draft:
+            return self._context.bundles.publish(draft, incident)
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafts)
+
+    def keep_drafts(self, steps: set[int | None]) -> None:
+        """Discard the drafts of all other steps."""
+        for step in self._drafts.keys() - steps:
+            self._drafts.pop(step).close()

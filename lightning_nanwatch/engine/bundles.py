@@ -1,0 +1,142 @@
+"""Writes a run's replay bundles, within ``max_bundles``. The last of those is kept for a step that has failed."""
+
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Container
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine.loop import Loop
+from lightning_nanwatch.engine.responder import Responder
+from lightning_nanwatch.records.bundle import FILE_NAME, Bundle
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.replay.packing import pack
+from lightning_nanwatch.replay.replayer import Case
+from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
+from lightning_nanwatch.utils.files import remove, replacing, shown, unused
+
+MAX_BUNDLE_BYTES = 1 << 30
+_COUNT = "bundles"
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A step as one rank has run it, on the host."""
+
+    rank: int
+    case: Case
+    indices: list[int]
+    spike: dict[str, Any] = field(default_factory=dict)
+
+
+class Bundles:
+    """Any rank may write one, on its own host. They count them together in the store.
+
+    ``base`` is the frozen parameters, of which only a fingerprint is kept. With None, no parameter is read at all.
+    """
+
+    def __init__(self, loop: Loop, group: RankGroup, responder: Responder, most: int) -> None:
+        self._loop = loop
+        self._group = group
+        self._responder = responder
+        self._most = 0 if loop.support.sharded else most
+        self._first_numbers: Numbers = {}
+
+    def note_start(self) -> None:
+        self._first_numbers = numbers_of(self._loop.model)
+
+    def record(self, case: Case, indices: list[int], **spike: Any) -> Recording:
+        # Only the attributes that the run has changed are saved, so that a fix in the code can set the others.
+        numbers = changed(self._first_numbers, numbers_of(self._loop.model))
+        return Recording(self._group.rank, replace(case.on_host(), numbers=numbers), indices, spike)
+
+    def has_room(self, has_failed: bool) -> bool:
+        return self._count(0) < self._limit(has_failed)
+
+    def _limit(self, has_failed: bool) -> int:
+        return self._most if has_failed else self._most - 1
+
+    def _count(self, more: int) -> int:
+        with suppress(RuntimeError):  # The store may have gone with rank 0.
+            return self._group.channel.store.add(_COUNT, more)
+        return more
+
+    def fetch(self, source: int, record: Callable[[], Recording | None], has_failed: bool) -> Recording | None:
+        """Give rank 0 what ``record`` makes on ``source``, if there is room for another bundle. This is collective."""
+        group = self._group
+        if group.is_alone or not group.agree("room for a bundle", lambda: None, lambda _: self.has_room(has_failed)):
+            return None
+        return group.share("the replay bundle", source, record, [0])
+
+    def write(
+        self, recording: Recording, incident: Incident, base: Container[str] | None, has_failed: bool
+    ) -> Incident:
+        """Write a bundle if there is room, and return the incident with the command that replays it."""
+        with self._group.errors.tolerated("write a replay bundle"):
+            if (bundle := self._pack(recording, incident, base)) is None:
+                return incident.with_details(Replay="no bundle: it would exceed 1 GiB")
+            return self._store(bundle.write, incident, has_failed)
+        return incident
+
+    def draft(self, recording: Recording, incident: Incident, base: Container[str]) -> IO[bytes] | None:
+        """Write a bundle that may never be wanted to a file with no name, which goes away when it is closed."""
+        with self._group.errors.tolerated("write a replay bundle"):
+            if (bundle := self._pack(recording, incident, base)) is not None:
+                file = tempfile.TemporaryFile()  # noqa: SIM115
+                _save(bundle.write, file)
+                return file
+        return None
+
+    def publish(self, draft: IO[bytes], incident: Incident) -> Incident:
+        """Do as ``write`` does, with the draft for a warning."""
+        with self._group.errors.tolerated("write a replay bundle"):
+            draft.seek(0)
+            return self._store(lambda file: shutil.copyfileobj(draft, file), incident, has_failed=False)
+        return incident
+
+    def _pack(self, recording: Recording, incident: Incident, base: Container[str] | None) -> Bundle | None:
+        complete = self._responder.complete(incident)
+        bundle = pack(self._loop.step_function, recording.case, complete, recording.rank, MAX_BUNDLE_BYTES, base)
+        return bundle and replace(bundle, indices=recording.indices, spike=recording.spike)
+
+    def _store(self, write: Callable[[IO[bytes]], None], incident: Incident, has_failed: bool) -> Incident:
+        if self._count(1) > self._limit(has_failed):
+            self._count(-1)
+            return incident
+        folder = unused(self._responder.folder / f"step_{self._responder.complete(incident).step}")
+        try:
+            with replacing(folder / FILE_NAME) as scratch, scratch.open("wb") as file:
+                _save(write, file)
+        except OSError:
+            remove(folder)
+            self._count(-1)
+            raise
+        return replace(incident, bundle=folder.name).with_details(Replay=_command(self._loop.model, folder))
+
+
+def _save(write: Callable[[IO[bytes]], None], file: IO[bytes]) -> None:
+    try:
+        write(file)
+    except RuntimeError as error:  # This is how torch reports a full disk.
+        raise OSError(error) from error
+
+
+def _command(model: object, folder: Path) -> str:
+    if not hasattr(model, "training_step"):
+        return f"replay_bundle({shown(folder)!r}, model, compute_loss=compute_loss)"
+    if name := _import_name(type(model)):
+        return shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
+    return f"replay_bundle({shown(folder)!r}, model)"
+
+
+def _import_name(kind: type) -> str | None:
+    """The name by which ``nanwatch replay --model`` finds this class, or None if a notebook defined it."""
+    if kind.__module__ in ("__main__", "__mp_main__"):
+        file = getattr(sys.modules[kind.__module__], "__file__", None)
+        return file and f"{file}:{kind.__name__}"
+    return f"{kind.__module__}.{kind.__name__}"
