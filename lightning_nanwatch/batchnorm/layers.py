@@ -87,7 +87,7 @@ def _redirect(layer: _BatchNorm, patches: Patches, group: "dist.ProcessGroup | N
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return train(original, *args, **kwargs) if layer.training else original(*args, **kwargs)
 
-    patches.wrap(layer, "forward", forward)
+    patches.wrap(layer, "forward", forward, is_of_model=True)
     _SYNCHRONIZED.add(layer)
     patches.callback(_SYNCHRONIZED.discard, layer)
 

@@ -7,6 +7,7 @@ methods are wrapped while there is a listener. DDP's own reduction runs in C++ a
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_nanwatch.utils.patches import Patches
+from lightning_nanwatch.utils.untraced import call_untraced
 
 # This maps each method that mixes the ranks' values to the position of the argument that this rank contributes.
 _CONTRIBUTION = {
@@ -46,12 +48,17 @@ def _flatten(value: Any) -> list[Tensor]:
 def _wrapped(name: str) -> Callable[..., Any]:
     original, position = getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)
 
-    def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    def observe(group: dist.ProcessGroup, args: tuple[Any, ...]) -> None:
         for hook in _before_hooks:
             hook(group, name, args)
         if position is not None and len(args) > position:
             for listener in _listeners:
                 listener(_flatten(args[position]))
+
+    @torch.compiler.disable(recursive=False)
+    @wraps(original)
+    def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        call_untraced(observe, group, args)
         return original(group, *args, **kwargs)
 
     return method
@@ -95,6 +102,7 @@ def listen_to_functional(patches: Patches, listener: Callable[[list[Tensor]], No
     from torch.distributed import _functional_collectives as functional
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
         def function(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 listener([tensor])

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_nanwatch.capture.training import Support
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.tensors import total_norm
+from lightning_nanwatch.utils.untraced import untraced
 
 _WHOLE = slice(None)
 
@@ -88,12 +89,13 @@ class GradientHooks:
         if not receiver.requires_grad:
             return
         if not self._support.sees_gradients:
-            self._handles[id(receiver)] = handle or receiver.register_hook(partial(self._read, receiver))
+            self._handles[id(receiver)] = handle or receiver.register_hook(untraced(partial(self._read, receiver)))
         elif handle is None or not hooks or next(reversed(hooks)) != handle.id:
             # Our hook comes after the user's, so that it reads the gradient that goes into the all-reduce.
             if handle is not None:
                 handle.remove()
-            self._handles[id(receiver)] = receiver.register_post_accumulate_grad_hook(lambda t: self._read(t, t.grad))
+            hook = untraced(lambda tensor: self._read(tensor, tensor.grad))
+            self._handles[id(receiver)] = receiver.register_post_accumulate_grad_hook(hook)
 
     def _read(self, receiver: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and id(receiver) in self._parts:

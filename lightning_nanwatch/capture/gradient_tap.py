@@ -27,6 +27,7 @@ from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import has_values, total_norm
+from lightning_nanwatch.utils.untraced import untraced
 
 
 def _reduces_copies(ddp: DistributedDataParallel) -> bool:
@@ -143,7 +144,7 @@ class GradientTap:
             if norms:
                 measured(norms)
             if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
-                queue(after_reduction)  # This runs after DDP's own callback and before Lightning's hooks.
+                queue(untraced(after_reduction))  # This runs after DDP's own callback and before Lightning's hooks.
 
         def after_reduction() -> None:
             with self._measuring:
@@ -155,9 +156,9 @@ class GradientTap:
         def on_start(_: Tensor) -> None:
             self._passes = {torch._C._current_graph_task_id()}
             begun()
-            queue(on_end)
+            queue(untraced(on_end))
 
-        with loss.register_hook(on_start) if loss.requires_grad else nullcontext():
+        with loss.register_hook(untraced(on_start)) if loss.requires_grad else nullcontext():
             if hooks:
                 result, norms = self._backward_with_hooks(run, groups)
                 return result, norms[: len(norms) - (sketch is not None)]

@@ -191,7 +191,7 @@ class StepWatcher:
         """Measure the output of every submodule after its hooks have run, which costs one op for each."""
         for name, layer in self.training.model.named_modules():
             if name:
-                self._patches.wrap(layer, "_call_impl", partial(self._call_layer, name))
+                self._patches.wrap(layer, "_call_impl", partial(self._call_layer, name), is_of_model=True)
 
     def _call_layer(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)

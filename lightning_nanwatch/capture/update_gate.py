@@ -24,6 +24,7 @@ from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
+from lightning_nanwatch.utils.untraced import call_around
 
 
 class UpdateJudge(Protocol):
@@ -68,7 +69,7 @@ class UpdateGate:
     def _wrap(self, optimizer: Optimizer) -> None:
         if optimizer not in self._wrapped and not is_torchs_own(optimizer):
             self._wrapped.add(optimizer)
-            self._patches.wrap(optimizer, "step", torch.compiler.disable(partial(self._step, optimizer)))
+            self._patches.wrap(optimizer, "step", partial(self._step, optimizer))
 
     def optimizer_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Wrap the loop's own call that steps an optimizer."""
@@ -126,7 +127,7 @@ class UpdateGate:
             return original(*args, **kwargs)
 
         def call() -> Any:
-            arguments = _change_closure(args, kwargs, lambda closure: partial(self._after_closure, optimizer, closure))
+            arguments = _change_closure(args, kwargs, lambda closure: self._judging(optimizer, closure))
             if arguments is None:
                 self._check(optimizer)
             positional, named = arguments or (args, kwargs)
@@ -139,7 +140,7 @@ class UpdateGate:
         if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
             return None
         self._wrap(optimizer)  # The wrapper takes effect from the optimizer's next step.
-        arguments = _change_closure(args[1:], kwargs, lambda closure: partial(self._after_closure, optimizer, closure))
+        arguments = _change_closure(args[1:], kwargs, lambda closure: self._judging(optimizer, closure))
         if arguments is None:
             return self._check(optimizer)
         return (args[0], *arguments[0]), arguments[1]
@@ -149,6 +150,9 @@ class UpdateGate:
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
             self._watcher.repeats_batch = False
+
+    def _judging(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(call_around, partial(self._after_closure, optimizer), closure)
 
     def _after_closure(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)

@@ -13,7 +13,7 @@ from lightning_nanwatch.records.internal_errors import RankLostError
 
 Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and function. The innermost comes first.
 
-_PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|_dynamo/eval_frame\.py$")
+_PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|/_dynamo/")
 # Writing a sharded checkpoint is work, although its code is under torch/distributed too.
 _COMMUNICATES = re.compile(r"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/")
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -99,7 +98,6 @@ class TrainerLogging:
         return every > 0 and (self.step() + 1) % every == 0
 
     def listen(self, listener: LogListener, in_training: bool) -> None:
-        @torch.compiler.disable
         def log(original: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
             listener(name, value, options.get("batch_size"))
             original(hook, name, value, **options)

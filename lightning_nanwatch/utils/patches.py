@@ -5,6 +5,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
+from lightning_nanwatch.utils.untraced import call_around
+
 _ABSENT = object()
 
 
@@ -22,7 +26,8 @@ class _Wrapper:
         return self._around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__deepcopy__":  # A copy must go through `__reduce__`.
+        # A copy must go through `__reduce__`, and dynamo must not take this for the function inside.
+        if name == "__deepcopy__" or name.startswith("_torchdynamo"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -32,6 +37,12 @@ class _Wrapper:
     def __reduce__(self) -> tuple[object, ...]:
         # This is evaluated before the copy's own attributes are set, so it finds the method of the class.
         return getattr, self._place
+
+
+class _UntracedWrapper(_Wrapper):
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_around(self._around, self.__wrapped__, *args, **kwargs)
 
 
 def _reference(value: object) -> Callable[[], Any]:
@@ -67,9 +78,13 @@ class Patches(ExitStack):
         self.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, value)
 
-    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        """Route calls of ``owner.name(...)`` through ``around(original, ...)``."""
-        self.set(owner, name, _Wrapper(owner, name, around))
+    def wrap(self, owner: object, name: str, around: Callable[..., Any], is_of_model: bool = False) -> None:
+        """Route calls of ``owner.name(...)`` through ``around(original, ...)``.
+
+        Args:
+            is_of_model: ``around`` is part of a layer, so ``torch.compile`` may trace it. It traces no other.
+        """
+        self.set(owner, name, (_Wrapper if is_of_model else _UntracedWrapper)(owner, name, around))
 
     def after(self, owner: object, name: str, ours: Callable[[], None]) -> None:
         """Call ``ours`` after each call of ``owner.name()``, a method that returns nothing."""

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from typing_extensions import override
 
@@ -60,8 +59,8 @@ class History(Check):
         self._unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
         ddp = context.watcher.tap.ddp if self.loop.stage == "fit" else None
         self._gradient_group = dist.group.WORLD if ddp is None else ddp.process_group
-        patches.enter_context(collective_tap.before_each(torch.compiler.disable(self._before_collective)))
-        patches.wrap(dist, "_broadcast_coalesced", torch.compiler.disable(self._broadcast_buffers))
+        patches.enter_context(collective_tap.before_each(self._before_collective))
+        patches.wrap(dist, "_broadcast_coalesced", self._broadcast_buffers)
         for in_training in (False, True):
             self.loop.logging.listen(self._logged, in_training)
 
