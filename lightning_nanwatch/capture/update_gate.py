@@ -150,6 +150,7 @@ class UpdateGate:
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
             self._watcher.repeats_batch = False
+            self._watcher.release_batches()
 
     def _judging(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         return partial(call_around, partial(self._after_closure, optimizer), closure)

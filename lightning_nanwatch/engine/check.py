@@ -23,8 +23,8 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay.replayer import Replayer
-from lightning_nanwatch.replay.sample_ids import bounded
-from lightning_nanwatch.replay.sample_names import SampleNames
+from lightning_nanwatch.replay.samples.ids import bounded
+from lightning_nanwatch.replay.samples.names import SampleNames
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.reporting.message import plain
 from lightning_nanwatch.utils.patches import Patches

@@ -74,6 +74,10 @@ class Responder:
             self.reporter.repeat(key)
         return key in self._known
 
+    def is_known(self, key: Hashable) -> bool:
+        """The same, without counting it."""
+        return key in self._known
+
     def forget(self, key: Hashable) -> None:
         self._known.discard(key)
 

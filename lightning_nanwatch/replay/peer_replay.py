@@ -19,8 +19,8 @@ from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay import layer_range, sample_search, verdict
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result, host_tensors
-from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
-from lightning_nanwatch.replay.sample_names import Sample, SampleNames
+from lightning_nanwatch.replay.samples.finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.samples.names import Sample, SampleNames
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.fingerprint import weights_hash

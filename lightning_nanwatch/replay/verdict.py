@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.replayer import Result
-from lightning_nanwatch.replay.sample_names import Sample, with_samples
+from lightning_nanwatch.replay.samples.names import Sample, with_samples
 from lightning_nanwatch.replay.sites import Site
 from lightning_nanwatch.replay.tracer import FirstNonFinite
 

@@ -20,10 +20,10 @@ from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.packing import fingerprint, unpack
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
-from lightning_nanwatch.replay.sample_names import Sample, SampleNames
+from lightning_nanwatch.replay.samples.finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.samples.names import Sample, SampleNames
+from lightning_nanwatch.replay.samples.spike_search import search_spike
 from lightning_nanwatch.replay.sites import Site
-from lightning_nanwatch.replay.spike_search import search_spike
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.verdict import origin_at, origin_of
 from lightning_nanwatch.trainer.bare_trainer import EVALUATIONS, attached, simulate_process_group

@@ -122,9 +122,9 @@ class EvaluationStep(TrainingStep):
         is_test = model.trainer.testing
         context = plugin.test_step_context if is_test else plugin.val_step_context
         with torch.no_grad(), nullcontext() if float32 else context():
-            stage = "test" if is_test else "validation"
-            for hook in (f"on_{stage}_start", f"on_{stage}_epoch_start") if self.begins_evaluation else ():
-                getattr(model, hook)()
+            if self.begins_evaluation:
+                (model.on_test_start if is_test else model.on_validation_start)()
+                (model.on_test_epoch_start if is_test else model.on_validation_epoch_start)()
             output = (model.test_step if is_test else model.validation_step)(batch, *arguments)
         for tensor in self._failing(logged, output):
             on_backward(tensor)

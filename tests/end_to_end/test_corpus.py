@@ -3,11 +3,12 @@
 import contextlib
 
 import pytest
+from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatchError
-from tests.end_to_end.corpus import checkpoints, data, gradients, losses, optimizers, state  # noqa: F401
+from tests.end_to_end.corpus import checkpoints, data, gradients, loaders, losses, optimizers, state, warnings  # noqa: F401
 from tests.end_to_end.corpus.harness import PROGRAMS, compare
-from tests.support.models import Net, batches, spoiled
+from tests.support.models import Net, Ready, batches, spoiled
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,22 @@ def test_the_comparison_notices_a_run_that_differs(tmp_path):
             job.fit(model := Net(dropout=0.5), own)
         return model
 
-    program.ranks = 1
+    program.ranks, program.warns = 1, set()
     found = "\n".join(compare([program], tmp_path)["program"])
     assert all(words in found for words in ("their weights", "their random state", "their files", "NaN loss"))
+
+
+def test_the_comparison_notices_an_extra_call_in_a_worker_and_an_object_that_is_kept(tmp_path):
+    kept = []
+
+    def program(job):
+        loader = DataLoader(Ready(batches(0)), batch_size=None, num_workers=1)
+        if job.watched:
+            kept.append(loader)
+            list(loader)
+        return job.fit(Net(), loader)
+
+    program.ranks, program.warns = 1, set()
+    found = "\n".join(compare([program], tmp_path)["program"])
+    assert "__getitem__, in a worker': 6} more" in found
+    assert "objects after the run" in found and "'DataLoader': 1" in found

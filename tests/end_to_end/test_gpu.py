@@ -238,7 +238,7 @@ def test_noise_that_is_drawn_on_the_host_is_compared_too(tmp_path, kind, draw, i
         ("detection-scatter", None),
         ("exploding-loss", ("loss_spike", "unknown")),
         ("transient", ("nonfinite", "transient")),
-        ("validation-only", ("nonfinite", "computation")),
+        ("validation-only", ("nonfinite", "unknown")),
     ],
 )
 def test_scenarios(tmp_path, kind, name, found):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lightning_nanwatch import NanWatch, replay_bundle
+from lightning_nanwatch import NanWatch, read_incidents, replay_bundle
 from tests.support.faults import corrupt, once_at, positions
 from tests.support.models import INF, NAN, Net, alarms, batches, fit, samples, spoiled, the_alarm
 from tests.support.ranks import run_ranks
@@ -178,8 +178,8 @@ def test_a_negative_infinity_beside_a_zero_is_no_mask(tmp_path):
         fit(tmp_path, model, spoiled(rank, 1, value=-INF))
 
     run_ranks(job)
-    drift, incident = alarms(tmp_path)  # Each rank adds its own data to the buffer.
-    assert (drift.kind, incident.step, incident.ranks, incident.cause) == ("replica_drift", 3, [1], "data")
+    drift, note = read_incidents(tmp_path)  # Each rank adds its own data to the buffer.
+    assert (drift.kind, note.severity, note.step, note.ranks, note.path) == ("replica_drift", "note", 3, [1], "mean")
 
 
 class Annealed(Net):

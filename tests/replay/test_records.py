@@ -107,12 +107,28 @@ class Evaluated(Normalised):
 def test_an_evaluation_gets_its_line_and_sample(tmp_path, stage, kind):
     def job(rank):
         loaders = [in_order(records(32), rank), in_order(records(x={37: ZERO}), rank)]
-        trainer = make_trainer(tmp_path, **on(kind) if kind != "cpu" else {})
+        trainer = make_trainer(tmp_path, [NanWatch(diagnose="always")], **on(kind) if kind != "cpu" else {})
         getattr(trainer, stage)(Evaluated(), loaders, verbose=False)
 
     incident = the_alarm(tmp_path, job)
     assert (incident.stage, incident.ranks, named(incident)) == (stage, [1], [(37, "scan_37.npy")])
     assert (incident.cause, incident.source) == ("computation", line_of("the division", __file__))
+
+
+@pytest.mark.parametrize(
+    ("stage", "kind", "fault"), [("test", "cpu", ZERO), ("test", "standin", ZERO), ("validate", "cpu", BAD)]
+)
+def test_by_default_an_evaluation_names_the_sample_that_its_outputs_or_batch_show(tmp_path, stage, kind, fault):
+    def job(rank):
+        model = Evaluated()
+        getattr(make_trainer(tmp_path, **on(kind) if kind != "cpu" else {}), stage)(
+            model, in_order(records(x={37: fault}), rank)
+        )
+
+    incident = the_alarm(tmp_path, job)
+    assert (incident.ranks, named(incident), incident.cause) == ([1], [(37, "scan_37.npy")], "unknown")
+    (report,) = run_ranks(lambda _: replay_bundle(tmp_path / "nanwatch" / incident.bundle, Evaluated()), 1)
+    assert (report.outcome, [each["index"] for each in report.samples]) == ("reproduced", [37])
 
 
 class Sharded(OnRecords):

@@ -20,9 +20,9 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_nanwatch.capture.dataset_index import underlying
 from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.checks.data_split.judge_samplers import Contents, Split
+from lightning_nanwatch.replay.samples.dataset_index import underlying
 from lightning_nanwatch.utils.batches import leaves
 from lightning_nanwatch.utils.fingerprint import text_hash
 

@@ -58,7 +58,8 @@ class StreamCheck(Check):
     def epoch_end(self) -> None:
         if self._sizes:
             columns, self._columns, self._sizes = self._columns, {}, {}
-            self._post(partial(self._read, columns))
+            if not self.responder.is_known("duplicate_data"):
+                self._post(partial(self._read, columns))
 
     def _read(self, columns: dict[str, Column]) -> dict[str, list[float]]:
         """With many ranks, each keeps the same share of all hashes, so that a sample is kept everywhere or nowhere."""

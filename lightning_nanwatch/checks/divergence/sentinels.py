@@ -12,7 +12,7 @@ import numpy as np
 from lightning_nanwatch.checks.divergence.spikes import Spike
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.replay.sightings import Sighting
+from lightning_nanwatch.replay.samples.sightings import Sighting
 
 _JUMP = 5.0  # A loss jumps if it is this many times the calm level.
 _LOOKS = 40  # This many steps may be looked at in a row, and after that one in `_LOOK_EVERY`.

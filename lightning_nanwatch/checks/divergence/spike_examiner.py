@@ -13,9 +13,9 @@ from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay.peer_replay import case_of, obstacle
 from lightning_nanwatch.replay.replayer import Replayer
-from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, with_samples
-from lightning_nanwatch.replay.sightings import Sighting, wild_samples
-from lightning_nanwatch.replay.spike_search import SpikeSearch, search_spike
+from lightning_nanwatch.replay.samples.names import MOST_SAMPLES_PER_RANK, Sample, with_samples
+from lightning_nanwatch.replay.samples.sightings import Sighting, wild_samples
+from lightning_nanwatch.replay.samples.spike_search import SpikeSearch, search_spike
 from lightning_nanwatch.replay.verdict import origin_at
 
 _MOST_SEARCHES = 20  # After this many spikes, only the records that have failed before are tried.

@@ -7,8 +7,8 @@ from lightning_nanwatch.checks.exception.traps import likely_trap
 from lightning_nanwatch.records.incident import Incident, by_rank
 from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.records.user_code import user_line
-from lightning_nanwatch.replay.sample_ids import bounded
-from lightning_nanwatch.replay.sample_names import Sample, with_samples
+from lightning_nanwatch.replay.samples.ids import bounded
+from lightning_nanwatch.replay.samples.names import Sample, with_samples
 from lightning_nanwatch.replay.sites import Site, raised_at
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in ')

@@ -6,8 +6,6 @@ from dataclasses import replace
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch.capture.dataset_index import under_subset
-from lightning_nanwatch.capture.reloading import Records, reloading
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.exception.judge import Raised, exception
 from lightning_nanwatch.engine.check import Context
@@ -15,9 +13,11 @@ from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.peer_replay import case_for
 from lightning_nanwatch.replay.replayer import Case, Result
-from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
-from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample
 from lightning_nanwatch.replay.sample_search import odd_value
+from lightning_nanwatch.replay.samples.dataset_index import under_subset
+from lightning_nanwatch.replay.samples.finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.samples.names import MOST_SAMPLES_PER_RANK, Sample
+from lightning_nanwatch.replay.samples.reloading import Records, reloading
 from lightning_nanwatch.replay.sites import Site
 from lightning_nanwatch.utils.random_state import RandomState
 

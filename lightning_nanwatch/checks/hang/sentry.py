@@ -7,7 +7,8 @@ import sys
 import time
 
 
-def main(seconds: float) -> None:
+def main(seconds: float, receiver: int) -> None:
+    """``receiver`` is the thread or the process that gets the signal for a dump of the stack."""
     parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     silence = 0
@@ -18,10 +19,10 @@ def main(seconds: float) -> None:
         silence = 0 if is_readable else silence + 1
     sys.stderr.write(f"NanWatch: this rank has held the GIL for {silence} s, so hang_timeout ends it. Its stack:\n")
     sys.stderr.flush()
-    os.kill(parent, signal.SIGURG)
+    os.kill(receiver, signal.SIGURG)
     time.sleep(0.5)
     os.kill(parent, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(float(sys.argv[1]), int(sys.argv[2]))

@@ -56,9 +56,10 @@ def ask_for_stack(group: RankGroup, peer: Member) -> Stack:
 class Sentry:
     """A small process that enforces ``hang_timeout`` for a rank that has no peer on its host."""
 
-    def __init__(self, seconds: float, patches: Patches) -> None:
+    def __init__(self, group: RankGroup, seconds: float, patches: Patches) -> None:
         _dump_on_signal(2, patches)
-        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("sentry.py")), str(seconds)]
+        receiver = group.heartbeat.native_id if sys.platform == "linux" else os.getpid()
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("sentry.py")), str(seconds), str(receiver)]
         self._process = patches.enter_context(subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE))
         patches.callback(self._process.kill)
 

@@ -55,7 +55,7 @@ class Watchdog(Check):
             if sys.platform == "linux" and group.local_peers:
                 offer_stack(group, patches)
             elif sys.platform != "win32" and self._ends:
-                self._sentry = Sentry(1.1 * self._timeout + _HEARTBEAT_BUSY, patches)
+                self._sentry = Sentry(group, 1.1 * self._timeout + _HEARTBEAT_BUSY, patches)
         with group.errors.tolerated("watch for SIGTERM", "Hangs are reported as usual."):
             if group.world_size > 1:
                 self._after_sigterm = AfterSigterm(self.context, self._collector)

@@ -19,7 +19,7 @@ from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.replay.peer_replay import case_for, isolate_cause
 from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.replay.sightings import Sighting, nonfinite_samples, wild_samples
+from lightning_nanwatch.replay.samples.sightings import Sighting, nonfinite_samples, wild_samples
 from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import has_values

@@ -17,7 +17,7 @@ from lightning_nanwatch.engine.settings import DiagnosisSettings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay import verdict
 from lightning_nanwatch.replay.peer_replay import SHARDED, PeerReplay
-from lightning_nanwatch.replay.sample_names import with_samples
+from lightning_nanwatch.replay.samples.names import with_samples
 
 THOROUGH = 3  # This many incidents of a run are diagnosed in full, besides the one that stops it.
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
-from lightning_nanwatch.replay.sample_names import Sample, with_samples
+from lightning_nanwatch.replay.samples.names import Sample, with_samples
 from lightning_nanwatch.replay.verdict import Experiments, conclude
 
 

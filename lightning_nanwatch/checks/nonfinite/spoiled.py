@@ -9,8 +9,8 @@ from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.peer_replay import case_of
-from lightning_nanwatch.replay.sample_names import Sample, with_samples
-from lightning_nanwatch.replay.sightings import nonfinite_samples
+from lightning_nanwatch.replay.samples.names import Sample, with_samples
+from lightning_nanwatch.replay.samples.sightings import nonfinite_samples
 
 _ByRank = dict[int, dict[str, str]]
 

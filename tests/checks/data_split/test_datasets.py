@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from lightning.pytorch import seed_everything
-from torch.utils.data import DataLoader, Dataset, Sampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, Sampler, WeightedRandomSampler, default_collate
 
 from lightning_nanwatch import NanWatch, read_incidents
 from tests.support.models import Net, alarms, dataset, fit, same, samples, the_alarm
@@ -27,7 +27,7 @@ class Labelled(Dataset):
 
 def test_labels_or_lengths_that_differ(tmp_path):
     def job(rank):
-        fit(tmp_path / "labels", Net(), DataLoader(Labelled(lambda i: (Y[i] + (rank == 2)) % 3), 8))
+        fit(tmp_path / "labels", Net(), DataLoader(Labelled(lambda i: (Y[i] + (rank == 2)) % 3), 8, True), max_epochs=2)
         fit(tmp_path / "length", Net(), DataLoader(Labelled(length=96 - (rank == 1)), 8))
 
     run_ranks(job, 3)
@@ -40,7 +40,18 @@ def test_labels_or_lengths_that_differ(tmp_path):
     assert "96 on ranks 0, 2; 95 on rank 1" in " ".join(length.message.split())
 
 
-def test_augmentation_is_no_fault_and_the_probe_leaves_no_trace(tmp_path):
+def test_labels_that_are_random_or_are_reordered_by_collate_are_no_fault(tmp_path):
+    def job(rank):
+        own = np.random.default_rng(rank)
+        fit(tmp_path, Net(), DataLoader(Labelled(lambda _: own.integers(3)), 8, True), max_epochs=3)
+        by_label = lambda rows: default_collate(sorted(rows, key=lambda row: row[1]))  # noqa: E731
+        fit(tmp_path, Net(), DataLoader(Labelled(), 8, True, collate_fn=by_label), max_epochs=3)
+
+    run_ranks(job)
+    assert not alarms(tmp_path)
+
+
+def test_augmentation_is_no_fault_and_the_check_leaves_no_trace(tmp_path):
     (tmp_path / "noise").write_bytes(bytes(range(256)) * 400)
 
     def job(rank):
@@ -62,7 +73,7 @@ def kinds(folder):
 def test_workers_that_share_a_seed(tmp_path):
     def job(rank):
         noisy = Labelled(noise=lambda: np.random.rand())
-        for name, data, workers in [("shared", noisy, False), ("plain", Labelled(), False), ("apart", noisy, True)]:
+        for name, data, workers in [("shared", noisy, False), ("plain", dataset(), False), ("apart", noisy, True)]:
             seed_everything(1, workers, verbose=False)
             fit(tmp_path / name, Net(), DataLoader(data, 8, num_workers=1))
 
@@ -71,21 +82,13 @@ def test_workers_that_share_a_seed(tmp_path):
     assert "workers=True" in read_incidents(tmp_path)[0].message
 
 
-def test_what_the_workers_really_draw_decides(tmp_path):
+def test_workers_that_the_users_function_seeds_are_not_judged(tmp_path):
     def job(rank):
-        own, noisy = Labelled(noise=np.random.default_rng(0).random), Labelled(noise=lambda: np.random.rand())
-        for name, data, function in [
-            ("own", own, None),
-            ("id", noisy, lambda n: np.random.seed(n)),
-            ("fresh", noisy, lambda _: np.random.seed()),
-        ]:
-            model = Net()
-            torch.manual_seed(rank)
-            fit(tmp_path / name, model, DataLoader(data, 8, num_workers=1, worker_init_fn=function))
-        fit(tmp_path / "by rank", Net(), DataLoader(Labelled(noise=lambda: rank / 9), 8))
+        noisy = Labelled(noise=lambda: np.random.rand())
+        fit(tmp_path, Net(), DataLoader(noisy, 8, num_workers=1, worker_init_fn=lambda _: np.random.seed(rank)))
 
     run_ranks(job)
-    assert [kinds(tmp_path / name) for name in ("own", "id", "fresh", "by rank")] == [["shared_rng"]] * 2 + [[]] * 2
+    assert kinds(tmp_path) == []
 
 
 class Backwards(Sampler):

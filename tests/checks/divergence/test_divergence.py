@@ -129,7 +129,7 @@ def weighted(rank, weights):
 def test_an_outlier_is_explained_and_the_run_unchanged(tmp_path, world, guilty, cause):
     def job(rank):
         outcomes = []
-        for name, callbacks in [("bare", []), ("watched", [DivergenceMonitor()])]:
+        for name, callbacks in [("bare", []), ("watched", [DivergenceMonitor(diagnose="always")])]:
             model, data = weighted(rank, [1] * 25 + [10 if (rank, cause) == (guilty, "data") else 1] * 15)
             if (rank, cause) == (guilty, "device"):
                 model.body.register_forward_hook(lambda _, __, out, model=model: out * (model.global_step < 25))

@@ -1,11 +1,12 @@
 """An exception in the user's step or loader."""
 
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.trainer.offline_replay import replay_bundle
@@ -71,14 +72,39 @@ def test_an_error_in_a_loader_names_its_record(tmp_path, workers):
 
 def test_a_bug_in_the_step_blames_no_sample_and_an_interrupt_is_no_incident(tmp_path):
     def job(_):
-        with pytest.raises(KeyError):
-            fit(tmp_path / "bug", Net(lambda _, batch, __: batch["absent"]), in_order(records(), 0, 1))
+        with pytest.raises(RuntimeError):
+            fit(tmp_path / "bug", Net(lambda self, batch, _: self.head(batch["x"])), in_order(records(), 0, 1))
         with pytest.raises(SystemExit):
             fit(tmp_path / "exit", Net(lambda *_: sys.exit(3)), in_order(records(), 0, 1))
 
     run_ranks(job, 1)
     assert (the_alarm(tmp_path / "bug").samples, the_alarm(tmp_path / "bug").cause) == ([], "unknown")
     assert not alarms(tmp_path / "exit")
+
+
+def prune():
+    raise ValueError("the skip connection has 64 channels")  # the pruning
+
+
+@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows)])
+def test_any_other_exception_is_not_rerun_and_gets_the_batch_as_candidates(tmp_path, collate):
+    def job(rank):
+        calls = []
+
+        def loss(self, batch, batch_idx):
+            calls.append(batch_idx)
+            if (rank, batch_idx) == (1, 2):
+                prune()
+            return OnRecords.loss(self, batch)
+
+        with suppress(ValueError):
+            fit(tmp_path, Net(loss), in_order(records(), rank, collate_fn=collate))
+        return calls
+
+    assert launch(job)[1].value == [0, 1, 2]
+    incident = the_alarm(tmp_path)
+    assert (incident.kind, incident.ranks, incident.source) == ("exception", [1], line_of("the pruning", __file__))
+    assert [(each["index"], each["candidate"]) for each in incident.samples] == [(i, True) for i in range(33, 48, 2)]
 
 
 class Gathering(OnRecords):

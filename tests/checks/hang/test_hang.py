@@ -1,19 +1,22 @@
 """Runs that stop moving, on real ranks."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import signal
 import time
 from datetime import timedelta
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch import HangWatchdog, NanWatch
-from lightning_nanwatch.checks.hang import sigterm
+from lightning_nanwatch import HangWatchdog, NanWatch, read_incidents
+from lightning_nanwatch.checks.hang import sigterm, watchdog
 from lightning_nanwatch.utils.processes import is_running
 from tests.support.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.support.ranks import launch, run_ranks
@@ -79,13 +82,63 @@ def test_a_rank_that_skips_a_collective(tmp_path):
     assert f"test_hang.py:{Branching.training_step.__code__.co_firstlineno + 3} in training_step" in message
 
 
-def test_by_default_it_reports_ahead_of_the_backend_and_ends_nothing(tmp_path):
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_by_default_a_pause_is_a_warning_while_it_lasts_and_then_a_note(tmp_path, guilty):
     def job(rank):
-        strategy = DDPStrategy(timeout=timedelta(seconds=8))
-        return fit(tmp_path, stuck(1, lambda: time.sleep(6.5)), batches(rank), strategy=strategy).steps
+        during = []
 
-    assert run_ranks(job) == [6, 6]
-    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).action) == ([1], "warn")
+        def pause():
+            time.sleep(6.5)
+            during.extend((each.kind, each.severity, each.ranks, each.action) for each in read_incidents(tmp_path))
+
+        strategy = DDPStrategy(timeout=timedelta(seconds=8))
+        return fit(tmp_path, stuck(guilty, pause), batches(rank), strategy=strategy).steps, during
+
+    assert run_ranks(job)[guilty] == (6, [("hang", "warning", [guilty], "warn")])
+    assert [(each.kind, each.severity, each.ranks) for each in read_incidents(tmp_path)] == [("hang", "note", [guilty])]
+
+
+def test_a_pause_that_ends_in_the_backends_time_out_stays_a_warning(tmp_path):
+    def job(rank):
+        strategy = DDPStrategy(timeout=timedelta(seconds=5))
+        fit(tmp_path, stuck(1, lambda: time.sleep(8)), batches(rank), strategy=strategy)
+
+    assert all(each.code for each in launch(job))
+    assert (alarms(tmp_path)[0].kind, alarms(tmp_path)[0].ranks) == ("hang", [1])
+
+
+def test_a_lone_rank_that_holds_the_gil_is_ended_with_its_stack(tmp_path):
+    def job(_):
+        watchdog._HEARTBEAT_BUSY = 0
+        fit(tmp_path, stuck(0, holding_the_gil), batches(0), [NanWatch(hang_timeout=1.5)])
+
+    (ended,) = launch(job, 1, timeout=30)
+    assert ended.code and "hang_timeout ends it" in ended.output and "in holding_the_gil" in ended.output
+
+
+@pytest.mark.parametrize(("world", "timeout"), [(1, 100), (2, None)])
+def test_the_users_own_faulthandler_timer_still_fires(tmp_path, world, timeout):
+    def job(rank):
+        with open(tmp_path / f"dump{rank}", "w") as file:
+            faulthandler.dump_traceback_later(2, file=file)
+            fit(tmp_path, Net(), batches(rank, 2), [NanWatch(hang_timeout=timeout)])
+            time.sleep(2.2)
+        return psutil.Process().children()
+
+    assert run_ranks(job, world) == [[]] * world
+    assert all("Timeout" in (tmp_path / f"dump{rank}").read_text() for rank in range(world))
+
+
+@pytest.mark.parametrize("broken", ["mmap.mmap", "faulthandler.register", "socket.socketpair"])
+def test_a_part_that_cannot_start_costs_one_warning_and_not_the_watchdog(tmp_path, broken):
+    def job(rank):
+        vars(os).pop("memfd_create", None)
+        if rank == 0:
+            mock.patch(broken, side_effect=OSError("not here")).start()
+        fit(tmp_path, stuck(1, asleep), batches(rank), [NanWatch(hang_timeout=2)])
+
+    assert launch(job, timeout=30)[0].output.count("NanWatch warning") == 1
+    assert (the_alarm(tmp_path).kind, the_alarm(tmp_path).ranks) == ("hang", [1])
 
 
 def test_waiting_for_a_rank_that_is_still_moving_is_no_hang(tmp_path):

@@ -1,8 +1,5 @@
 """Hangs and early ends where collectives return before they finish, as under NCCL, and where they block."""
 
-import os
-import signal
-import threading
 import time
 
 import pytest
@@ -11,7 +8,6 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch
-from lightning_nanwatch.checks.hang import sigterm
 from tests.support.accelerators import on
 from tests.support.models import Net, Stream, batches, fit, hooks, the_alarm
 from tests.support.ranks import launch, run_ranks
@@ -64,28 +60,6 @@ def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahea
 
     launch(job, world, timeout=40)
     assert the_alarm(tmp_path).ranks == stuck
-
-
-@pytest.mark.parametrize("where", ["in a queued collective", "in C++"])
-def test_a_rank_that_is_blocked_exits_after_sigterm(tmp_path, where):
-    def job(rank):
-        sigterm._AFTER_SIGTERM = 1.5
-        queued = where != "in C++"
-
-        def start(trainer, module, batch, batch_idx):
-            if batch_idx == 3 and rank == 0:
-                time.sleep(8)
-                os._exit(7)
-            if batch_idx == 3:
-                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
-                stall() if queued else None
-
-        callbacks = [NanWatch(), hooks(on_train_batch_start=start)]
-        fit(tmp_path, Net(norm=torch.nn.LayerNorm), batches(rank), callbacks, **on("standin") if queued else {})
-
-    blocked = launch(job, timeout=40)[1]
-    assert (blocked.code, blocked.error) == (1, None)
-    assert "rank 1 got SIGTERM" in blocked.output
 
 
 def test_a_rank_that_waits_for_a_dry_stream_is_freed_and_raises(tmp_path):

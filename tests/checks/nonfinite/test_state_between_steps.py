@@ -72,7 +72,7 @@ def test_a_buffer_that_training_reads_fails_the_next_step_and_the_good_checkpoin
     assert all((each.step, each.cause, each.path) == (12, "state", "recall") for each in run_ranks(job))
     good = {path.name for path in (tmp_path / "saved").iterdir() if holds_finite_weights(path)}
     assert good == {"epoch=0.ckpt", "last.ckpt"}
-    assert not list(tmp_path.rglob("replaced_checkpoints"))
+    assert not list(tmp_path.rglob("last_sound_checkpoints"))
 
 
 def test_running_statistics_written_outside_a_step_stay_guarded(tmp_path):
@@ -81,12 +81,13 @@ def test_running_statistics_written_outside_a_step_stay_guarded(tmp_path):
     assert all((each.steps, each.error.path) == (6, "body.1.running_var") for each in results)
 
 
-def test_a_buffer_that_the_step_itself_spoils_is_an_error(tmp_path):
+def test_a_buffer_that_the_step_spoils_and_never_reads_is_a_note_with_its_sample(tmp_path):
     def loss(self, batch, _):
         self.recall += batch[0][:, :3].sum(0)
         return self.loss([batch[0].nan_to_num(), batch[1]])
 
     results = run_ranks(lambda rank: fit(tmp_path, with_statistic(loss=loss), spoiled(rank, 1), [NanWatch("skip")]))
-    assert all(finite(each.state) for each in results)
-    found = [(each.kind, each.ranks, each.step) for each in alarms(tmp_path)]
-    assert found == [("replica_drift", [0, 1], 2), ("nonfinite", [1], 3)]  # Each rank adds its own data to the buffer.
+    assert [each.steps for each in results] == [6, 6]
+    drift, note = read_incidents(tmp_path)  # Each rank adds its own data to the buffer.
+    assert (drift.kind, note.severity, note.ranks, note.step) == ("replica_drift", "note", [1], 3)
+    assert [each["position"] for each in note.samples] == [2]

@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as lr
@@ -30,14 +29,14 @@ SCHEDULES = {
     ),
     "chain": lambda o, n: lr.ChainedScheduler([lr.LinearLR(o, 0.1, 1, 3), lr.LinearLR(o, 1, 0, n)]),
     "cosine function": lambda o, n: lr.LambdaLR(o, partial(cosine, warm_up=n // 10, total=n)),
-    "linear function": lambda o, n: lr.LambdaLR(o, lambda step: 1 - step / n),
-    "table": lambda o, n: lr.LambdaLR(o, lambda step, table=np.linspace(1, 0.1, n): table[step]),  # noqa: B008
+    "closure": lambda o, total_steps: lr.LambdaLR(o, lambda step: 1 - step / total_steps),
+    "positional": lambda o, n: lr.LambdaLR(o, partial(lambda max_iters, step: 1 - step / max_iters, n)),
 }
 
 
 def judged(make, steps, ranks):
     scheduler = make(torch.optim.SGD([torch.zeros(1)], 0.1))
-    return schedule_mismatch("it", lengths_of(scheduler, round(1.3 * steps * ranks)), steps, ranks)
+    return schedule_mismatch("it", lengths_of(scheduler), steps, ranks)
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -56,22 +55,24 @@ def test_lengths(name, steps, ranks):
         lambda o: lr.LambdaLR(o, lambda step: 1 - step % 500 / 500),
         lambda o: lr.LambdaLR(o, lambda step: 0.1 if step >= 500 else 1),
         lambda o: lr.LambdaLR(o, lambda step: (step + 1) ** -0.5),
+        lambda o: lr.LambdaLR(o, lambda step, total_steps=1000: max(0.5, 1 - step / total_steps)),
+        lambda o: lr.LambdaLR(o, lambda step, decay_steps=500, width=2000: max(0.1, 1 - step / decay_steps)),
+        lambda o: lr.LinearLR(o, 1, 0.1, 500),
     ],
 )
-def test_a_warm_up_a_cycle_or_a_drop_may_take_half_the_run(make):
+def test_a_warm_up_a_cycle_a_drop_or_a_decay_to_a_floor_may_take_half_the_run(make):
     assert judged(make, 1000, 2) is None
 
 
-def test_a_function_with_a_side_effect_is_not_probed():
+def test_the_function_is_never_called():
     calls = []
 
-    def counting(step):
-        counting.calls = getattr(counting, "calls", 0) + 1
-        return 1 - step / 2000
+    def counting(step, total_steps):
+        calls.append(step)
+        return 1 - step / total_steps
 
-    for function in (counting, lambda step: calls.append(step) or 1 - step / 2000):
-        assert judged(lambda o, each=function: lr.LambdaLR(o, each), 1000, 2) is None
-    assert (counting.calls, calls) == (1, [0])  # The scheduler itself has made that call.
+    assert judged(lambda o: lr.LambdaLR(o, partial(counting, total_steps=2000)), 1000, 2) is not None
+    assert calls == [0]  # The scheduler itself has made that call.
 
 
 class Scheduled(Net):

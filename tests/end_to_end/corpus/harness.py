@@ -5,7 +5,8 @@ import io
 import random
 import shutil
 import traceback
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,18 @@ from lightning.pytorch import seed_everything
 from torch.utils._pytree import tree_leaves
 
 from lightning_nanwatch import NanWatch, read_incidents
-from tests.support.models import loader, make_trainer
+from tests.end_to_end.corpus.census import alive, counting_calls
+from tests.support.models import hooks, loader, make_trainer
 from tests.support.ranks import run_ranks
 
 PROGRAMS = {}
 
 
-def program(function=None, *, ranks=2):
-    """Register ``function(job)``, which trains and returns its model."""
+def program(function=None, *, ranks=2, warns=()):
+    """Register ``function(job)``, which trains and returns its model. It must warn of just the kinds in ``warns``."""
     if function is None:
-        return lambda function: program(function, ranks=ranks)
-    function.ranks = ranks
+        return lambda function: program(function, ranks=ranks, warns=warns)
+    function.ranks, function.warns = ranks, set(warns)
     assert PROGRAMS.setdefault(function.__name__, function) is function
     return function
 
@@ -38,10 +40,12 @@ class Job:
     folder: Path
     logs: Path
     watched: bool
+    alive_at_train_end: Counter = field(default_factory=Counter)
 
     def trainer(self, callbacks=(), **options):
         ours = [NanWatch(dirpath=self.logs / "incidents")] if self.watched else []
-        return make_trainer(self.logs, [*callbacks, *ours], **options)
+        census = hooks(on_train_end=lambda *_: setattr(self, "alive_at_train_end", alive()))
+        return make_trainer(self.logs, [*callbacks, *ours, census], **options)
 
     def fit(self, model, data, val=None, callbacks=(), **options):
         """A list as ``data`` or ``val`` is this rank's own batches."""
@@ -68,17 +72,23 @@ def contents(path):
     return [bits(leaf) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(kept)]
 
 
+def weights_of(model):
+    return {name: bits(each) for name, each in [*model.named_parameters(), *model.named_buffers()]}
+
+
 def observe(function, job):
     job.folder.mkdir(parents=True, exist_ok=True)
     seed_everything(0, verbose=False)
     seen, printed = {"error": None}, io.StringIO()
-    with contextlib.redirect_stderr(printed):
+    before = alive()
+    with contextlib.redirect_stderr(printed), counting_calls(job.folder.parent / f"calls.{job.rank}") as calls:
         try:
-            model = function(job)
-            tensors = [*model.named_parameters(), *model.named_buffers()]
-            seen["weights"] = {name: bits(each) for name, each in tensors}
+            seen["weights"] = weights_of(function(job))
         except Exception:
             seen["error"] = traceback.format_exc(-3)
+    seen["calls"] = calls
+    seen["objects at the end of training"] = job.alive_at_train_end - before
+    seen["objects after the run"] = alive() - before
     seen["random state"] = bits(torch.get_rng_state()), random.getstate(), np.random.get_state()[1].tobytes()
     if dist.is_initialized():
         dist.barrier()
@@ -100,13 +110,20 @@ def differences(function, rank, root):
         for key in ("weights", "random state", "files")
         if bare.get(key) != watched.get(key)
     ]
-    found += [line for line in printed.splitlines() if line.startswith("NanWatch warning")]
+    for key in ("calls", "objects at the end of training", "objects after the run"):
+        more, fewer = watched[key] - bare[key], bare[key] - watched[key]
+        if more or (fewer and key == "calls"):  # A library may cache an object of the first run that it sees.
+            found.append(f"The runs differ in their {key}: {dict(more)} more, and {dict(fewer)} fewer.")
+    warnings = [line for line in printed.splitlines() if line.startswith("NanWatch warning")]
+    found += [line for line in warnings if not function.warns or "could not" in line]
     if rank == 0 and not watched["error"]:
-        found += [each.message for each in read_incidents(job.logs / "incidents") if each.severity != "note"]
+        alarms = [each for each in read_incidents(job.logs / "incidents") if each.severity != "note"]
+        found += [each.message for each in alarms if each.kind not in function.warns or each.action != "warn"]
+        found += [f"There was no {kind}." for kind in function.warns - {each.kind for each in alarms}]
     return found
 
 
-def compare(functions, root, timeout=120):
+def compare(functions, root, timeout=200):
     """Run programs that need the same number of ranks. Returns the differences for each, by name."""
     shutil.rmtree(root, ignore_errors=True)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.replay.growth import Place, first_growth
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_finder import SampleFinder, Symptom
-from lightning_nanwatch.replay.sample_names import Sample, SampleNames
 from lightning_nanwatch.replay.sample_search import odd_value
+from lightning_nanwatch.replay.samples.finder import SampleFinder, Symptom
+from lightning_nanwatch.replay.samples.names import Sample, SampleNames
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_nanwatch.capture.dataset_index import (
+from lightning_nanwatch.capture.drawn_indices import has_own_iteration
+from lightning_nanwatch.capture.step import MicroBatch
+from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.replay.replayer import Case
+from lightning_nanwatch.replay.sample_search import nonfinite_parts
+from lightning_nanwatch.replay.samples.dataset_index import (
     Sources,
     is_in_order,
     loader_path,
@@ -14,13 +19,8 @@ from lightning_nanwatch.capture.dataset_index import (
     sources_of,
     under_subset,
 )
-from lightning_nanwatch.capture.drawn_indices import has_own_iteration
-from lightning_nanwatch.capture.reloading import Records, reloading
-from lightning_nanwatch.capture.step import MicroBatch
-from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.replay.replayer import Case
-from lightning_nanwatch.replay.sample_ids import bounded, find_id
-from lightning_nanwatch.replay.sample_search import nonfinite_parts
+from lightning_nanwatch.replay.samples.ids import bounded, find_id
+from lightning_nanwatch.replay.samples.reloading import Records, reloading
 from lightning_nanwatch.utils.batches import map_leaves
 
 MOST_SAMPLES_PER_RANK = 64
@@ -61,7 +61,7 @@ def with_samples(incident: Incident, samples: list[Sample], rank: int) -> Incide
     lines = [each.words(rank) for each in samples[:4]]
     lines += [f"and {len(samples) - 4} more, {len(samples)} in all"] if len(samples) > 4 else []
     if any(each.is_candidate for each in samples):
-        lines.insert(0, "these are candidates, because collate_fn mixes samples:")
+        lines.insert(0, "these are candidates, because collate_fn mixes or reorders samples:")
     return replace(incident, samples=[each.entry() for each in samples]).with_details(Sample="\n".join(lines))
 
 

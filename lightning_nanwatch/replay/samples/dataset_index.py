@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from lightning_nanwatch.capture.drawn_indices import has_own_iteration
-from lightning_nanwatch.capture.mixing import blended_into, mixed_into
-from lightning_nanwatch.capture.reloading import Records
 from lightning_nanwatch.capture.step import MicroBatch
+from lightning_nanwatch.replay.samples.mixing import blended_into, mixed_into
+from lightning_nanwatch.replay.samples.reloading import Records
 from lightning_nanwatch.utils.batches import copied, map_leaves, select, tensors_of
 
 
@@ -80,13 +80,13 @@ def sources_of(records: Records, rows: dict[int, Any], size: int, may_reorder: b
         elif mixed and len(mixed) > 1:
             found.append(Sources(mixed, is_mixed=True))
         elif in_order and _keeps_order(collate, items):
-            found.append(Sources([position]))
+            found.append(Sources(mixed or [position]))  # A function that reverses its samples gets here too.
         elif len(items) > size:  # A row that several samples were packed into begins like the first.
             found.append(Sources(mixed or [], is_mixed=True))
         elif same:
             found.append(Sources(list(same.values()) if len(same) == 1 else []))
-        else:
-            found.append(Sources(mixed or []))
+        else:  # The order may depend on values that have now been augmented in another way.
+            found.append(Sources(mixed or [], is_mixed=True))
     return found
 
 

@@ -7,11 +7,11 @@ from functools import partial
 
 from torch.utils.data import default_collate
 
-from lightning_nanwatch.capture.reloading import Records, reloading
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.replay import sample_search
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
-from lightning_nanwatch.replay.sample_names import MOST_SAMPLES_PER_RANK, Sample, SampleNames, describe_records
+from lightning_nanwatch.replay.samples.names import MOST_SAMPLES_PER_RANK, Sample, SampleNames, describe_records
+from lightning_nanwatch.replay.samples.reloading import Records, reloading
 from lightning_nanwatch.utils.batches import tensors_of
 
 

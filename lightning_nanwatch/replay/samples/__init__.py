@@ -1,0 +1,1 @@
+"""Finding the samples behind an incident, and saying which records they are."""
