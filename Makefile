@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test soak lint docs bench gpu-check third-party deepspeed
+.PHONY: setup demo test soak lint docs bench gpu-check third-party deepspeed conda-hangs newest
 
 setup: $(READY)
 
@@ -56,3 +56,20 @@ $(VENV)-deepspeed-%/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -c constraints.txt torch -e . pytest pytest-timeout deepspeed==$*
 	touch $@
+
+# conda-forge's Python lacks functions that other builds have, such as os.memfd_create.
+CONDA ?= micromamba
+
+conda-hangs: $(VENV)-conda/.ready
+	$(<D)/bin/python -m pytest -q -n 2 tests/checks/hang tests/comm
+
+$(VENV)-conda/.ready: pyproject.toml constraints.txt
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge python=3.11 pip
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt torch -e . pytest pytest-timeout pytest-xdist
+	touch $@
+
+# This leaves out constraints.txt, so that pip takes the newest torch.
+newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade torch -e ".[dev]"
+	$(VENV)-newest/bin/python -m pytest -q -n 2 -m "not soak"

@@ -29,6 +29,11 @@ def _copyable(tensor: Tensor | None) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or is_sharded(tensor))
 
 
+def _copy_each(copies: list[Tensor], tensors: list[Tensor]) -> None:
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy.copy_(tensor)
+
+
 class Buffers:
     """The model's buffers. They are looked up by name at every step, because models rebind and resize them.
 
@@ -123,7 +128,7 @@ class Buffers:
             self._lay_out(current)
             self._layout = layout
         for copies, indices in self._groups:
-            torch._foreach_copy_(copies, [current[index] for index in indices])  # type: ignore[misc]
+            getattr(torch, "_foreach_copy_", _copy_each)(copies, [current[index] for index in indices])
 
     def excuse(self, found: dict[str, str]) -> None:
         """Stop watching these buffers, which are spoiled on some rank."""

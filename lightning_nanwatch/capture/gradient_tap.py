@@ -24,7 +24,7 @@ from lightning_nanwatch.capture.gradient_hooks import GradientHooks
 from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.training import Support
 from lightning_nanwatch.capture.weights import gradients_of
-from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.records.internal_errors import InternalErrors, Tolerance
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import has_values, total_norm
 from lightning_nanwatch.utils.untraced import untraced
@@ -41,6 +41,7 @@ class GradientTap:
 
     def __init__(self, model: nn.Module, device: torch.device, support: Support, measuring: Tolerance) -> None:
         self._measuring = measuring
+        self._errors = InternalErrors()
         self._model, self._device, self._sharded = model, device, support.sharded
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
         # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
@@ -54,6 +55,12 @@ class GradientTap:
         self.reads_reduced = False
         self.reduced_norm: Tensor | None = None
         self._small: dict[int, SmallTensors] = defaultdict(SmallTensors)
+
+    def close(self) -> None:
+        """Let go of DDP's wrapper, whose buckets are as large as the gradients."""
+        self.hooks.close()
+        del self._model, self.hooks
+        self.ddp = None
 
     @property
     def reads_during_reduction(self) -> bool:
@@ -92,10 +99,11 @@ class GradientTap:
 
     def unfinished_reduction(self) -> str | None:
         """If DDP still waits for an unused parameter's gradient, return the error that it will raise next."""
-        try:
-            self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
-        except RuntimeError as error:
-            return str(error)
+        with self._errors.tolerated("ask DDP for unused parameters", "DDP's own error will report them."):
+            try:
+                self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
+            except RuntimeError as error:
+                return str(error)
         return None
 
     @cached_property
@@ -154,7 +162,7 @@ class GradientTap:
                     self.reduced_norm = torch.stack(self._read(groups)).sum()
 
         def on_start(_: Tensor) -> None:
-            self._passes = {torch._C._current_graph_task_id()}
+            self._note_pass()
             begun()
             queue(untraced(on_end))
 
@@ -174,6 +182,7 @@ class GradientTap:
         return total_norm(self._small[group_index](gradients_of(parameters)), self._device)
 
     def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
+        self._passes = set()
         result, norms = self.hooks.backward(run, groups)
         if self._may_drop_hooks and len(self._passes) == 1:
             self._use_hooks = False
@@ -181,7 +190,14 @@ class GradientTap:
         self._may_drop_hooks = False
         return result, norms
 
+    def _note_pass(self) -> None:
+        if self._may_drop_hooks:
+            with self._errors.tolerated(
+                "tell backward passes apart", "Each gradient is read by a hook, which is slower."
+            ):
+                self._passes.add(torch._C._current_graph_task_id())
+
     def _on_gradient(self, parameter: Tensor) -> None:
-        self._passes.add(torch._C._current_graph_task_id())
+        self._note_pass()
         if self.sketch is not None:
             self.sketch.note(parameter)

@@ -105,11 +105,18 @@ class StepWatcher:
         #: Whether the last table said so of every rank. They must agree, or their collectives could change order.
         self.all_overlap = False
         self._usual_collectives = 0  # The last synchronised backward pass made this many.
-        patches.callback(self.tap.hooks.close)
+        patches.callback(self._close)
         if group.world_size > 1:
             patches.enter_context(collective_tap.listening(self._on_collective))
             if training.support.sharded:
                 collective_tap.listen_to_functional(patches, self._on_collective)
+
+    def _close(self) -> None:
+        """Free device memory now. The pack's objects refer to each other, so they last until a garbage collection."""
+        self.tap.close()
+        self._keeper.release()
+        self.step = None
+        del self.buffers
 
     def _note_failure(self) -> None:
         self._failed = True

@@ -23,6 +23,13 @@ def default_store(prefix: str) -> dist.Store:
     return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
+def can_reach_ranks() -> bool:
+    """Whether this process has a process group with other ranks in it, and torch lets us at its store."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    return hasattr(dist.distributed_c10d, "_get_default_store")
+
+
 class Channel:
     """One rank's access to the store.
 

@@ -62,6 +62,10 @@ class Rollback(Check):
         if self.group.first("a rollback", lambda: self.context.awaits_rollback):
             self._follow(None)
 
+    @override
+    def close(self, error: BaseException | None) -> None:
+        self._good = self._candidate = None
+
     def _take(self) -> None:
         self._candidate = None  # It is freed before the next is made, so that at most two are in memory.
         with self.group.errors.tolerated("take a snapshot"):

@@ -158,6 +158,7 @@ class Session:
             self.emit("close", error)
             self._responder.close()
         finally:
+            self._is_off = True  # Other code may have kept one of our wrappers.
             shutdown.leave(self.group, isinstance(error, NanWatchError), seconds)
 
     def is_watching(self) -> bool:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_nanwatch.capture.training import Data, StepStyle
+from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.engine.loop import Checkpoints, EpochResult, Logging, LogListener
 from lightning_nanwatch.engine.support import support_of
@@ -100,11 +101,8 @@ class PlainLoop:
         self.step_function: StepFunction = self.function
         self.support = setup.reduced or support_of(self.model)
         ddp = setup.wrapped if isinstance(setup.wrapped, DistributedDataParallel) else None
-        self.is_connected = (
-            dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-            and (self.support.sharded or (ddp is not None and ddp.process_group.size() == dist.get_world_size()))
+        self.is_connected = can_reach_ranks() and (
+            self.support.sharded or (ddp is not None and ddp.process_group.size() == dist.get_world_size())
         )
         scaler = setup.scaler
         self.style = StepStyle(

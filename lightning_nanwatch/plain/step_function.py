@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.utils import _to_kwargs
+from torch.distributed import utils as distributed_utils
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -57,7 +57,7 @@ class PlainStep:
     def _forward(self, ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         """Do what DDP's forward pass does, without its reducer."""
         if ddp.device_ids:
-            (args,), (kwargs,) = _to_kwargs(args, kwargs, self._device, False)
+            (args,), (kwargs,) = distributed_utils._to_kwargs(args, kwargs, self._device, False)
         return ddp.module(*args, **kwargs)
 
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch
 
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.internal_errors import RankLostError
@@ -105,7 +105,7 @@ class Shards:
         _unobserved(original, *args, **kwargs)
 
     def _take_gradients(self, group: Any, box: Sandbox, original: Callable[..., None], *args: Any) -> None:
-        with _disable_current_modes():
+        with _python_dispatch._disable_current_modes():
             for whole in (getattr(entry, "_unsharded_param", None) for entry in group.fsdp_params):
                 if whole is not None and (gradient := whole.grad) is not None:
                     whole.grad, kept = None, box.sharded_gradients
@@ -117,5 +117,5 @@ class Shards:
 
 
 def _unobserved(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with _disable_current_modes():
+    with _python_dispatch._disable_current_modes():
         original(*args, **kwargs)

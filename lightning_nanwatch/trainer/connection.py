@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_nanwatch.checks.exception.outside import report_outside
+from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.engine.session import CheckSpec, Session
 from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.folders import new_run
@@ -72,8 +72,9 @@ class Connection:
 
         patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
         patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
-        patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", watcher.data_wait.start)
-        patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", watcher.data_wait.stop)
+        with session.group.errors.tolerated("time the loaders", "The wait for data is not measured."):
+            patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", watcher.data_wait.start)
+            patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", watcher.data_wait.stop)
         patches.wrap(trainer.strategy, "training_step", watcher.training_step)
         patches.wrap(trainer.strategy, "backward", watcher.backward)
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
@@ -83,8 +84,7 @@ class Connection:
 
 def explain_outside_loop(trainer: Trainer, error: BaseException, settings: Settings, has_run: bool) -> None:
     """Report an exception that no session has seen."""
-    is_connected = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if is_connected and isinstance(error, Exception) and "exception" not in settings.rules.silence:
+    if can_reach_ranks() and isinstance(error, Exception) and "exception" not in settings.rules.silence:
         # The other ranks would not answer a broadcast of the logger's folder now.
         folder = new_run(str(trainer.default_root_dir)).given(settings.dirpath, False).incidents
         reporter = Reporter(folder, False, settings.on_incident if trainer.is_global_zero else None)

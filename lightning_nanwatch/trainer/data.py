@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.trainer.step_style import overrides
 from lightning_nanwatch.utils.patches import Patches
 
@@ -27,11 +28,16 @@ class TrainerData:
         self._trainer, self._indices = trainer, DrawnIndices(patches)
         self._reordered: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         if trainer.state.fn != "predict":
-            patches.wrap(trainer.strategy, "process_dataloader", self._process)
-            patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
-            for loop in {trainer.fit_loop.epoch_loop, evaluation_loop(trainer)}:
-                patches.after(loop, "_on_before_fetch", self._indices.before_fetch)
-                patches.after(loop, "_on_after_fetch", self._indices.after_fetch)
+            with InternalErrors().tolerated("follow the loaders", "Samples get no dataset index."):
+                self._follow_loaders(patches)
+
+    def _follow_loaders(self, patches: Patches) -> None:
+        trainer = self._trainer
+        for loop in {trainer.fit_loop.epoch_loop, evaluation_loop(trainer)}:
+            patches.after(loop, "_on_before_fetch", self._indices.before_fetch)
+            patches.after(loop, "_on_after_fetch", self._indices.after_fetch)
+        patches.wrap(trainer.strategy, "process_dataloader", self._process)
+        patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
 
     def _prepare(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> object:
         prepared, sampler = original(loader, *args, **kwargs), getattr(loader, "sampler", None)

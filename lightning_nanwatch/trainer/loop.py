@@ -6,12 +6,12 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.training import Data
+from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.engine.loop import Checkpoints, Logging
 from lightning_nanwatch.records.progress import Progress
@@ -39,9 +39,10 @@ class TrainerLoop:
     def __init__(self, trainer: Trainer, callback: object, data: Data, patches: Patches, lasting: Patches) -> None:
         self._trainer, self._callback, self._patches, self._lasting = trainer, callback, patches, lasting
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._connected = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+        self._connected = trainer.world_size > 1 and can_reach_ranks()
         self.model: nn.Module = trainer.lightning_module
         self.wrapped_model: nn.Module = trainer.strategy.model or self.model
+        patches.callback(setattr, self, "wrapped_model", self.model)
         self.device, self.data = trainer.strategy.root_device, data
         self.stage: str = getattr(trainer.state.fn, "value", "")
         self.support = support_for(trainer, self._connected)

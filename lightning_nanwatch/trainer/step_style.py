@@ -32,13 +32,14 @@ def step_style(trainer: Trainer, callbacks_now: Callable[[], Sequence[object]]) 
         gradient_hooks=[f"{type(owner).__name__}.{hook}" for owner, hook in hooks if overrides(owner, hook)],
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
         scaler=scaler,
-        loss_scale=partial(_deepspeed_scale, trainer.strategy.model) if scaler is None else scaler._get_scale_async,
+        loss_scale=partial(_deepspeed_scale, trainer.strategy) if scaler is None else scaler._get_scale_async,
         has_new_hooks=lambda: callbacks_now() != callbacks,
     )
 
 
-def _deepspeed_scale(engine: Any) -> float | None:
+def _deepspeed_scale(strategy: Any) -> float | None:
     """In float16, DeepSpeed scales the loss and skips the steps that overflow, as a ``GradScaler`` does."""
+    engine = strategy.model
     if not (hasattr(type(engine), "fp16_enabled") and engine.fp16_enabled()):
         return None
     return float(getattr(engine.optimizer, "loss_scale", None) or getattr(engine.optimizer, "cur_scale", 1.0))

@@ -21,7 +21,7 @@ _BY_STRATEGY = {
     ),
 }
 _ALONE = Support(
-    f"without torch.distributed, as on XLA, each process is watched alone, skip and rollback stop it, "
+    f"without torch.distributed's store, as on XLA, each process is watched alone, skip and rollback stop it, "
     f"and there is {NO_REPLAY}",
     sharded=True,
     can_replay=False,

@@ -101,3 +101,17 @@ def test_guard_keeps_neither_a_loader_nor_after_its_block_the_model():
         return loader_is_freed, model() is None, watch.ok()
 
     assert run_ranks(job, 1) == [(True, True, True)]
+
+
+def test_ddps_wrapper_is_freed_when_it_would_be_without_the_pack(tmp_path):
+    def is_freed(rank, callbacks):
+        wrappers = []
+        note = hooks(on_train_start=lambda trainer, _: wrappers.append(weakref.ref(trainer.strategy.model)))
+        fit(tmp_path, Net(), batches(rank, 12), [*callbacks, note])
+        return wrappers[0]() is None
+
+    def job(rank):
+        gc.disable()
+        return is_freed(rank, []), is_freed(rank, [NanWatch()])
+
+    assert run_ranks(job) == [(True, True)] * 2

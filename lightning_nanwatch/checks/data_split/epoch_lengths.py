@@ -33,7 +33,7 @@ class EpochLengths(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._early_end, self._thread = EarlyEnd(self.group), threading.get_ident()
-        self._ddp = context.watcher.tap.ddp
+        self._tap = context.watcher.tap
         self._table_seen = False  # A table has arrived since this rank fetched its latest batch.
         self._ended: dict[int, int] = {}  # These are the batch counts of the ranks whose epoch ended first.
         self._may_be_alone = False  # This rank's epoch or run is over, and the others' may not be.
@@ -60,7 +60,7 @@ class EpochLengths(Check):
     @override
     def backward_start(self, step: Step) -> None:
         """Check before a last batch's gradients are reduced, since the other ranks may still be accumulating."""
-        if step.micro_batches[-1].last and self._ddp is not None and self.loop.window_is_cut_short():
+        if step.micro_batches[-1].last and self._tap.ddp is not None and self.loop.window_is_cut_short():
             self._check("gradients", _MAX_WAIT)
 
     @override
@@ -82,7 +82,7 @@ class EpochLengths(Check):
     @override
     def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
         # DDP's broadcast of the buffers does not go through Python, so the tap on collectives would miss it.
-        if self._ddp is not None and self._ddp.will_sync_module_buffers():
+        if self._tap.ddp is not None and self._tap.ddp.will_sync_module_buffers():
             self._before_collective(self.group.world_size)
 
     @override

@@ -28,6 +28,7 @@ class UnusedParameters(Check):
     def __init__(self, context: Context, ddp: DistributedDataParallel) -> None:
         super().__init__(context)
         self._ddp, self._tap, self._parameters = ddp, context.watcher.tap, reduced_parameters(ddp)
+        context.patches.callback(delattr, self, "_ddp")
         self._made, self._had_gradients = 0, False
         self._pending: Incident | None = None
 

@@ -21,6 +21,11 @@ _HARNESS = (__file__, str(Path(__file__).with_name("harness.py")))
 _MAY_BE_READ = {"__len__", "__torch_dispatch__", "__torch_function__"}
 
 
+def _is_counted(frame):
+    """A future's callback is left out, since it runs on this thread at times and on one of gloo's at others."""
+    return not {frame.f_code.co_name, frame.f_back.f_code.co_name} & {*_MAY_BE_READ, "on_completion"}
+
+
 @contextmanager
 def counting_calls(log):
     """Yields a counter of the calls in the block. Loader workers inherit the profiler, and add to a file."""
@@ -31,7 +36,7 @@ def counting_calls(log):
             file = frame.f_code.co_filename
             if file not in is_users:
                 is_users[file] = file.startswith(_PROGRAMS) and file not in _HARNESS
-            if is_users[file] and not {frame.f_code.co_name, frame.f_back.f_code.co_name} & _MAY_BE_READ:
+            if is_users[file] and _is_counted(frame):
                 name = f"{Path(file).name}:{frame.f_code.co_firstlineno} {frame.f_code.co_name}"
                 if os.getpid() == pid:
                     counts[name] += 1

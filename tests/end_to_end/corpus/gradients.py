@@ -57,9 +57,12 @@ class Communicating(Net):
         self.change = change
 
     def on_train_start(self):
+        def on_completion(done):
+            return self.change(self, done.value()[0])
+
         def hook(state, bucket):
             future = dist.all_reduce(bucket.buffer().div_(self.trainer.world_size), async_op=True).get_future()
-            return future.then(lambda done: self.change(self, done.value()[0]))
+            return future.then(on_completion)
 
         self.trainer.model.register_comm_hook(None, hook)
 
