@@ -122,7 +122,8 @@ class Buffers:
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
-        self._originals = current = self._current()
+        current: list[Any] = self._current()
+        self._originals = current
         layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:
             self._lay_out(current)
