@@ -1,6 +1,7 @@
 """A ``Trainer``'s loaders."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.trainer.step_style import overrides
+from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.patches import Patches
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -27,6 +29,8 @@ class TrainerData:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._indices = trainer, DrawnIndices(patches)
         self._reordered: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._arrived: list[tuple[int, int]] = []
+        self._hooks_rewrite_batches = False
         if trainer.state.fn != "predict":
             with InternalErrors().tolerated("follow the loaders", "Samples get no dataset index."):
                 self._follow_loaders(patches)
@@ -38,6 +42,22 @@ class TrainerData:
             patches.after(loop, "_on_after_fetch", self._indices.after_fetch)
         patches.wrap(trainer.strategy, "process_dataloader", self._process)
         patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
+        owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+        if any(overrides(each, "on_train_batch_start") for each in owners):
+            patches.wrap(trainer.strategy, "batch_to_device", self._note_arrival)
+            patches.wrap(trainer.strategy, "on_train_batch_start", self._after_hooks)
+
+    def _note_arrival(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        batch = original(*args, **kwargs)
+        self._arrived = _marks(batch) if self._trainer.training else []
+        return batch
+
+    def _after_hooks(self, original: Callable[..., object], batch: object, *args: Any, **kwargs: Any) -> object:
+        """A hook that reorders the samples must change every tensor."""
+        arrived, self._arrived = self._arrived, []
+        if arrived and not set(arrived) & set(_marks(batch)):
+            self._hooks_rewrite_batches = True
+        return original(batch, *args, **kwargs)
 
     def _prepare(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> object:
         prepared, sampler = original(loader, *args, **kwargs), getattr(loader, "sampler", None)
@@ -67,7 +87,8 @@ class TrainerData:
     @property
     def may_reorder(self) -> bool:
         owners = (self._trainer.lightning_module, getattr(self._trainer, "datamodule", None))
-        return any(overrides(owner, hook) for owner in owners if owner is not None for hook in _TRANSFER_HOOKS)
+        transfers = any(overrides(owner, hook) for owner in owners if owner is not None for hook in _TRANSFER_HOOKS)
+        return transfers or self._hooks_rewrite_batches
 
     def drawn(self) -> dict[str, list[int]]:
         fetcher = self._trainer.fit_loop._data_fetcher
@@ -96,6 +117,13 @@ class TrainerData:
     def inner_indices(self, sampler: object) -> list[Any] | None:
         # Lightning shards a custom sampler by listing what it yields, and giving each rank a part of that list.
         return getattr(getattr(sampler, "dataset", None), "_sampler_list", None)
+
+
+def _marks(batch: object) -> list[tuple[int, int]]:
+    """What changes when a tensor of the batch is replaced or written to."""
+    with suppress(Exception):  # A batch may be of a class that cannot be read.
+        return [(hash((path, id(each))), each._version) for path, each in tensors_of(batch)]
+    return []
 
 
 def _keeps_order(sampler: Any) -> bool:

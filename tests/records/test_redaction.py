@@ -26,6 +26,10 @@ SIGNED = "https://ann:SECRET@bucket.example/37.png?X-Amz-Signature=SECRET"
         ("see (https://token@host/a?b).", "see (https://host/a)."),
         ("Max retries exceeded with url: /a.png?sig=x (Caused by", "Max retries exceeded with url: /a.png (Caused by"),
         ("http://h/a?name=my file&sig=x failed", "http://h/a file failed"),
+        ("No such file: 'https:/ann:pw@host/a.png?sig=x'", "No such file: 'https:/host/a.png'"),
+        (r'{"url": "https:\/\/ann:pw@host\/a"}', r'{"url": "https:\/\/host\/a"}'),
+        ("https://host/my cat.png?token", "https://host/my cat.png"),
+        ("zip://21.png::https://ann:pw@host/a.zip?sig=x", "zip://21.png::https://host/a.zip"),
     ],
 )
 def test_secrets_are_taken_out(text, expected):
@@ -33,7 +37,8 @@ def test_secrets_are_taken_out(text, expected):
 
 
 @pytest.mark.parametrize(
-    "text", ["https://host:80/a@2x.png", "what? a = b", "ann@host:/a", "x = a & b == c", "C:\\a?.png"]
+    "text",
+    ["https://host:80/a@2x.png", "what? a = b", "ann@host:/a", "x = a & b == c", "C:\\a?.png", "tiles/z=3&x=1.png"],
 )
 def test_other_text_is_left_alone(text):
     assert redact(text) == text

@@ -60,8 +60,8 @@ def different_labels(path: str, labels: dict[int, Labels]) -> Incident | None:
         return None
     values = by_rank({rank: repr(v) if isinstance(v, str) else f"{v:.8g}" for rank, v in odd[0].by_rank.items()})
     found = (
-        f"batch{path} of dataset index {odd[0].sample} comes to {values}. It differs for {len(odd)} of the "
-        f"{len(across)} indices that two ranks have drawn, and for none that one rank has drawn twice"
+        f"batch{path} of dataset index {odd[0].sample} has the value or checksum {values}. It differs for "
+        f"{len(odd)} of the {len(across)} indices that two ranks have drawn, and for none that one rank has drawn twice"
     )
     incident = data_incident("split_mismatch", DISAGREE, _odd_ranks(across), found, USUAL_CAUSES)
     return replace(incident, path=f"batch{path}")
@@ -90,7 +90,7 @@ def same_stream(hashes: dict[int, list[float]]) -> Incident | None:
         if shared >= max(2 * _FEWEST_PAIRS, 5 * len(hashes) * within, len(holders) / 5):
             ranks = sorted(rank for rank, each in distinct.items() if any(holders[value] > 1 for value in each))
             found = f"{shared / len(holders):.0%} of the samples that were compared came to more than one rank"
-            remedy = "shard an IterableDataset by rank yourself; a shuffle with another seed on each rank does not"
+            remedy = "shard the IterableDataset by rank yourself. Shuffling it with each rank's own seed is not enough"
             return data_incident("duplicate_data", "Ranks are training on the same samples", ranks, found, remedy)
     return None
 

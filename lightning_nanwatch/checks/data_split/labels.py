@@ -4,6 +4,7 @@ import os
 from collections.abc import Sized
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_nanwatch.capture.step import MicroBatch, Step
@@ -51,9 +52,9 @@ class LabelCheck(Check):
 
     def _note_numbers(self, micro: MicroBatch, prefix: str, followed: dict[int, int]) -> None:
         fields = fields_of(micro.batch, len(micro.drawn[prefix]), prefix)
-        inputs = [path for path, each in fields.items() if each.is_floating_point() or each.dtype == torch.uint8]
-        if inputs:  # The largest is left out, since a rank may keep augmentations of its own.
-            del fields[max(inputs, key=lambda path: fields[path].numel())]
+        for path in _inputs(fields):  # A rank may keep augmentations of its own.
+            del fields[path]
+
         for path, field in list(fields.items())[:_MOST_FIELDS]:
             if path not in self._numbers:
                 self._numbers[path] = [], Column(_ROOM, field.device)
@@ -80,6 +81,17 @@ class LabelCheck(Check):
             self._labels.setdefault(path, []).extend(zip(indices, column.read(), strict=False))
         if passes > 1:
             self._post(lambda: {path: list(each) for path, each in self._labels.items()})
+
+
+def _inputs(fields: dict[str, Tensor]) -> set[str]:
+    """The largest field that holds no classes or tokens, and the other views of it."""
+    dense = {path: each for path, each in fields.items() if each.is_floating_point() or each.dtype == torch.uint8}
+    if not dense:
+        return set()
+    largest = max(dense, key=lambda path: dense[path].numel())
+    is_image = {path: each.ndim > 2 for path, each in dense.items()}
+    is_view = {path: each.shape == dense[largest].shape and each[0].numel() > 1 for path, each in dense.items()}
+    return {path for path in dense if path == largest or is_image[path] or is_view[path]}
 
 
 def _judge(seen: dict[int, dict[str, Labels]]) -> Incident | None:

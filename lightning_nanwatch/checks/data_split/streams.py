@@ -4,13 +4,11 @@ import math
 import zlib
 from functools import partial
 
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_nanwatch.capture.drawn_indices import stream_batch_size
-from lightning_nanwatch.capture.step import MicroBatch, Step
+from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.data_split.judge_datasets import same_stream
 from lightning_nanwatch.checks.data_split.sample_hashes import Column, fields_of, row_hashes
 from lightning_nanwatch.engine.check import Check, Context
@@ -18,6 +16,7 @@ from lightning_nanwatch.records.incident import Incident
 
 _SAMPLES = 1 << 16  # Each rank hashes this many first samples, in at most `_BATCHES` batches.
 _BATCHES = 2000
+_MOST_FIELDS = 4
 _RANKS_IN_FULL = 8  # More ranks than this post only a share of their hashes.
 
 
@@ -31,7 +30,7 @@ class StreamCheck(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._sizes: dict[str, int] = {}  # This has each stream's batch size, or 0 if its loader states none.
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, dict[str, Column]] = {}  # For each stream, this has a column for each field.
         self._batches = 0
         self._post = self.responder.topic("the streams", self._judge)
 
@@ -46,12 +45,18 @@ class StreamCheck(Check):
         if not self._sizes:
             return
         for prefix, size in self._sizes.items():
-            if (field := _largest_field(step.micro_batches[-1], size, prefix)) is not None:
-                if prefix not in self._columns:
-                    self._columns[prefix] = Column(_SAMPLES, field.device)
-                self._columns[prefix].extend(row_hashes(field))
+            micro = step.micro_batches[-1]
+            fields = fields_of(micro.batch, size or micro.size, prefix)
+            if prefix not in self._columns:
+                largest = sorted(fields, key=lambda path: -fields[path].numel())[:_MOST_FIELDS]
+                self._columns[prefix] = {path: Column(_SAMPLES, fields[path].device) for path in largest}
+            columns = self._columns[prefix]
+            if columns.keys() <= fields.keys():
+                for path, column in columns.items():
+                    column.extend(row_hashes(fields[path]))
         self._batches += 1
-        if self._batches == _BATCHES or any(each.is_full for each in self._columns.values()):
+        is_full = any(each.is_full for columns in self._columns.values() for each in columns.values())
+        if self._batches == _BATCHES or is_full:
             self.epoch_end()
 
     @override
@@ -61,14 +66,14 @@ class StreamCheck(Check):
             if not self.responder.is_known("duplicate_data"):
                 self._post(partial(self._read, columns))
 
-    def _read(self, columns: dict[str, Column]) -> dict[str, list[float]]:
+    def _read(self, columns: dict[str, dict[str, Column]]) -> dict[str, list[float]]:
         """With many ranks, each keeps the same share of all hashes, so that a sample is kept everywhere or nowhere."""
         stride = max(1, self.group.world_size // _RANKS_IN_FULL)
 
         def is_kept(value: float) -> bool:
             return math.isfinite(value) and zlib.crc32(value.hex().encode()) % stride == 0
 
-        return {path: list(filter(is_kept, column.read())) for path, column in columns.items()}
+        return {path: list(filter(is_kept, _sample_hashes(each))) for path, each in columns.items()}
 
     def _judge(self, seen: dict[int, dict[str, list[float]]]) -> Incident | None:
         shards = {rank: seen[rank] for rank in self.group.shard_ranks() if rank in seen}
@@ -78,7 +83,10 @@ class StreamCheck(Check):
         return None
 
 
-def _largest_field(micro: MicroBatch, size: int, prefix: str) -> Tensor | None:
-    """A smaller field may be a running number, which is alike on all ranks whatever the data. Of equals, the first."""
-    fields = fields_of(micro.batch, size or micro.size, prefix)
-    return max(fields.values(), key=torch.numel, default=None)
+def _sample_hashes(columns: dict[str, Column]) -> list[float]:
+    """One number for each sample. Any one field may be alike on all ranks by design, as a calendar or a counter is.
+
+    A field that never changes is left out, since it may hold the rank.
+    """
+    varying = [values for each in columns.values() if len(set(values := each.read())) > 1]
+    return [sum(value * math.cos(at) for at, value in enumerate(row)) for row in zip(*varying, strict=True)]

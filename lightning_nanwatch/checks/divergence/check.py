@@ -11,7 +11,7 @@ from lightning_nanwatch.checks.divergence.explain import examine_outlier, perhap
 from lightning_nanwatch.checks.divergence.outliers import LOSS, RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
 from lightning_nanwatch.checks.divergence.sentinels import Sentinels, sentinel_spike
-from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, SpikeExaminer, with_seen
+from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, UNTESTED_REMEDY, SpikeExaminer, with_seen
 from lightning_nanwatch.checks.divergence.spikes import Spike, Spikes, SpikeWarnings
 from lightning_nanwatch.doctor import device_probes
 from lightning_nanwatch.doctor.results import ProbeResult
@@ -136,8 +136,9 @@ class DivergenceCheck(Check):
         if not (jumped or calm):
             return
         seen = self._examiner.look(step, [*jumped, *calm])
-        in_jumps = {rank: seen[rank].sighting for rank in jumped if rank in seen}
-        ranks = judge.judge(in_jumps, [seen[rank].sighting for rank in calm if rank in seen])
+        in_jumps = {rank: seen[rank] for rank in jumped if rank in seen}
+        in_calm = [seen[rank].sighting for rank in calm if rank in seen]
+        ranks = judge.judge(in_jumps, in_calm)
         self._has_sentinel |= bool(ranks)
         if not ranks or step.dropped or self._named_at == self.group.progress.step:
             return
@@ -154,8 +155,8 @@ class DivergenceCheck(Check):
         progress = self.group.progress
         incident = replace(incident, step=progress.step, epoch=progress.epoch, batch_idx=progress.batch_idx)
         incident = self._examine(step, spike, incident, has_failed=False)
-        if incident.details.get("Next") == REMEDY:
-            incident = incident.with_details(Next=f'{REMEDY}, or pass on_spike="skip"')
+        if (remedy := incident.details.get("Next")) in (REMEDY, UNTESTED_REMEDY):
+            incident = incident.with_details(Next=f'{remedy}, or pass on_spike="skip"')
         if _key(incident) not in self._warned:
             self._examiner.draft_bundle(step, spike, incident)
         return incident

@@ -4,13 +4,14 @@ Its spikes come so often that their sizes pass for a heavy tail. But a tail has 
 the batches behind the jumps of the loss, and at calm ones, for one value that is only in the former.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 
 import numpy as np
 
+from lightning_nanwatch.checks.divergence.spike_examiner import Seen
 from lightning_nanwatch.checks.divergence.spikes import Spike
-from lightning_nanwatch.records.incident import Incident, name_ranks
+from lightning_nanwatch.records.incident import Incident, name_ranks, record_key
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay.samples.sightings import Sighting
 
@@ -22,7 +23,10 @@ _SIGHTINGS = 3
 _ANY_VALUE = 1000.0  # Values this far out count as one, as those of records in another unit do.
 
 
-def value_key(sighting: Sighting) -> Hashable:
+_Key = tuple[str, float | None]
+
+
+def value_key(sighting: Sighting) -> _Key:
     return sighting.path, sighting.value if sighting.ratio < _ANY_VALUE else None
 
 
@@ -34,8 +38,11 @@ class Sentinels:
         self._allowance = float(_LOOKS)
         self._owes_calm_look = False
         self._jumps = 0
-        self._in_jumps: Counter[Hashable] = Counter()
-        self._in_calm: set[Hashable] = set()
+        self._in_jumps: Counter[_Key] = Counter()
+        self._in_epoch: Counter[tuple[_Key, int | None]] = Counter()
+        self._records: dict[_Key, set[Hashable]] = defaultdict(set)
+        self._shared: set[_Key] = set()  # Several records hold these values.
+        self._in_calm: set[_Key] = set()
         self.level = 0.0
 
     def ranks_to_look_at(self, table: Table, must_look: bool = False) -> tuple[list[int], list[int]]:
@@ -54,15 +61,27 @@ class Sentinels:
         self._owes_calm_look = bool(jumped) and not calm
         return jumped[:_MOST_RANKS], calm[:_MOST_RANKS]
 
-    def judge(self, in_jumps: dict[int, Sighting | None], in_calm: list[Sighting | None]) -> list[int]:
+    def judge(self, in_jumps: dict[int, Seen], in_calm: list[Sighting | None]) -> list[int]:
         """Note what those ranks' batches showed, and return the ranks that have jumped on a sentinel."""
         self._in_calm |= {value_key(each) for each in in_calm if each is not None}
-        # Among values that are all alike, such as weights of 1 or rewards of 0, a rare large one is there by design.
-        keys = {rank: value_key(each) for rank, each in in_jumps.items() if each is not None and each.rest_varies}
         self._jumps += len(in_jumps)
-        self._in_jumps.update(keys.values())
-        needed = max(_SIGHTINGS, self._jumps / 4)
-        return [rank for rank, key in keys.items() if self._in_jumps[key] >= needed and key not in self._in_calm]
+        keys = {}
+        for rank, seen in in_jumps.items():
+            # Among values that are all alike, such as weights of 1 or rewards of 0, a rare large one is by design.
+            if seen.sighting is not None and seen.sighting.rest_varies:
+                keys[rank] = key = value_key(seen.sighting)
+                self._in_jumps[key] += 1
+                self._in_epoch[key, seen.epoch] += 1
+                self._records[key] |= {record_key(each.entry()) for each in seen.samples[:1]} - {None}
+        return [rank for rank, key in keys.items() if self._is_sentinel(key, in_jumps[rank].epoch)]
+
+    def _is_sentinel(self, key: _Key, epoch: int | None) -> bool:
+        """The largest record of a heavy tail comes again in each epoch, so the value must be in several records."""
+        records = max(len(self._records[key]), self._in_epoch[key, epoch])
+        if records >= _SIGHTINGS or key[1] is None:
+            self._shared.add(key)
+        is_common = self._in_jumps[key] >= max(_SIGHTINGS, self._jumps / 4)
+        return is_common and key in self._shared and key not in self._in_calm
 
 
 def sentinel_spike(spike: Spike) -> Incident:

@@ -22,12 +22,14 @@ _MOST_SEARCHES = 20  # After this many spikes, only the records that have failed
 _MOST_DRAFTS = 4  # This many bundles may be drafted at once, and after that one for each `_DRAFT_EVERY` steps.
 _DRAFT_EVERY = 200
 REMEDY = "repair or remove this data"
+UNTESTED_REMEDY = "open this record, and if the value is wrong, repair or remove it"
 
 
 @dataclass(frozen=True)
 class Seen:
     """What one rank's batch shows without a rerun."""
 
+    epoch: int | None
     batch_idx: int
     samples: list[Sample]
     sighting: Sighting | None = None
@@ -48,7 +50,7 @@ def with_seen(incident: Incident, seen: dict[int, Seen]) -> Incident:
     incident = with_samples(replace(incident, batch_idx=first.batch_idx), samples, rank)
     if first.sighting is None:
         return incident.with_details(Batch=first.drawn)
-    return incident.with_details(Batch=first.drawn, Value=first.sighting.words, Next=REMEDY)
+    return incident.with_details(Batch=first.drawn, Value=first.sighting.words, Next=UNTESTED_REMEDY)
 
 
 class SpikeExaminer:
@@ -75,12 +77,14 @@ class SpikeExaminer:
         if micro.batch is None:
             return None
         sighting = wild_samples(case, micro.output)
-        positions = sighting.positions if sighting else [0] if case.size == 1 else []
+        positions = [*sighting.positions, *sighting.rivals] if sighting else [0] if case.size == 1 else []
         paths = [sighting.path.removeprefix("batch")] if sighting else []
         samples = self._context.names(may_load=False).at(micro, case, positions, paths)
+        if sighting and sighting.rivals:
+            samples = [replace(each, is_candidate=True) for each in samples]
         drawn = micro.drawn.get("") if samples and samples[0].index is None else None
         words = f"it holds dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn else None
-        return Seen(micro.batch_idx, samples, sighting, words)
+        return Seen(self._group.progress.epoch, micro.batch_idx, samples, sighting, words)
 
     def search(self, step: Step, spike: Spike, incident: Incident) -> Incident:
         """Rerun the batch, and return the incident with its samples or with the reason why it has none."""

@@ -57,6 +57,7 @@ class ExceptionCheck(Check):
     def _locate(self, error: BaseException) -> tuple[Raised, MicroBatch | None]:
         """Say in which part of the loop the error was raised, and for which batch."""
         if failed_fetch(error) is not None:
+            self.group.progress.step = self.loop.global_step  # The step that needed this batch has not begun.
             last = self.group.progress.batch_idx
             return Raised.of(error, "loader", None if last is None else last + 1), None
         if (micro := self.context.evaluation_batch) is not None:

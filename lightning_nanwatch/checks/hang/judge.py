@@ -134,6 +134,8 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
     else:
         summary = f"No progress for {seconds:g} s"
         remedy = "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
+        if difference is None and behind and not is_waiting(first):
+            remedy = "see what keeps this rank there. If it has passed over a collective, make that call on every rank"
         if difference is not None:
             details |= difference.details()
             remedy = details["Next"]

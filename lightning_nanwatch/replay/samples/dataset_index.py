@@ -10,8 +10,8 @@ from torch.utils.data import Subset, default_collate
 from lightning_nanwatch.capture.drawn_indices import has_own_iteration
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.replay.samples.mixing import blended_into, mixed_into
-from lightning_nanwatch.replay.samples.reloading import Records
-from lightning_nanwatch.utils.batches import copied, map_leaves, select, tensors_of
+from lightning_nanwatch.replay.samples.reloading import Records, fetches_whole_batches
+from lightning_nanwatch.utils.batches import copied, leaves, map_leaves, select, tensors_of
 
 
 def underlying(dataset: Any, index: int) -> tuple[Any, int]:
@@ -44,7 +44,7 @@ def is_in_order(micro: MicroBatch, prefix: str, may_reorder: bool) -> bool:
     """Whether the positions in this loader's part of the batch are certainly those of the indices that it drew."""
     loader = micro.loaders[prefix]
     is_plain = (loader.collate_fn is default_collate or loader.batch_sampler is None) and not has_own_iteration(loader)
-    return is_plain and len(micro.drawn[prefix]) == micro.size and not may_reorder
+    return is_plain and len(micro.drawn[prefix]) == micro.size and not (may_reorder or fetches_whole_batches(loader))
 
 
 def rows_of(micro: MicroBatch, prefix: str, positions: list[int]) -> dict[int, Any]:
@@ -61,7 +61,40 @@ class Sources(NamedTuple):
     is_mixed: bool = False
 
 
-def sources_of(records: Records, rows: dict[int, Any], size: int, may_reorder: bool) -> list[Sources]:
+def trace_rows(records: Records, rows: dict[int, Any], size: int, may_reorder: bool) -> tuple[list[Sources], list[Any]]:
+    """Return the sources of each row, and what the dataset gives at each of the places that they refer to."""
+    if records.are_listed and not records.come_together:
+        return _sources_of(records, rows, size, may_reorder), records.items
+    singles = [records.load([index]) for index in records.indices]
+    in_order = _dataset_keeps_order(records, singles)
+    if in_order and records.are_listed:
+        return _sources_of(records, rows, size, may_reorder), records.items
+    if in_order and len(singles) == size and not may_reorder:
+        return [Sources([position]) for position in rows], singles
+    alone = [records.collate(copied(each)) for each in singles]
+    matches = [{records.indices[at]: at for at, each in enumerate(alone) if _alike(each, row)} for row in rows.values()]
+    return [Sources(list(same.values()) if len(same) == 1 else []) for same in matches], singles
+
+
+def _dataset_keeps_order(records: Records, singles: list[Any]) -> bool:
+    """Whether some field that tells the records apart comes in the same order as when they are loaded one by one."""
+
+    def fields(record: Any) -> dict[str, str]:
+        """A large field is told apart by the values that its summary shows."""
+        return {path: repr(each) for path, each in leaves(record)}
+
+    size = len(singles)
+    rows = [[each] for each in records.items] if records.are_listed else None
+    together = list(map(fields, rows or [select(records.items, [place], size) for place in range(size)]))
+    apart = list(map(fields, singles))
+    for path in apart[0]:
+        values = [each.get(path) for each in apart]
+        if (size == 1 or len(set(values)) > 1) and values == [each.get(path) for each in together]:
+            return True
+    return False
+
+
+def _sources_of(records: Records, rows: dict[int, Any], size: int, may_reorder: bool) -> list[Sources]:
     """Match each row to the records, by collating them again. This draws random numbers.
 
     A row has several sources if ``collate_fn`` mixes or packs samples, and none if they cannot be known.

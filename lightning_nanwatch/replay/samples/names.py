@@ -16,7 +16,7 @@ from lightning_nanwatch.replay.samples.dataset_index import (
     is_in_order,
     loader_path,
     rows_of,
-    sources_of,
+    trace_rows,
     under_subset,
 )
 from lightning_nanwatch.replay.samples.ids import bounded, find_id
@@ -61,7 +61,7 @@ def with_samples(incident: Incident, samples: list[Sample], rank: int) -> Incide
     lines = [each.words(rank) for each in samples[:4]]
     lines += [f"and {len(samples) - 4} more, {len(samples)} in all"] if len(samples) > 4 else []
     if any(each.is_candidate for each in samples):
-        lines.insert(0, "these are candidates, because collate_fn mixes or reorders samples:")
+        lines.insert(0, "these are candidates:")
     return replace(incident, samples=[each.entry() for each in samples]).with_details(Sample="\n".join(lines))
 
 
@@ -73,11 +73,16 @@ class _Record(NamedTuple):
 
 
 def describe_records(records: Records) -> list[_Record]:
-    return [_Record(bounded(find_id(item)), bool(nonfinite_parts(item))) for item in records.items]
+    return list(map(_describe, records.items))
+
+
+def _describe(item: Any) -> _Record:
+    return _Record(bounded(find_id(item)), bool(nonfinite_parts(item)))
 
 
 def _trace(records: Records, **batch: Any) -> tuple[list[Sources], list[_Record]]:
-    return sources_of(records, **batch), describe_records(records)
+    sources, items = trace_rows(records, **batch)
+    return sources, list(map(_describe, items))
 
 
 class SampleNames:

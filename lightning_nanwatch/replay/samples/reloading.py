@@ -11,12 +11,22 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info
 
 from lightning_nanwatch.utils.batches import copied
 from lightning_nanwatch.utils.random_state import random_state_kept
 
 T = TypeVar("T")
+
+
+def fetches_whole_batches(loader: DataLoader) -> bool:
+    """Whether the user's dataset gets a batch's indices at once. It may then sort them, as HDF5 requires."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if type(dataset) in (TensorDataset, torch.Tensor):
+        return False
+    return loader.batch_sampler is None or bool(getattr(dataset, "__getitems__", None))
 
 
 class Records(Dataset):
@@ -27,22 +37,29 @@ class Records(Dataset):
         self.collate = loader.collate_fn
         self.indices = indices
         self._is_batched = loader.batch_sampler is not None
+        self.come_together = fetches_whole_batches(loader)
 
-    def load(self, indices: list[int]) -> list[Any]:
-        if self._is_batched and getattr(self.dataset, "__getitems__", None):
-            return list(self.dataset.__getitems__(indices))
+    def load(self, indices: list[int]) -> Any:
+        """What the loader would hand to ``collate_fn`` for these indices."""
+        if not self._is_batched:  # The sampler gives the dataset a whole batch's indices at once.
+            return self.dataset[indices]
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices)
         return [self.dataset[index] for index in indices]
 
     @cached_property
-    def items(self) -> list[Any]:
+    def items(self) -> Any:
         return self.load(self.indices)
+
+    @property
+    def are_listed(self) -> bool:
+        """Whether ``items`` has an entry for each record. Otherwise the dataset has made a batch of them itself."""
+        return self._is_batched and isinstance(self.items, list) and len(self.items) == len(self.indices)
 
     def collated(self, positions: list[int] | None = None) -> Any:
         """The batch of the records at these positions, or of all."""
-        if not self._is_batched:  # The sampler gives the dataset a whole batch's indices at once.
-            return copied(self.collate(self.dataset[self.indices]))
         items = self.items if positions is None else [self.items[each] for each in positions]
-        return copied(self.collate(list(map(copied, items))))
+        return copied(self.collate(list(map(copied, items)) if self.are_listed else copied(items)))
 
     def __getitem__(self, function: Callable[["Records"], Any]) -> tuple[Any, str | None]:
         try:

@@ -28,6 +28,7 @@ class Sighting:
     words: str
     ratio: float = np.inf
     rest_varies: bool = True  # The other samples hold more than one or two distinct values there.
+    rivals: tuple[int, ...] = ()  # These other samples stand out in other parts, and the step may read any of them.
 
 
 def nonfinite_samples(case: Case) -> Sighting | None:
@@ -46,7 +47,9 @@ def wild_samples(case: Case, output: Any = None) -> Sighting | None:
         with suppress(Exception):  # A batch may be of a class that cannot be cut.
             found = [_wild_in(name, path, values) for path, values in _peaks(replace(case, batch=holder)).items()]
             if sightings := [each for each in found if each is not None]:
-                return max(sightings, key=lambda each: each.ratio)
+                wildest = max(sightings, key=lambda each: each.ratio)
+                rivals = {position for each in sightings for position in each.positions} - set(wildest.positions)
+                return replace(wildest, rivals=tuple(sorted(rivals)))
     return None
 
 
@@ -73,7 +76,7 @@ def _wild_in(name: str, path: str, peaks: np.ndarray) -> Sighting | None:
     """Look for a wide gap below the largest quarter of the samples.
 
     >>> _wild_in("batch", "[1]", np.array([2.0, -999, 1, 0])).words
-    'batch[1] holds -999, and the other samples reach 0 to 2'
+    'batch[1] holds -999, and no other sample goes beyond a size of 2'
     """
     order = np.argsort(-np.abs(peaks))[: max(1, len(peaks) // 4) + 1]
     sizes = np.abs(peaks[order]).astype(float)
@@ -83,5 +86,5 @@ def _wild_in(name: str, path: str, peaks: np.ndarray) -> Sighting | None:
         return None
     positions = sorted(order[: gaps[-1] + 1].tolist())
     rest, value = np.delete(peaks, positions), float(peaks[order[0]])
-    words = f"{name}{path} holds {value:.8g}, and the other samples reach {rest.min():.4g} to {rest.max():.4g}"
+    words = f"{name}{path} holds {value:.8g}, and no other sample goes beyond a size of {np.abs(rest).max():.4g}"
     return Sighting(positions, f"{name}{path}", value, words, float(ratios[gaps[-1]]), len(np.unique(rest)) > 2)

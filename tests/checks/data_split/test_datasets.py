@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader, Dataset, Sampler, WeightedRandomSampler, default_collate
 
@@ -115,3 +116,16 @@ def test_samplers_that_lightning_shards(tmp_path):
     assert (
         the_alarm(tmp_path / "twice").kind == "split_mismatch" and "Backwards" in the_alarm(tmp_path / "twice").message
     )
+
+
+def test_two_views_that_each_rank_augments_in_its_own_fixed_way_are_no_fault(tmp_path):
+    def job(rank):
+        class Views(Labelled):
+            def __getitem__(self, index):
+                return X[index] + rank, X[index] - rank, Y[index]
+
+        model = Net(lambda self, batch, _: F.cross_entropy(self(batch[0] + batch[1]), batch[2]))
+        fit(tmp_path, model, DataLoader(Views(), 8, True), max_epochs=3)
+
+    run_ranks(job)
+    assert not alarms(tmp_path)

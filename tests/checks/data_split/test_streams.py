@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.checks.data_split.judge_datasets import same_stream
@@ -61,3 +62,15 @@ def test_a_time_first_stream_is_judged_by_its_batch_size(tmp_path, has_labels, s
 
     run_ranks(job)
     assert [each.kind for each in alarms(tmp_path) if each.kind != "rank_outlier"] == found
+
+
+def test_a_field_that_all_ranks_share_or_that_holds_the_rank_decides_nothing(tmp_path):
+    def job(rank):
+        own = [(x, y, torch.arange(day, day + 24.0)) for day, (x, y) in enumerate(RECORDS[rank::2])]
+        marked = [(x, y, torch.full((24,), rank)) for x, y in shuffled(RECORDS, rank)]
+        for name, rows in {"calendar": own, "marked": marked}.items():
+            model = Net(lambda self, batch, _: F.cross_entropy(self(batch[0]), batch[1]))
+            fit(tmp_path / name, model, DataLoader(Stream(rows), 8))
+
+    run_ranks(job)
+    assert not alarms(tmp_path / "calendar") and the_alarm(tmp_path / "marked").kind == "duplicate_data"

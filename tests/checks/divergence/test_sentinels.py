@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanwatch import NanWatch
 from tests.support.models import Net, alarms, fit, samples
@@ -47,3 +48,21 @@ def test_targets_with_a_heavy_tail_are_no_sentinels(tmp_path):
     tail = torch.from_numpy(np.random.default_rng(0).lognormal(0, 1.2, COUNT)).float()
     run_ranks(lambda rank: train(tmp_path, rank, 2, lambda y: y.mul_(tail)))
     assert not alarms(tmp_path)
+
+
+@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows)])
+def test_the_largest_record_of_a_tail_is_no_sentinel_for_coming_in_each_epoch(tmp_path, collate):
+    x, _ = samples(640)
+    y = torch.from_numpy(np.random.RandomState(1).lognormal(0, 1.5, 640)).float()
+    model = Net(lambda self, batch, _: F.mse_loss(self(batch[0])[:, 0], batch[1]), norm=nn.Identity)
+    fit(tmp_path, model, DataLoader(list(zip(x, y, strict=True)), 32, True, collate_fn=collate), max_epochs=15)
+    assert not [each for each in alarms(tmp_path) if "wild value" in each.summary]
+
+
+def test_samples_that_stand_out_in_different_fields_are_candidates(tmp_path):
+    x, _ = samples(800)
+    rows = [{"x": each, "y": each[0].clone(), "bytes": 1000 + at % 50} for at, each in enumerate(x)]
+    rows[601]["bytes"], rows[603]["y"] = 10**9, torch.tensor(9e3)
+    model = Net(lambda self, batch, _: F.mse_loss(self(batch["x"])[:, 0], batch["y"]), norm=nn.Identity)
+    fit(tmp_path, model, DataLoader(rows, 8))
+    assert [(each["index"], each["candidate"]) for each in alarms(tmp_path)[0].samples] == [(601, True), (603, True)]
