@@ -59,6 +59,7 @@ NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("
 OF_TORCH = {
     "_compiled_call_impl",
     "_enabled",
+    "_version",
     "_get_scale_async",
     "_getframe",
     "_modules",
