@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test soak lint docs bench gpu-check third-party deepspeed conda-hangs newest
+.PHONY: setup demo test slow soak lint docs bench gpu-check third-party deepspeed conda-hangs newest
 
 setup: $(READY)
 
@@ -16,7 +16,10 @@ demo: $(READY)
 	$(BIN)/nanwatch demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -m "not soak"
+	$(BIN)/python -m pytest -q -n 2 -m "not slow and not soak"
+
+slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 soak: $(READY)
 	$(BIN)/python -m pytest -q -m soak

@@ -93,6 +93,7 @@ def test_under_lightning_cli_and_slurms_variables(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["hydra", "ddp_spawn", "torchrun"])
+@pytest.mark.slow
 def test_a_script_that_knows_nothing_of_the_pack(tmp_path, launcher):
     (tmp_path / "options.yaml").write_text("on_nonfinite: skip")
     torchrun = [

@@ -67,6 +67,7 @@ def named(report):
     return [(each["kind"], each["symptom"], each["ranks"]) for each in report["findings"]]
 
 
+@pytest.mark.slow
 def test_twenty_sound_runs_in_a_row_pass(tmp_path):
     code = (
         "from lightning_nanwatch.cli import main; exit(sum(main(['doctor', '--accelerator=cpu']) for _ in range(20)))"

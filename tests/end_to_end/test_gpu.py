@@ -241,6 +241,7 @@ def test_noise_that_is_drawn_on_the_host_is_compared_too(tmp_path, kind, draw, i
         ("validation-only", ("nonfinite", "unknown")),
     ],
 )
+@pytest.mark.slow
 def test_scenarios(tmp_path, kind, name, found):
     def job(rank):
         from lightning_nanwatch.cli.experiment import load_experiment

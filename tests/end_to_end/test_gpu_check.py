@@ -7,6 +7,7 @@ from benchmarks import gpu_check
 from tests.support.ranks import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_a_rehearsal_writes_one_report(tmp_path):
     options = ["--rehearse", "--only", "Doctor", "--report", tmp_path / "report.md"]
     assert run_python("-m", "benchmarks.gpu_check", *options, cwd=ROOT).returncode == 0

@@ -65,6 +65,7 @@ def python(installed, tmp_path):
     return lambda *arguments, status=0: run(sys.executable, *arguments, cwd=tmp_path, env=env, status=status)
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -74,6 +75,7 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(wheel):
     assert shipped == modules | configs | {f"{PACKAGE}/py.typed", f"{PACKAGE}/reporting/page.html"}
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_the_same_files_as_the_wheel(installed, tmp_path):
     def contents(target):
         files = (path for path in (target / PACKAGE).rglob("*") if path.is_file() and path.suffix != ".pyc")
@@ -88,12 +90,14 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(installed, tmp_path):
     assert (target / "bin" / "nanwatch").is_file()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(python, installed, tmp_path):
     assert Path(python("-c", f"from {PACKAGE}.demo import CONFIGS; print(CONFIGS)").strip()).is_relative_to(installed)
     assert "Final validation accuracy" in python(installed / "bin" / "nanwatch", "demo")
     assert "nonfinite" in {incident.kind for incident in read_incidents(tmp_path)}
 
 
+@pytest.mark.slow
 def test_the_three_ways_in_work_from_the_wheel(python, installed, tmp_path):
     (tmp_path / "train.py").write_text((ROOT / "tests" / "support" / "unchanged.py").read_text())
     code = """
@@ -110,12 +114,14 @@ with pack.guard(model.layer, model.configure_optimizers(), "skip") as watch:
     assert "callbacks_factory" in next(installed.glob("*.dist-info/entry_points.txt")).read_text()
 
 
+@pytest.mark.slow
 def test_without_its_extra_the_demo_names_it(python, installed):
     printed = python("-S", installed / "bin" / "nanwatch", "demo", status=2)  # -S hides every dependency
     assert "[demo]" in printed
     assert "Traceback" not in printed
 
 
+@pytest.mark.slow
 def test_help_answers_within_a_second(python, installed):
     def seconds():
         start = time.perf_counter()

@@ -51,6 +51,7 @@ def number_after(words, printed):
     return float(re.search(rf"{re.escape(words)} (\S+)", printed)[1])
 
 
+@pytest.mark.slow
 def test_notebooks_are_valid_and_stored_without_outputs():
     paths = sorted(NOTEBOOKS.glob("*.ipynb"))
     assert len(paths) == 3, "a new notebook needs a test that executes it"
@@ -62,6 +63,7 @@ def test_notebooks_are_valid_and_stored_without_outputs():
             assert "from lightning_nanwatch." not in cell.source, "notebooks use the public names"
 
 
+@pytest.mark.slow
 def test_the_quick_start_shows_the_bad_rank(execute):
     printed, pictures = execute("1_quick_start")
     assert number_after("rank_1 ends at a loss of", printed) > 5 * number_after("rank_0 ends at a loss of", printed)
@@ -69,6 +71,7 @@ def test_the_quick_start_shows_the_bad_rank(execute):
     assert pictures == 1
 
 
+@pytest.mark.slow
 def test_a_nan_leads_to_its_line_and_the_fix_holds(execute):
     printed, _ = execute("2_from_nan_to_fix")
     assert re.search(r"Stopped by \S*NanWatchError", printed)
@@ -80,6 +83,7 @@ def test_a_nan_leads_to_its_line_and_the_fix_holds(execute):
     assert printed.index("Reproduced: step") < printed.index("Fixed: step")
 
 
+@pytest.mark.slow
 def test_parity_names_both_causes_and_the_fixes_close_the_gap(execute):
     printed, _ = execute("3_two_devices_against_one")
     assert "cause: batchnorm, module: norm" in printed

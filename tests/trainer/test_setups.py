@@ -109,6 +109,7 @@ def test_the_standalone_import_path(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook", "torchrun"])
+@pytest.mark.slow
 def test_real_launchers(tmp_path, strategy):
     """One launch each: a healthy run is compared within it only where the ranks outlive ``fit``."""
     script = [str(ROOT / "tests/support/launched.py"), str(tmp_path), strategy.replace("torchrun", "ddp")]
