@@ -45,6 +45,8 @@ def _differ(first: Contents, second: Contents) -> bool:
 
 def _one_base(splits: dict[int, Split]) -> bool:
     first = next(iter(splits.values())).base
+    if any(len(each.base.rows) != len(first.rows) for each in splits.values()):
+        return False  # Some rank's rows could not be read.
     return not any(_differ(first, each.base) or first.settings != each.base.settings for each in splits.values())
 
 

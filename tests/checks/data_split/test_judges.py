@@ -1,6 +1,7 @@
 """The pure judges of batches."""
 
 from lightning_nanwatch.checks.data_split.judge_batches import UnequalSizes
+from lightning_nanwatch.checks.data_split.judge_samplers import Contents, Split, judge_splits
 from lightning_nanwatch.records.table import Table
 
 
@@ -12,3 +13,12 @@ def test_one_even_step_restarts_the_count_of_unequal_batches():
     )
     assert not any(judge.judge(table) for table in [apart, apart, even] * 20 + [apart, apart])
     assert judge.judge(apart).ranks == [1]
+
+
+def test_a_dataset_whose_rows_one_rank_cannot_read_is_not_taken_for_a_duplicate():
+    def reads_all(rows):
+        contents = Contents(60, rows)
+        return Split(contents, contents, None, 0, None, with_replacement=False, reads_all=True)
+
+    assert judge_splits({0: reads_all((1, 2)), 1: reads_all((1, 2))}).kind == "duplicate_data"
+    assert judge_splits({0: reads_all((1, 2)), 1: reads_all(())}) is None
