@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_nanwatch import _moved  # noqa: F401
 
 if TYPE_CHECKING:
+    from lightning_nanwatch.adapters.offline_replay import replay_bundle
     from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
     from lightning_nanwatch.callbacks.device_check import DeviceCheck
     from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from lightning_nanwatch.parity.scatter import check_scatter
     from lightning_nanwatch.records.incident import Incident, NanWatchError
     from lightning_nanwatch.records.incident_log import read_incidents
-    from lightning_nanwatch.trainer.offline_replay import replay_bundle
 
 __version__ = "0.1.0"
 
@@ -65,7 +65,7 @@ _HOMES = {
     "check_scatter": "parity.scatter",
     "guard": "callbacks.own_loop",
     "read_incidents": "records.incident_log",
-    "replay_bundle": "trainer.offline_replay",
+    "replay_bundle": "adapters.offline_replay",
 }
 
 

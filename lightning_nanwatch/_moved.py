@@ -16,7 +16,7 @@ MOVED = {
     "policy.inquest": {"DiagnosisSettings": "engine.settings"},
     "diagnosis.parity": {"check_parity": "parity.comparison"},
     "diagnosis.parity_report": dict.fromkeys(("ParityReport", "ParityError"), "parity.report"),
-    "diagnosis.offline": dict.fromkeys(("ReplayReport", "replay_bundle"), "trainer.offline_replay"),
+    "diagnosis.offline": dict.fromkeys(("ReplayReport", "replay_bundle"), "adapters.offline_replay"),
     "checks.scatter": dict.fromkeys(("ScatterFinding", "check_scatter"), "parity.scatter"),
     "hardware.device_probes": {"short_test": "doctor.device_probes"},
     **{package: {} for package in ("policy", "diagnosis", "hardware")},

@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
     *("records", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "engine", "checks"),
-    *("plain", "trainer", "callbacks", "parity", "demo", "cli"),
+    *("adapters", "callbacks", "parity", "demo", "cli"),
 ]
 
 
@@ -51,7 +51,7 @@ def test_checks_do_not_import_one_another(check):
     assert [each for each in own_imports(f"checks/{check}") if each[1][0] == "checks" and each[1][1] != check] == []
 
 
-@pytest.mark.parametrize("folder", ORDER[: ORDER.index("trainer")])
+@pytest.mark.parametrize("folder", [*ORDER[: ORDER.index("adapters")], "adapters/pytorch"])
 def test_folders_before_the_adapter_know_nothing_of_lightning(folder):
     assert [each for each in imports(folder) if re.match(r"(pytorch_)?lightning(_fabric)?\b", each[1])] == []
 

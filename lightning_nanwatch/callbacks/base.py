@@ -9,6 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import override
 
+from lightning_nanwatch.adapters.lightning.both_lightnings import EitherCallback
+from lightning_nanwatch.adapters.lightning.connection import Connection, explain_outside_loop
+from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.callbacks.options import PathLike, require
 from lightning_nanwatch.callbacks.registry import CHECKS, package_of, rules_of, severities
 from lightning_nanwatch.engine.session import CheckSpec, Session
@@ -17,9 +20,6 @@ from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.trainer.both_lightnings import EitherCallback
-from lightning_nanwatch.trainer.connection import Connection, explain_outside_loop
-from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.patches import Patches
 
 

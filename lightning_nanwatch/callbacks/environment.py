@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
+from lightning_nanwatch.adapters.lightning.step_function import callbacks_so_far
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
-from lightning_nanwatch.trainer.step_function import callbacks_so_far
 from lightning_nanwatch.utils.nesting import require_shallow
 
 _ACTIONS = ("raise", "skip", "rollback", "warn")

@@ -12,16 +12,16 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.lightning.fabric import fabric_setup
+from lightning_nanwatch.adapters.lightning.loggers import destinations, folders_for
+from lightning_nanwatch.adapters.pytorch.data import PlainData
+from lightning_nanwatch.adapters.pytorch.loop import PlainLogging, PlainLoop
+from lightning_nanwatch.adapters.pytorch.setup import Setup
+from lightning_nanwatch.adapters.pytorch.watch import Watch
 from lightning_nanwatch.callbacks.base import choose_parts, plan, shared_settings
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.callbacks.options import PathLike, require, require_count
 from lightning_nanwatch.engine.session import Session
-from lightning_nanwatch.plain.data import PlainData
-from lightning_nanwatch.plain.loop import PlainLogging, PlainLoop
-from lightning_nanwatch.plain.setup import Setup
-from lightning_nanwatch.plain.watch import Watch
-from lightning_nanwatch.trainer.fabric import fabric_setup
-from lightning_nanwatch.trainer.loggers import destinations, folders_for
 from lightning_nanwatch.utils.patches import Patches
 
 _NEED_A_TRAINER = ("BatchSplitCheck", "partial_eval", "schedule")

@@ -3,8 +3,8 @@
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
+from lightning_nanwatch.adapters.lightning.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.trainer.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.utils.patches import Patches
 
 

@@ -14,11 +14,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
 from lightning_nanwatch.comm.child_ranks import Rank, RankError, run_on_ranks
 from lightning_nanwatch.parity.measured_step import Measured, measure_step
 from lightning_nanwatch.parity.report import ParityError, ParityReport, compare
 from lightning_nanwatch.parity.shared_noise import SharedNoise
-from lightning_nanwatch.trainer.bare_trainer import lightning_of
 from lightning_nanwatch.utils import pickling
 from lightning_nanwatch.utils.batches import batch_size, select
 

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lightning_nanwatch.trainer.bare_trainer import lightning_of
+from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
 from lightning_nanwatch.utils.batches import batch_size, select, tensors_of
 from lightning_nanwatch.utils.tensors import nonfinite_kind
 

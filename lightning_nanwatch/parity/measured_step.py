@@ -22,10 +22,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
+from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
+from lightning_nanwatch.adapters.lightning.step_function import optimizer_proxies
 from lightning_nanwatch.batchnorm.layers import synchronize, unsynced_layers
 from lightning_nanwatch.parity.shared_noise import SharedNoise
-from lightning_nanwatch.trainer.bare_trainer import lightning_of
-from lightning_nanwatch.trainer.step_function import optimizer_proxies
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense, has_values
 

@@ -28,9 +28,9 @@ def _parser() -> argparse.ArgumentParser:
 def run(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    from lightning_nanwatch.adapters.offline_replay import replay_bundle
     from lightning_nanwatch.records.bundle import Bundle, BundleError
     from lightning_nanwatch.reporting.message import plain
-    from lightning_nanwatch.trainer.offline_replay import replay_bundle
 
     try:
         bundle = Bundle.read(options.bundle)

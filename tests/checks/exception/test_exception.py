@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_nanwatch.adapters.offline_replay import replay_bundle
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
-from lightning_nanwatch.trainer.offline_replay import replay_bundle
 from tests.support import records as support
 from tests.support.accelerators import on
 from tests.support.models import Net, Ready, Stream, alarms, fit, hooks, make_trainer, the_alarm

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanwatch.plain.setup import Setup, uncompiled
-from lightning_nanwatch.trainer.support import support_under
+from lightning_nanwatch.adapters.lightning.support import support_under
+from lightning_nanwatch.adapters.pytorch.setup import Setup, uncompiled
 
 
 def fabric_setup(model: Any, optimizer: Any, loggers: Sequence[Any]) -> Setup | None:

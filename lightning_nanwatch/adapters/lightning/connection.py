@@ -11,6 +11,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.lightning.data import TrainerData, evaluation_loop
+from lightning_nanwatch.adapters.lightning.loop import TrainerLoop
 from lightning_nanwatch.checks.exception.outside import report_outside
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.engine.session import CheckSpec, Session
@@ -18,8 +20,6 @@ from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.folders import new_run
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.reporting.reporter import Reporter
-from lightning_nanwatch.trainer.data import TrainerData, evaluation_loop
-from lightning_nanwatch.trainer.loop import TrainerLoop
 from lightning_nanwatch.utils.patches import Patches
 
 #: This is called once any checkpoint has been restored, and returns the settings and the checks of the run.

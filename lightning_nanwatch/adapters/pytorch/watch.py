@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.pytorch.data import PlainData
+from lightning_nanwatch.adapters.pytorch.loop import PlainLoop
+from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_now
+from lightning_nanwatch.adapters.pytorch.step_function import loss_in
 from lightning_nanwatch.engine.session import Session
-from lightning_nanwatch.plain.data import PlainData
-from lightning_nanwatch.plain.loop import PlainLoop
-from lightning_nanwatch.plain.setup import Setup, autocast_now
-from lightning_nanwatch.plain.step_function import loss_in
 
 T = TypeVar("T")
 

@@ -99,9 +99,11 @@ def private_names(file):
 
 
 def test_the_list_is_what_the_adapter_uses():
-    assert {name for file in (PACKAGE / "trainer").glob("*.py") for name in private_names(file)} - OF_TORCH == NAMES
+    assert {
+        name for file in (PACKAGE / "adapters/lightning").glob("*.py") for name in private_names(file)
+    } - OF_TORCH == NAMES
 
 
 def test_no_other_folder_uses_them():
-    others = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "trainer"]
+    others = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "lightning"]
     assert [(file.name, name) for file in others for name in private_names(file) if name in NAMES] == []

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
 
+from lightning_nanwatch.adapters.lightning.step_function import LENGTHS
 from lightning_nanwatch.batchnorm.layers import synchronize_torch_layers
 from lightning_nanwatch.records.bundle import Bundle
-from lightning_nanwatch.trainer.step_function import LENGTHS
 from lightning_nanwatch.utils.patches import Patches
 
 EVALUATIONS = ("validate", "test")

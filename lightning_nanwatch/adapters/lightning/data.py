@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lightning_nanwatch.adapters.lightning.step_style import overrides
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
 from lightning_nanwatch.records.internal_errors import InternalErrors
-from lightning_nanwatch.trainer.step_style import overrides
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.patches import Patches
 

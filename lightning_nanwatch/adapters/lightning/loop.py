@@ -10,6 +10,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.lightning.checkpoints import CheckpointGuard
+from lightning_nanwatch.adapters.lightning.logs import TrainerLogging
+from lightning_nanwatch.adapters.lightning.predictions import unkept_predictions
+from lightning_nanwatch.adapters.lightning.purposes import purpose_reader
+from lightning_nanwatch.adapters.lightning.step_function import EvaluationStep, TrainingStep, callbacks_of, unwrap
+from lightning_nanwatch.adapters.lightning.step_style import step_style
+from lightning_nanwatch.adapters.lightning.support import support_for
 from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
@@ -17,13 +24,6 @@ from lightning_nanwatch.engine.loop import Checkpoints, Logging
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
-from lightning_nanwatch.trainer.checkpoints import CheckpointGuard
-from lightning_nanwatch.trainer.logs import TrainerLogging
-from lightning_nanwatch.trainer.predictions import unkept_predictions
-from lightning_nanwatch.trainer.purposes import purpose_reader
-from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep, callbacks_of, unwrap
-from lightning_nanwatch.trainer.step_style import step_style
-from lightning_nanwatch.trainer.support import support_for
 from lightning_nanwatch.utils.patches import Patches
 
 

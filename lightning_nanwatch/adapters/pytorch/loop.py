@@ -13,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_nanwatch.adapters.pytorch.data import PlainData
+from lightning_nanwatch.adapters.pytorch.setup import Setup
+from lightning_nanwatch.adapters.pytorch.step_function import PlainStep
 from lightning_nanwatch.capture.training import Data, StepStyle
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.engine.loop import Checkpoints, EpochResult, Logging, LogListener
 from lightning_nanwatch.engine.support import support_of
-from lightning_nanwatch.plain.data import PlainData
-from lightning_nanwatch.plain.setup import Setup
-from lightning_nanwatch.plain.step_function import PlainStep
 from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.replay.step_function import StepFunction

@@ -9,12 +9,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_nanwatch.adapters.lightning.data import evaluation_loop
+from lightning_nanwatch.adapters.lightning.loggers import destinations, folders_for
+from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.engine.loop import EpochResult, LogListener
 from lightning_nanwatch.records.folders import Folders, in_log_folder, is_run_folder
 from lightning_nanwatch.reporting.delivery import Destination
-from lightning_nanwatch.trainer.data import evaluation_loop
-from lightning_nanwatch.trainer.loggers import destinations, folders_for
-from lightning_nanwatch.trainer.step_function import callbacks_of
 from lightning_nanwatch.utils.metric_state import SavedMetric
 from lightning_nanwatch.utils.patches import Patches
 

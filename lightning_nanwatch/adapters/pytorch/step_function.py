@@ -10,8 +10,8 @@ from torch.distributed import utils as distributed_utils
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_for
 from lightning_nanwatch.capture.optimizers import find_optimizers
-from lightning_nanwatch.plain.setup import Setup, autocast_for
 from lightning_nanwatch.utils.patches import Patches
 
 

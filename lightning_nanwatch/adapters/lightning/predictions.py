@@ -10,9 +10,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils._pytree import tree_leaves
 
+from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
+from lightning_nanwatch.adapters.lightning.step_style import overrides
 from lightning_nanwatch.records.user_code import OWN, distance
-from lightning_nanwatch.trainer.step_function import callbacks_of
-from lightning_nanwatch.trainer.step_style import overrides
 
 _HOOKS = ("predict_step", "on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
 _KEEPS = re.compile(r"all_gather|gather_object|save|write|dump|^open$|^to_(csv|parquet|json|pickle)$")

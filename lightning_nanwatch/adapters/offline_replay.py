@@ -10,10 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters.lightning.bare_trainer import EVALUATIONS, attached, simulate_process_group
+from lightning_nanwatch.adapters.lightning.step_function import EvaluationStep, TrainingStep
+from lightning_nanwatch.adapters.pytorch.setup import Setup
+from lightning_nanwatch.adapters.pytorch.step_function import PlainStep
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.nonfinite.evaluation import failing_tensors
-from lightning_nanwatch.plain.setup import Setup
-from lightning_nanwatch.plain.step_function import PlainStep
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.records.redaction import redact
@@ -26,8 +28,6 @@ from lightning_nanwatch.replay.samples.spike_search import search_spike
 from lightning_nanwatch.replay.sites import Site
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.replay.verdict import origin_at, origin_of
-from lightning_nanwatch.trainer.bare_trainer import EVALUATIONS, attached, simulate_process_group
-from lightning_nanwatch.trainer.step_function import EvaluationStep, TrainingStep
 from lightning_nanwatch.utils.patches import Patches
 
 

@@ -1,0 +1,1 @@
+"""Connects each kind of training loop to the engine."""
