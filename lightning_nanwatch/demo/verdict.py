@@ -7,6 +7,8 @@ from typing_extensions import override
 
 from lightning_nanwatch import Incident, NanWatch, NanWatchError, check_scatter, read_incidents
 
+_SHOWN = ("Found", "Buffers", "Cause", "Next")
+
 
 class Verdict(Callback):
     """Prints a summary of each incident when a run ends, and whether the weights and buffers are still finite."""
@@ -56,8 +58,8 @@ def _brief(incident: Incident) -> list[str]:
     where += [f"in {incident.module}"] if incident.module else []
     where += ["step skipped"] if incident.action == "skip" else []
     headline = f"{incident.severity}, {incident.kind}: {incident.summary} ({'; '.join(where)})"
-    labels = [label for label in ("Found", "Cause", "Buffers", "Next") if label in incident.details]
-    return [headline, *(f"  {label}: {' '.join(incident.details[label].split())}" for label in labels)]
+    rows = [(label, text) for label, text in incident.details.items() if label in _SHOWN]
+    return [headline, *(f"  {label}: {' '.join(text.split())}" for label, text in rows)]
 
 
 class ScatterPreview(Callback):

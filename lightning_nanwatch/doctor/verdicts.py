@@ -2,6 +2,7 @@
 
 from lightning_nanwatch.doctor.results import BadTransfer, HardwareFault, ProbeResult
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 
@@ -63,11 +64,11 @@ def _could_not_run(kind: str, what: str, errors: dict[int, str]) -> Incident | N
     """Report errors in a test as a warning, because they do not show that training will go wrong."""
     if not errors:
         return None
-    details = {
-        "Found": "\n".join(f"rank {rank}, {error}" for rank, error in list(errors.items())[:3]),
-        "Next": "training goes on, since no wrong value was seen; `nanwatch doctor` tests the hardware in full",
-    }
-    return Incident(kind, f"A test of the {what} could not run", sorted(errors), "warning", details=details)
+    evidence = Evidence(
+        found="\n".join(f"rank {rank}, {error}" for rank, error in list(errors.items())[:3]),
+        remedy="training goes on, since no wrong value was seen; `nanwatch doctor` tests the hardware in full",
+    )
+    return Incident(kind, f"A test of the {what} could not run", sorted(errors), "warning", evidence=evidence)
 
 
 def device_incident(readings: dict[int, list[ProbeResult]]) -> Incident | None:
@@ -82,12 +83,12 @@ def device_incident(readings: dict[int, list[ProbeResult]]) -> Incident | None:
         [each.ranks[0] for each in findings],
         cause="device",
         action="raise",
-        details={
-            "Found": "\n".join(f"rank {each.ranks[0]}, {each.evidence}" for each in findings[:3]),
-            "Cause": "device: the test uses neither your model nor your data",
-            "State": "no step was taken",
-            "Next": "run `nanwatch doctor` on that host, and train without that device",
-        },
+        evidence=Evidence(
+            found="\n".join(f"rank {each.ranks[0]}, {each.evidence}" for each in findings[:3]),
+            reason="the test uses neither your model nor your data",
+            state="no step was taken",
+            remedy="run `nanwatch doctor` on that host, and train without that device",
+        ),
     )
 
 
@@ -102,10 +103,10 @@ def link_incident(transfers: dict[int, list[BadTransfer]]) -> Incident | None:
         findings[0].ranks,
         cause="link",
         action="raise",
-        details={
-            "Found": findings[0].evidence,
-            "Cause": "link: the test uses neither your model nor your data",
-            "State": "no step was taken",
-            "Next": LINK_REMEDY,
-        },
+        evidence=Evidence(
+            found=findings[0].evidence,
+            reason="the test uses neither your model nor your data",
+            state="no step was taken",
+            remedy=LINK_REMEDY,
+        ),
     )

@@ -79,8 +79,8 @@ class Bundles:
         """Write a bundle if there is room, and return the incident with the command that replays it."""
         with self._group.errors.tolerated("write a replay bundle"):
             if (bundle := self._pack(recording, incident, base)) is None:
-                return incident.with_details(Replay="no bundle: it would exceed 1 GiB")
-            return self._store(bundle.write, incident, has_failed)
+                return incident.with_evidence(replay="no bundle: it would exceed 1 GiB")
+            return self._store(bundle.write, incident, has_failed, on_cpu=base is None)
         return incident
 
     def draft(self, recording: Recording, incident: Incident, base: Container[str]) -> IO[bytes] | None:
@@ -104,7 +104,9 @@ class Bundles:
         bundle = pack(self._loop.step_function, recording.case, complete, recording.rank, MAX_BUNDLE_BYTES, base)
         return bundle and replace(bundle, indices=recording.indices, spike=recording.spike)
 
-    def _store(self, write: Callable[[IO[bytes]], None], incident: Incident, has_failed: bool) -> Incident:
+    def _store(
+        self, write: Callable[[IO[bytes]], None], incident: Incident, has_failed: bool, on_cpu: bool = False
+    ) -> Incident:
         if self._count(1) > self._limit(has_failed):
             self._count(-1)
             return incident
@@ -116,7 +118,7 @@ class Bundles:
             remove(folder)
             self._count(-1)
             raise
-        return replace(incident, bundle=folder.name).with_details(Replay=_command(self._loop.model, folder))
+        return replace(incident, bundle=folder.name).with_evidence(replay=_command(self._loop.model, folder, on_cpu))
 
 
 def _save(write: Callable[[IO[bytes]], None], file: IO[bytes]) -> None:
@@ -126,12 +128,14 @@ def _save(write: Callable[[IO[bytes]], None], file: IO[bytes]) -> None:
         raise OSError(error) from error
 
 
-def _command(model: object, folder: Path) -> str:
+def _command(model: object, folder: Path, on_cpu: bool) -> str:
+    device = ", device='cpu'" if on_cpu else ""
     if not hasattr(model, "training_step"):
-        return f"replay_bundle({shown(folder)!r}, model, compute_loss=compute_loss)"
+        return f"replay_bundle({shown(folder)!r}, model, compute_loss=compute_loss{device})"
     if name := _import_name(type(model)):
-        return shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
-    return f"replay_bundle({shown(folder)!r}, model)"
+        command = shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
+        return f"{command} --device cpu" if on_cpu else command
+    return f"replay_bundle({shown(folder)!r}, model{device})"
 
 
 def _import_name(kind: type) -> str | None:

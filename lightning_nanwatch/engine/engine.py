@@ -152,10 +152,10 @@ class Engine:
                 return replace(finding, incident=check.explain(finding, step, expected.action))
         except DeviceLostError as error:
             self._group.errors.device_is_lost = True
-            cause = f"unknown: a rerun has left the device of rank {self._group.rank} unusable ({error})"
+            reason = f"a rerun has left the device of rank {self._group.rank} unusable ({error})"
             state = "the update was not made, but the model cannot be read from that device any more"
             remedy = "resume from the last checkpoint, and pass diagnose=False if this happens again"
-            self._responder.abort(finding.incident.with_details(Cause=cause, State=state, Next=remedy))
+            self._responder.abort(finding.incident.with_evidence(reason=reason, state=state, remedy=remedy))
         except BaseException:
             if expected.action is not Action.APPLY:
                 self._policy.drop(finding, step)

@@ -76,7 +76,7 @@ class Policy:
             self.drop(finding, step)
         if decision.restores_snapshot and self._rollback is not None:
             state = self._rollback.perform(step, counts=decision.action is Action.ROLL_BACK)
-        return replace(finding.incident, action=decision.action.value).with_details(State=state, Limit=decision.limit)
+        return replace(finding.incident, action=decision.action.value).with_evidence(state=state, limit=decision.limit)
 
     def drop(self, finding: Finding, step: Step) -> None:
         step.dropped = True

@@ -10,7 +10,7 @@ from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.folders import Folders
-from lightning_nanwatch.records.incident import Incident, NanWatchError, listed, record_key
+from lightning_nanwatch.records.incident import Incident, NanWatchError, record_key
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter
@@ -32,8 +32,8 @@ class Responder:
         # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
         self._known_to_all: set[Hashable] = set()
         self._known_alone: set[Hashable] = set()
-        #: A check may add lines here that later incidents of a kind should have.
-        self.background: dict[str, dict[str, str]] = {}
+        #: A non-finite step's message repeats this, since that buffer may be what made it fail.
+        self.buffer_bad_from_start: str | None = None
         self._failed_at: dict[Hashable, int] = {}
         #: An incident of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
         self.pending_stop: Incident | None = None
@@ -92,7 +92,10 @@ class Responder:
             if self.has_seen(key):
                 return
             self._known.add(key)
-        incident = self.complete(self._noting_repeats(incident).with_details(**self.background.get(incident.kind, {})))
+        if incident.kind == "nonfinite":
+            incident = incident.with_evidence(buffer=self.buffer_bad_from_start)
+        incident = self.complete(self._noting_repeats(incident))
+
         if self._group.is_alone:
             (self.abort if incident.action == "raise" else self.tell)(incident)
             return
@@ -103,11 +106,10 @@ class Responder:
 
     def _noting_repeats(self, incident: Incident) -> Incident:
         """Say so if a record of this incident has made an earlier step fail."""
-        records, step = set(map(record_key, incident.samples)) - {None}, self._group.progress.step
-        earlier = sorted({first for record in records if (first := self._failed_at.setdefault(record, step)) != step})
-        return incident.with_details(
-            Again=f"the same record failed before, at step {listed(earlier, 3)}" if earlier else None
-        )
+        step = self._group.progress.step
+        records = set(map(record_key, incident.samples)) - {None}
+        first_steps = {self._failed_at.setdefault(record, step) for record in records}
+        return incident.with_evidence(failed_before=tuple(sorted(first_steps - {step})[:3]))
 
     def topic(
         self,

@@ -29,6 +29,7 @@ from lightning_nanwatch.engine.responder import Responder
 from lightning_nanwatch.engine.rollback import Rollback
 from lightning_nanwatch.engine.settings import Settings
 from lightning_nanwatch.records.console import logger
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.internal_errors import RankLostError, is_device_error
 from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, map_tensors
@@ -267,9 +268,9 @@ class Session:
 
     def stop_unskippable(self, optimizer: Optimizer) -> None:
         name = type(optimizer).__name__
-        details = {
-            "Limit": f"not skipped: this is the first step of a new {name}, which cannot be left out whole",
-            "State": "the update was not made",
-        }
+        evidence = Evidence(
+            limit=f"not skipped: this is the first step of a new {name}, which cannot be left out whole",
+            state="the update was not made",
+        )
         summary = "A dropped step cannot be skipped"
-        self._responder.abort(Incident("nonfinite", summary, [self.group.rank], details=details))
+        self._responder.abort(Incident("nonfinite", summary, [self.group.rank], evidence=evidence))

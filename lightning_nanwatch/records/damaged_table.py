@@ -1,5 +1,6 @@
 """The incident for a table that the exchange delivered with wrong values."""
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, name_ranks
 
 LINK_REMEDY = "run `nanwatch doctor`; on CUDA try NCCL_P2P_DISABLE=1, and look at the IOMMU and PCIe ACS settings"
@@ -14,10 +15,10 @@ def damaged_table(seen: dict[int, list[int]], world_size: int) -> Incident:
         sorted(seen) if len(seen) < world_size else rows,
         origin="reduction",
         cause="link",
-        details={
-            "Found": f"on {name_ranks(sorted(seen))}, the rows of {name_ranks(rows)} failed their checksum or "
+        evidence=Evidence(
+            found=f"on {name_ranks(sorted(seen))}, the rows of {name_ranks(rows)} failed their checksum or "
             "belonged to another step",
-            "State": "this rank did not apply the step; earlier gradients crossed the same link",
-            "Next": f"{LINK_REMEDY}. A collective that only some ranks make also causes this",
-        },
+            state="this rank did not apply the step; earlier gradients crossed the same link",
+            remedy=f"{LINK_REMEDY}. A collective that only some ranks make also causes this",
+        ),
     )

@@ -24,7 +24,7 @@ class Finding:
     Attributes:
         key: If training goes on, findings with the same key are reported once. By default it is the incident's kind.
         harm: What is at risk. The check's ``Response`` says what the user wants done about it.
-        state: The ``State`` line of the message, for when the update is not made.
+        state: How the model is left, for when the update is not made.
         obstacle: Why the update cannot be skipped exactly, if the check knows of a reason.
         needs_diagnosis: Whether the engine should call the check's ``explain`` before it decides.
         restores_buffers: False if the buffers that were saved at the start of the step are the damaged ones.

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.redaction import redact_all
 
 SCHEMA = 1
@@ -38,17 +39,31 @@ class Incident:
     checkpoint: str | None = None
     details: dict[str, str] = field(default_factory=dict)
     message: str = ""
+    #: The log does not store this. It has ``details``, which are the same facts in words.
+    evidence: Evidence = field(default=Evidence(), compare=False, repr=False)
 
-    def with_details(self, **lines: str | None) -> "Incident":
-        """Return a copy with these lines of the message added or replaced. A line that is None or empty is ignored."""
-        return replace(self, details=self.details | {label: text for label, text in lines.items() if text})
+    def __post_init__(self) -> None:
+        if rows := self.evidence.rows(self.cause):
+            object.__setattr__(self, "details", rows)
+
+    def with_evidence(self, **facts: Any) -> "Incident":
+        """Return a copy with these fields of its evidence set. One that is None or empty is left as it was."""
+        given = {name: fact for name, fact in facts.items() if fact}
+        return replace(self, evidence=replace(self.evidence, **given))
+
+    def because(self, cause: str, reason: str, **facts: Any) -> "Incident":
+        """Return a copy with this cause, and the reason for saying so."""
+        return replace(self, cause=cause).with_evidence(reason=reason, **facts)
 
     def redacted(self) -> "Incident":
         """Return a copy that is safe to write down and to pass on."""
-        return replace(self, **redact_all(vars(self)))
+        evidence = Evidence(**redact_all(vars(self.evidence)))
+        return replace(self, **redact_all(self.to_dict()), evidence=evidence)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        del stored["evidence"]
+        return stored
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
@@ -56,7 +71,8 @@ class Incident:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Incident":
         """Build an incident from stored values, ignoring any fields that a later release has added."""
-        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+        stored = {each.name for each in fields(cls)} - {"evidence"}
+        return cls(**{name: values[name] for name in stored if name in values})
 
 
 class NanWatchError(RuntimeError):

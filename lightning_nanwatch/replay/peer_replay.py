@@ -151,7 +151,7 @@ class PeerReplay:
         incident = verdict.conclude(replace(incident, ranks=ranks), tried)
         if first.layers is not None:
             incident = replace(incident, origin="forward", module=first.layers.module, path=None)
-            incident = incident.with_details(Origin=first.layers.words)
+            incident = incident.with_evidence(origin=first.layers.words)
         return incident
 
     @staticmethod

@@ -127,29 +127,36 @@ def _tested(tried: Experiments) -> str:
 def conclude(incident: Incident, tried: Experiments) -> Incident:
     """Complete and correct the incident with what the experiments showed."""
     cause, reason = cause_of(tried)
-    details = {**incident.details, "Cause": f"{cause}: {reason}", "Tested": _tested(tried)}
     first = tried.own.first_nonfinite
-    if first is not None and first.kind != "attribute":
-        origin, details["Origin"] = origin_of(first)
-        path = incident.path if incident.origin != "input" else None
-        if first.kind == "input":
-            path = f"batch{first.name}"
-            details.pop("Reached", None)
-        elif first.kind == "buffer":
-            path = first.name
-        elif tried.own.reached == "buffer" and incident.origin in ("buffer", "input"):
-            origin = "buffer"
-        incident = replace(incident, origin=origin, path=path, module=first.site.module, source=first.site.source)
-    elif tried.own.status == "passed" and incident.origin == "input":  # The batch's bad values are harmless.
-        origin = "backward" if incident.summary.endswith("gradient") else "forward"
-        incident, details["Origin"] = replace(incident, origin=origin, path=None), f"the {origin} pass"
+    pattern = first.pattern if first is not None and cause in ("computation", "unknown") else None
+    remedy = pattern[1] if pattern else _REMEDIES.get(cause)
+    incident = _located(incident, tried.own).because(cause, reason, tested=_tested(tried), remedy=remedy)
     if tried.batch_size == 1 and not tried.samples:
         lone = tried.lone.words(tried.rank).partition(" of the batch")[2] if tried.lone else ""
-        details["Sample"] = f"this rank's batch had one sample{lone}"
-    pattern = first.pattern if first is not None and cause in ("computation", "unknown") else None
-    if remedy := pattern[1] if pattern else _REMEDIES.get(cause):
-        details["Next"] = remedy
-    return with_samples(replace(incident, cause=cause, details=details), tried.samples, tried.rank)
+        incident = incident.with_evidence(sample=f"this rank's batch had one sample{lone}")
+    return with_samples(incident, tried.samples, tried.rank)
+
+
+def _located(incident: Incident, own: Result) -> Incident:
+    """Return the incident with the origin that its rerun shows."""
+    first = own.first_nonfinite
+    if own.status == "passed" and incident.origin == "input":  # The batch's bad values are harmless.
+        origin = "backward" if incident.summary.endswith("gradient") else "forward"
+        return replace(incident, origin=origin, path=None).with_evidence(origin=f"the {origin} pass")
+    if first is None or first.kind == "attribute":
+        return incident
+    origin, words = origin_of(first)
+    evidence = replace(incident.evidence, origin=words)
+    path = incident.path if incident.origin != "input" else None
+    if first.kind == "input":
+        path = f"batch{first.name}"
+        evidence = replace(evidence, reached=None)
+    elif first.kind == "buffer":
+        path = first.name
+    elif own.reached == "buffer" and incident.origin in ("buffer", "input"):
+        origin = "buffer"
+    site = first.site
+    return replace(incident, origin=origin, path=path, module=site.module, source=site.source, evidence=evidence)
 
 
 def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Incident:
@@ -157,7 +164,7 @@ def released_batch(incident: Incident, rank: int, samples: list[Sample]) -> Inci
     untested = "whether these values cause the failure" if samples else "the line, the sample and the cause"
     reason = f"this micro-batch was released to save memory, so it was not rerun, and {untested} could not be tested"
     remedy = _REMEDIES["data"] if samples else "run this batch with accumulate_grad_batches=1 to diagnose it"
-    return undiagnosed(with_samples(incident, samples, rank).with_details(Next=remedy), reason)
+    return undiagnosed(with_samples(incident, samples, rank).with_evidence(remedy=remedy), reason)
 
 
 def with_weights(incident: Incident, largest: float) -> Incident:
@@ -166,12 +173,12 @@ def with_weights(incident: Incident, largest: float) -> Incident:
         return incident
     weights = f"finite, but as large as {largest:.3g}: training had diverged before this step"
     remedy = "lower the learning rate or warm it up, clip gradients, and resume from an earlier checkpoint"
-    details = {label: text for label, text in incident.details.items() if label != "Sample"}  # No record is at fault.
-    return replace(incident, samples=[], details=details).with_details(Weights=weights, Next=remedy)
+    evidence = replace(incident.evidence, sample=None, weights=weights, remedy=remedy)
+    return replace(incident, samples=[], evidence=evidence)  # No record is at fault.
 
 
 def undiagnosed(incident: Incident, reason: str) -> Incident:
-    return incident.with_details(Cause=f"unknown: {reason}")
+    return incident.with_evidence(reason=reason)
 
 
 def failed_reduction(incident: Incident, largest: float, user_code: str | None, link_failure: str | None) -> Incident:
@@ -191,4 +198,4 @@ def failed_reduction(incident: Incident, largest: float, user_code: str | None, 
     elif user_code:
         cause, reason = "unknown", f"{reason}, but {user_code} ran in between. No test of the links has failed"
         remedy = "try without that hook; if it fails all the same, run `nanwatch doctor`"
-    return replace(incident, cause=cause).with_details(Cause=f"{cause}: {reason}", Next=remedy)
+    return incident.because(cause, reason, remedy=remedy)

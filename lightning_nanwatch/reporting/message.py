@@ -9,7 +9,6 @@ from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 
 _OUTCOMES = {"skip": "Step skipped.", "rollback": "Rolled back."}
 _STAGES = {"validate": "in validation ", "test": "in testing ", "predict": "in prediction "}
-_LAST = ["Cause", "Tested", "Reached", "State", "Next", "Replay", "Resume"]
 _UNWRAPPED = {"Replay", "Resume"}  # Users copy these lines.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _WIDTH = 96
@@ -51,8 +50,7 @@ def _wrapped(line: str) -> list[str]:
 
 def render(incident: Incident) -> str:
     rows = {"Where": where(incident)} if incident.ranks else {}
-    rows |= {label: text for label, text in incident.details.items() if label not in _LAST}
-    rows |= {label: incident.details[label] for label in _LAST if label in incident.details}
+    rows |= incident.details
     lines = [headline(incident), ""]
     for label, text in rows.items():
         body = plain(text).split("\n")
@@ -67,7 +65,7 @@ def one_line(incident: Incident) -> str:
     for each in incident.samples[:3]:
         facts += [f"dataset index {each['index']}"] if each["index"] is not None else []
         facts += [f"id {each['id']!r}"] if each.get("id") is not None else []
-    facts += ["failed before"] if "Again" in incident.details else []
+    facts += ["failed before"] if incident.evidence.failed_before else []
     return f"{headline(incident)} [{', '.join([*facts, incident.kind])}]"
 
 
@@ -75,8 +73,10 @@ def notes_in_brief(notes: Sequence[Incident], log: str | None) -> str:
     """One line for each note. It has the remedy too, unless there is a log that does."""
 
     def line(note: Incident) -> str:
-        found, remedy = note.details.get("Found", "").partition(". ")[0][:200], note.details.get("Next", "")
-        return f"  {note.kind}: " + ". ".join(filter(None, [note.summary, found, "" if log else remedy]))
+        found = (note.evidence.found or "").partition(". ")[0][:200]
+        return f"  {note.kind}: " + ". ".join(
+            filter(None, [note.summary, found, None if log else note.evidence.remedy])
+        )
 
     title = f"NanWatch notes (`nanwatch report {shlex.quote(log)}` gives the remedies):" if log else "NanWatch notes:"
     return plain("\n".join([title, *map(line, notes[:8]), *[f"  and {len(notes) - 8} more"] * (len(notes) > 8)]))

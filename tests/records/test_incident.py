@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from lightning_nanwatch import Incident, NanWatchError, read_incidents
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.reporting import incident_file
 from lightning_nanwatch.reporting.message import render
 
@@ -22,6 +23,6 @@ def test_a_truncated_log_keeps_its_whole_lines_and_can_be_added_to(tmp_path):
 
 
 def test_the_error_survives_pickling_and_messages_hold_no_control_characters():
-    incident = Incident("nonfinite", "NaN in \x1b[2Jx", severity="error", details={"Origin": "a\rb"})
+    incident = Incident("nonfinite", "NaN in \x1b[2Jx", severity="error", evidence=Evidence(origin="a\rb"))
     assert pickle.loads(pickle.dumps(NanWatchError(incident))).incident == incident
     assert render(incident).replace("\n", "").isprintable()

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 from lightning_nanwatch.records.table import Table
 
 
 def data_incident(kind: str, summary: str, ranks: list[int], found: str, remedy: str) -> Incident:
-    return Incident(kind, summary, ranks, cause="data", details={"Found": found, "Next": remedy})
+    return Incident(kind, summary, ranks, cause="data", evidence=Evidence(found=found, remedy=remedy))
 
 
 class DuplicateRanks:

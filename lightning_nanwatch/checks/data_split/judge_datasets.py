@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lightning_nanwatch.checks.data_split.judge_batches import data_incident
 from lightning_nanwatch.checks.data_split.judge_samplers import DISAGREE, USUAL_CAUSES
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks
 
 _CHANCE = 1e-4
@@ -99,11 +100,11 @@ def shared_worker_seed(seeds: dict[int, set[int]]) -> Incident | None:
     counts = Counter(seed for each in seeds.values() for seed in each)
     if not (ranks := [rank for rank, each in seeds.items() if any(counts[seed] > 1 for seed in each)]):
         return None
-    details = {
-        "Found": f"the loader workers of {name_ranks(ranks)} share a seed, so any random augmentations are the same",
-        "Next": "call seed_everything(seed, workers=True), and add the rank to the seed of any generator of your own",
-    }
-    return Incident("shared_rng", "Loader workers have the same seed", ranks, details=details)
+    evidence = Evidence(
+        found=f"the loader workers of {name_ranks(ranks)} share a seed, so any random augmentations are the same",
+        remedy="call seed_everything(seed, workers=True), and add the rank to the seed of any generator of your own",
+    )
+    return Incident("shared_rng", "Loader workers have the same seed", ranks, evidence=evidence)
 
 
 def sampler_replaced(name: str, asked: list[Any], drawn: list[int], world_size: int) -> Incident:
@@ -112,9 +113,9 @@ def sampler_replaced(name: str, asked: list[Any], drawn: list[int], world_size: 
         if asked and drawn
         else ""
     )
-    details = {
-        "Found": f"{order}Lightning has {'shuffled its indices' if asked else f'replaced {name}'} to shard it",
-        "Next": "To keep its order, shard it yourself and pass Trainer(use_distributed_sampler=False)",
-    }
+    evidence = Evidence(
+        found=f"{order}Lightning has {'shuffled its indices' if asked else f'replaced {name}'} to shard it",
+        remedy="To keep its order, shard it yourself and pass Trainer(use_distributed_sampler=False)",
+    )
     summary = "The order of your sampler is lost"
-    return Incident("sampler_replaced", summary, list(range(world_size)), cause="data", details=details)
+    return Incident("sampler_replaced", summary, list(range(world_size)), cause="data", evidence=evidence)

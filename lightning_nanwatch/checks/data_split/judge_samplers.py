@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_nanwatch.checks.data_split.judge_batches import data_incident
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 
 DISAGREE = "The ranks disagree about the dataset"
@@ -146,8 +147,8 @@ def shared_rng(states: dict[int, float]) -> Incident | None:
     counts = Counter(states.values())
     if not (ranks := sorted(rank for rank, state in states.items() if state and counts[state] > 1)):
         return None
-    details = {
-        "Found": f"Noise and dropout masks are the same on {name_ranks(ranks)}",
-        "Next": "If that is not intended, seed each rank with seed + global_rank in on_train_start",
-    }
-    return Incident("shared_rng", "Ranks draw the same random numbers", ranks, details=details)
+    evidence = Evidence(
+        found=f"Noise and dropout masks are the same on {name_ranks(ranks)}",
+        remedy="If that is not intended, seed each rank with seed + global_rank in on_train_start",
+    )
+    return Incident("shared_rng", "Ranks draw the same random numbers", ranks, evidence=evidence)

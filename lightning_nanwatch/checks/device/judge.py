@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
@@ -61,12 +62,12 @@ def judge_reduction(sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed:
     cosines = reduced @ mean / (np.linalg.norm(reduced, axis=1) * np.linalg.norm(mean) + 1e-300)
     ratio, cosine = ratios[ranks[0]], cosines[ranks[0]]
     arrived = "all zeros" if ratio == 0 else f"{ratio:.3g} times the size of their mean, at a cosine of {cosine:.2f}"
-    cause = f"link: each rank's own gradients were sound, and the reduced ones were not: they are {arrived}"
+    reason = f"each rank's own gradients were sound, and the reduced ones were not: they are {arrived}"
     return Incident(
         "link_fault",
         "The all-reduce delivered wrong gradients",
         ranks,
         origin="reduction",
         cause="link",
-        details={"Cause": cause, "State": STATE, "Next": LINK_REMEDY},
+        evidence=Evidence(reason=reason, state=STATE, remedy=LINK_REMEDY),
     )

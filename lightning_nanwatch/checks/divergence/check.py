@@ -145,7 +145,7 @@ class DivergenceCheck(Check):
         spike = Spike(ranks, LOSS, table.high("loss"), judge.level)
         incident = with_seen(sentinel_spike(spike), {rank: seen[rank] for rank in ranks})
         if only_warns:
-            incident = incident.with_details(Next="leave these records out, or mask that value in the loss")
+            incident = incident.with_evidence(remedy="leave these records out, or mask that value in the loss")
             yield Finding(self._examiner.with_bundle(step, spike, incident, stops=False), key="sentinel")
         else:
             yield _harmful(incident, spike, step)
@@ -155,8 +155,8 @@ class DivergenceCheck(Check):
         progress = self.group.progress
         incident = replace(incident, step=progress.step, epoch=progress.epoch, batch_idx=progress.batch_idx)
         incident = self._examine(step, spike, incident, has_failed=False)
-        if (remedy := incident.details.get("Next")) in (REMEDY, UNTESTED_REMEDY):
-            incident = incident.with_details(Next=f'{remedy}, or pass on_spike="skip"')
+        if (remedy := incident.evidence.remedy) in (REMEDY, UNTESTED_REMEDY):
+            incident = incident.with_evidence(remedy=f'{remedy}, or pass on_spike="skip"')
         if _key(incident) not in self._warned:
             self._examiner.draft_bundle(step, spike, incident)
         return incident
@@ -167,7 +167,7 @@ class DivergenceCheck(Check):
             incident = self._examiner.search(step, spike, incident)
         else:
             incident = with_seen(incident, self._examiner.look(step, spike.ranks))
-            incident = incident.with_details(Cause=None if is_on_all else f"unknown: {self._diagnosis.why_no_rerun}")
+            incident = incident.with_evidence(reason=None if is_on_all else self._diagnosis.why_no_rerun)
         indices = {each["index"] for each in incident.samples} - {None}
         self._repeats_a_record = bool(indices) and indices <= self.context.failed_indices
         self.context.failed_indices |= indices
@@ -218,7 +218,7 @@ class DivergenceCheck(Check):
             return device_probes.short_test(self.loop.device) if self.group.rank in ranks else []
 
         found = self.group.agree("the outlier's device", test, device_incident)
-        return found.details["Found"] if found is not None and found.cause == "device" else None
+        return found.evidence.found if found is not None and found.cause == "device" else None
 
 
 def _key(spike: Incident) -> Hashable:

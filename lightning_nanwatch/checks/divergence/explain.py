@@ -73,7 +73,7 @@ def _alike(first: Result, second: Result) -> bool:
 
 
 def unexplained(outlier: Outlier, reason: str) -> Incident:
-    return _with_cause(outlier.incident(), "unknown", reason)
+    return outlier.incident().because("unknown", reason)
 
 
 def perhaps_by_design(incident: Incident, device_failure: str | None) -> Incident:
@@ -85,20 +85,16 @@ def perhaps_by_design(incident: Incident, device_failure: str | None) -> Inciden
     if device_failure is not None:
         advice = f"run `nanwatch doctor`, and train without the device of {name_ranks(incident.ranks)}"
         why = f"it also fails a test with known answers ({device_failure})"
-        return _with_cause(incident, "device", why, Next=advice)
+        return incident.because("device", why, remedy=advice)
     by_design = "the ranks may train different tasks or data by design, since they have been apart from the first step"
     advice = 'if that is intended, pass silence=["rank_outlier"]; if not, '
     if incident.cause == "device":
         why = "The same batch gives other numbers on this rank, and its device passes a short test with known answers"
         advice += "look for code that depends on the rank, and run `nanwatch doctor`"
-        return _with_cause(incident, "unknown", f"{by_design}. {why}", Next=advice)
-    why = incident.details.get("Cause", "").partition(": ")[2]
+        return incident.because("unknown", f"{by_design}. {why}", remedy=advice)
+    why = incident.evidence.reason or ""
     reasons = f"{by_design}. {why[:1].upper()}{why[1:]}" if why else by_design
-    return _with_cause(incident, incident.cause, reasons, Next=advice + incident.details["Next"])
-
-
-def _with_cause(incident: Incident, cause: str, why: str, **details: str) -> Incident:
-    return replace(incident, cause=cause).with_details(Cause=f"{cause}: {why}", **details)
+    return incident.because(incident.cause, reasons, remedy=f"{advice}{incident.evidence.remedy}")
 
 
 def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size: int) -> Incident:
@@ -115,17 +111,17 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
 
     if all(_alike(own.result, each) for each in completed.values()):
         if own.doubt:
-            return _with_cause(incident, "unknown", f"the reruns agree, but {own.doubt}", Tested=tested)
+            return incident.because("unknown", f"the reruns agree, but {own.doubt}", tested=tested)
         advice = f"look at the shard, preprocessing and labels of rank {suspect}"
         why = "other ranks get the same numbers from this batch"
-        return _with_cause(incident, "data", why, Tested=tested, Next=advice)
+        return incident.because("data", why, tested=tested, remedy=advice)
     if own.result.own_generator:
-        return _with_cause(incident, "unknown", "the model has a random generator of its own", Tested=tested)
+        return incident.because("unknown", "the model has a random generator of its own", tested=tested)
     if own.result.rnn_dropout or own.result.other_data:
         doubt = OTHER_DATA if own.result.other_data else RNN_DROPOUT
-        return _with_cause(incident, "unknown", f"the numbers differ, but {doubt}", Tested=tested)
+        return incident.because("unknown", f"the numbers differ, but {doubt}", tested=tested)
     if not all(_alike(other, each) for each in completed.values()):
-        return _with_cause(incident, "unknown", "the other ranks differ among themselves too", Tested=tested)
+        return incident.because("unknown", "the other ranks differ among themselves too", tested=tested)
 
     faulty, why = suspect, "the same batch and weights give other numbers on this rank"
     if world_size == 2 and not outlier.settled:
@@ -134,7 +130,7 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
             incident = replace(outlier, ranks=[faulty], own=outlier.peers, peers=outlier.own).incident()
         why += "; with two ranks and no healthy past, the one with the worse numbers is named"
     advice = f"run without rank {faulty}'s device, or swap devices; also look for code that depends on the rank"
-    return _with_cause(incident, "device", why, Tested=tested, Next=advice)
+    return incident.because("device", why, tested=tested, remedy=advice)
 
 
 def _is_worse(result: Result, than: Result) -> bool:

@@ -14,6 +14,7 @@ from statistics import fmean
 
 import numpy as np
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.table import Table
 
@@ -69,10 +70,10 @@ class Outlier:
             "rank_outlier",
             f"{name.capitalize()} departs from the other ranks'",
             self.ranks,
-            details={
-                "Found": f"{name} is {shown} against {self.peers:.4g} elsewhere, and has been apart {since}{others}",
-                "Next": f"{advice}data and its device",
-            },
+            evidence=Evidence(
+                found=f"{name} is {shown} against {self.peers:.4g} elsewhere, and has been apart {since}{others}",
+                remedy=f"{advice}data and its device",
+            ),
         )
 
 

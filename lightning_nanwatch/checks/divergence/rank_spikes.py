@@ -11,6 +11,7 @@ import numpy as np
 from lightning_nanwatch.checks.divergence.levels import levels
 from lightning_nanwatch.checks.divergence.outliers import COLUMNS, LOSS, NAMES, readings
 from lightning_nanwatch.checks.divergence.spikes import HOLD, PATIENCE, Spike
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.table import Table
 
@@ -98,5 +99,5 @@ class RankSpikes:
 def rank_spike(spike: Spike) -> Incident:
     name = NAMES[spike.quantity]
     found = f"{name} has a size of {spike.size:.4g} on {name_ranks(spike.ranks)}, against about {spike.level:.3g}"
-    details = {"Found": f"{found} before, and the other ranks have no spike", "Next": "look at this step's batch"}
-    return Incident("loss_spike", f"Spike in the {name}", spike.ranks, details=details)
+    evidence = Evidence(found=f"{found} before, and the other ranks have no spike", remedy="look at this step's batch")
+    return Incident("loss_spike", f"Spike in the {name}", spike.ranks, evidence=evidence)

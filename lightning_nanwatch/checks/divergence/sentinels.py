@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_nanwatch.checks.divergence.spike_examiner import Seen
 from lightning_nanwatch.checks.divergence.spikes import Spike
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, name_ranks, record_key
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.replay.samples.sightings import Sighting
@@ -89,4 +90,6 @@ def sentinel_spike(spike: Spike) -> Incident:
         f"the loss is {spike.size:.4g} on {name_ranks(spike.ranks)}, against about {spike.level:.3g}. Such a value was "
         f"in the batch at {_SIGHTINGS} or more of these jumps, and in no calm batch that was looked at"
     )
-    return Incident("loss_spike", "A wild value keeps making the loss jump", spike.ranks, details={"Found": found})
+    return Incident(
+        "loss_spike", "A wild value keeps making the loss jump", spike.ranks, evidence=Evidence(found=found)
+    )

@@ -49,8 +49,8 @@ def with_seen(incident: Incident, seen: dict[int, Seen]) -> Incident:
     samples = [sample for each in found.values() for sample in each.samples]
     incident = with_samples(replace(incident, batch_idx=first.batch_idx), samples, rank)
     if first.sighting is None:
-        return incident.with_details(Batch=first.drawn)
-    return incident.with_details(Batch=first.drawn, Value=first.sighting.words, Next=UNTESTED_REMEDY)
+        return incident.with_evidence(batch=first.drawn)
+    return incident.with_evidence(batch=first.drawn, value=first.sighting.words, remedy=UNTESTED_REMEDY)
 
 
 class SpikeExaminer:
@@ -94,19 +94,19 @@ class SpikeExaminer:
             rerun = partial(self._search, replayer, step, spike)
             searches = replayer.gather(self._group, "the spike's samples", spike.ranks, rerun)
         if not searches:
-            return incident.with_details(Cause="unknown: the step could not be rerun")
+            return incident.with_evidence(reason="the step could not be rerun")
         rank, (batch_idx, first) = min(searches.items(), key=lambda each: not each[1][1].samples)
         if first.growth is not None:
             place, figures = first.growth
             origin, words = origin_at(place.op, place.site, place.backward, figures)
             incident = replace(incident, origin=origin, module=place.site.module, source=place.site.source)
-            incident = incident.with_details(Origin=words)
+            incident = incident.with_evidence(origin=words)
         if not first.samples:
-            return incident.with_details(Cause=f"unknown: {first.outcome}")
+            return incident.with_evidence(reason=first.outcome)
         samples = [sample for _, each in searches.values() for sample in each.samples]
         incident = with_samples(replace(incident, cause="data", batch_idx=batch_idx), samples, rank)
-        cause = "data: the spike comes again in a rerun, and goes away without this data"
-        return incident.with_details(Value=first.value, Cause=cause, Next=REMEDY)
+        reason = "the spike comes again in a rerun, and goes away without this data"
+        return incident.with_evidence(value=first.value, reason=reason, remedy=REMEDY)
 
     def _search(self, replayer: Replayer, step: Step, spike: Spike) -> tuple[int, SpikeSearch]:
         index = _worst(step)

@@ -17,6 +17,7 @@ import numpy as np
 
 from lightning_nanwatch.checks.divergence.levels import TINY, levels
 from lightning_nanwatch.checks.divergence.outliers import COLUMNS, LOSS, NAMES, readings
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
@@ -155,9 +156,9 @@ class SpikeWarnings:
         if self.spikes.exploding or self.spikes.is_spike(*self._size):
             self._has_warned = True
             return held
-        details = {"Found": f"The {held.details['Found']}, and that size has lasted or come back without climbing"}
+        evidence = Evidence(found=f"The {held.evidence.found}, and that size has lasted or come back without climbing")
         summary = f"The {NAMES[self._size[0]]} has a new level"
-        return replace(held, summary=summary, severity="note", samples=[], details=details)
+        return replace(held, summary=summary, severity="note", samples=[], evidence=evidence)
 
 
 def _growth(sizes: list[float]) -> float:
@@ -183,9 +184,9 @@ def _incident(quantity: int, size: float, level: float, world: int) -> Incident:
         "loss_spike",
         f"Exploding {NAMES[quantity]}",
         list(range(world)),
-        details={
-            "Found": f"{NAMES[quantity]} has reached a size of {size:.4g}, against about {level:.3g} before",
-            "Next": "lower the learning rate or warm it up, above all if it was scaled with the number of devices; "
+        evidence=Evidence(
+            found=f"{NAMES[quantity]} has reached a size of {size:.4g}, against about {level:.3g} before",
+            remedy="lower the learning rate or warm it up, above all if it was scaled with the number of devices; "
             "clip gradients; if the spike passes by itself, look at this step's batches",
-        },
+        ),
     )

@@ -34,7 +34,7 @@ class ExceptionCheck(Check):
         if self.context.failure_is_explained or group.heartbeat.over or not self._is_of_the_program(error):
             return
         raised, micro = self._locate(error)
-        raised = replace(raised, known=traps.explain(error, group.rank, self._parameters))
+        raised = replace(raised, known=traps.of_reducer(error, self._parameters))
         group.progress.enter("diagnosis")
         everyone = group.gather_available("exception", raised)
         if raised.place == "hook" and len(everyone) == group.world_size and not raised.known:

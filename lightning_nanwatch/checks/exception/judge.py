@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from lightning_nanwatch.checks.exception.traps import likely_trap
+from lightning_nanwatch.checks.exception import traps
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank
 from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.records.user_code import user_line
@@ -13,6 +14,7 @@ from lightning_nanwatch.replay.sites import Site, raised_at
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in ')
 _FROM_WORKER = "in DataLoader worker process"
+_NOTHING = Evidence()
 
 
 @dataclass(frozen=True)
@@ -24,42 +26,50 @@ class Raised:
     place: str
     batch_idx: int | None = None
     samples: list[Sample] = field(default_factory=list)
-    details: dict[str, str] = field(default_factory=dict)
+    cause: str = "unknown"
+    evidence: Evidence = _NOTHING  # This is what the search for samples has found.
     bundle: str | None = None
-    known: dict[str, str] = field(default_factory=dict)  # These lines explain an error that is a known trap.
+    known: Evidence | None = None  # This explains an error of DDP's reducer.
+    likely: Evidence | None = None  # This may explain an error that rank 0 has not raised.
 
     @classmethod
     def of(cls, error: BaseException, place: str, batch_idx: int | None = None) -> "Raised":
-        text, site = redact(str(error)).strip(), raised_at(error)
-        if _FROM_WORKER in text:  # A loader passes on its worker's traceback as text.
+        text = redact(str(error)).strip()
+        site = raised_at(error)
+        if place == "loader" and _FROM_WORKER in text:  # A loader passes on its worker's traceback as text.
             file, line = user_line((file, int(line)) for file, line in _FRAME.findall(text)[::-1]) or (None, 0)
-            text, site = text.splitlines()[-1].partition(": ")[2], Site(None, file, line)
+            site = Site(None, file, line)
+            text = text.splitlines()[-1].partition(": ")[2]
         first_line = next(iter(text.splitlines()), "").rstrip(".")
-        first_line = first_line.partition(". ")[0] if len(first_line) > 160 else first_line
-        return cls(str(bounded(f"{type(error).__name__}: {first_line}".rstrip(": "))), site, place, batch_idx)
+        if len(first_line) > 160:
+            first_line = first_line.partition(". ")[0]
+        summary = str(bounded(f"{type(error).__name__}: {first_line}".rstrip(": ")))
+        likely = traps.unless_rank_0_raises(error, is_in_hook=place == "hook")
+        return cls(summary, site, place, batch_idx, known=traps.of_reducer(error, ()), likely=likely)
 
 
 def exception(raised: dict[int, Raised], world_size: int) -> Incident:
     rank, first = min(raised.items(), key=lambda each: (not each[1].samples, each[0]))
     where = {"loader": "the loader", "backward": "the backward pass", "forward": "the step"}.get(first.place, "")
     origin = ", ".join(filter(None, [where, first.site.source]))
-    details = {"Origin": f"{origin}\n    {first.site.code}".rstrip()} if origin else {}
-    if others := {r: each.error for r, each in raised.items() if each.error != first.error}:
-        details["Also"] = by_rank(others)
-    if first.place == "hook" and len(raised) < world_size:
-        details["Found"] = "the other ranks did not raise it, and would have waited"
-    samples = [sample for each in raised.values() for sample in each.samples]
+    others = {rank: each.error for rank, each in raised.items() if each.error != first.error}
+    others_wait = first.place == "hook" and len(raised) < world_size
     incident = Incident(
         "exception",
         first.error,
         sorted(raised),
         batch_idx=first.batch_idx,
         origin={"loader": "input", "hook": None}.get(first.place, first.place),
-        cause="data" if first.details.get("Cause", "").startswith("data") else "unknown",
+        cause=first.cause,
         source=first.site.source,
         bundle=first.bundle,
         action="raise",
-        details=details,
+        evidence=Evidence(
+            found="the other ranks did not raise it, and would have waited" if others_wait else None,
+            origin=f"{origin}\n    {first.site.code}".rstrip(),
+            other_errors=by_rank(others),
+        ),
     )
-    known = first.known or (likely_trap(first.error) if 0 not in raised and first.place == "hook" else {})
-    return with_samples(incident, samples, rank).with_details(**first.details | known)
+    incident = with_samples(incident, [sample for each in raised.values() for sample in each.samples], rank)
+    explanation = first.known or (first.likely if 0 not in raised else None) or _NOTHING
+    return incident.with_evidence(**vars(first.evidence)).with_evidence(**vars(explanation))

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from lightning_nanwatch.checks.exception import traps
 from lightning_nanwatch.checks.exception.judge import Raised, exception
 from lightning_nanwatch.comm.channel import Channel, default_store
 from lightning_nanwatch.comm.transfers import abort_collectives
@@ -30,7 +29,7 @@ def report_outside(error: Exception, reporter: Reporter, when: Incident, device:
         channel = Channel(default_store("nanwatch/outside"), rank, world_size, lambda: None)
         if is_communication_error(error):
             return _point_to_cause(error, channel, reporter)
-        own = replace(Raised.of(error, "hook"), known=traps.explain(error, rank))
+        own = Raised.of(error, "hook")
         channel.put(f"raised/{rank}", (own, {"rank": rank, "host": socket.gethostname(), "device": str(device)}))
         channel.wait(lambda: None not in channel.peek_ranks("raised"), _SECONDS)
         posts = {rank: each for rank, each in enumerate(channel.peek_ranks("raised")) if each is not None}

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.exception.judge import Raised, exception
 from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
 from lightning_nanwatch.replay.peer_replay import case_for
@@ -28,13 +29,14 @@ _REVEALING = (IndexError, RuntimeError)  # torch's ops raise these. Another erro
 
 
 def _unexplained(raised: Raised, candidates: list[Sample], reason: str) -> Raised:
-    details = {"Cause": f"unknown: {reason}"}
+    names = None
     if indices := [each.index for each in candidates if each.index is not None]:
-        details["Sample"] = f"the candidates are dataset indices {listed(indices, MOST_SAMPLES_PER_RANK)}"
+        names = f"dataset indices {listed(indices, MOST_SAMPLES_PER_RANK)}"
     elif candidates:
         ids = [repr(each.id) for each in candidates if each.id is not None]
-        details["Sample"] = f"the candidates are {listed(ids, 4) or f'the {len(candidates)} samples of the batch'}"
-    return replace(raised, samples=candidates, details=details)
+        names = listed(ids, 4) or f"the {len(candidates)} samples of the batch"
+    evidence = Evidence(reason=reason, sample=names and f"the candidates are {names}")
+    return replace(raised, samples=candidates, evidence=evidence)
 
 
 def _whole_batch(context: Context, raised: Raised, micro: MicroBatch, reason: str) -> Raised:
@@ -72,9 +74,12 @@ def in_loader(context: Context, raised: Raised, loader: DataLoader | None, indic
         candidates = [replace(each, is_candidate=True) for each in samples[:MOST_SAMPLES_PER_RANK]]
         reason = "no one record explains it" if settings.enabled else "diagnose=False, so no record was loaded again"
         return _unexplained(raised, candidates, reason)
-    details = {"Batch": f"the loader was fetching dataset indices {listed(indices, MOST_SAMPLES_PER_RANK)}"}
-    details |= {"Cause": "data: loading this record raises it again", "Next": _REMEDY}
-    return replace(raised, samples=guilty[:MOST_SAMPLES_PER_RANK], details=details)
+    evidence = Evidence(
+        batch=f"the loader was fetching dataset indices {listed(indices, MOST_SAMPLES_PER_RANK)}",
+        reason="loading this record raises it again",
+        remedy=_REMEDY,
+    )
+    return replace(raised, samples=guilty[:MOST_SAMPLES_PER_RANK], cause="data", evidence=evidence)
 
 
 def in_step(context: Context, raised: Raised, error: BaseException, micro: MicroBatch, is_training: bool) -> Raised:
@@ -89,7 +94,7 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
     replayer = context.replayer(None if is_training else loop.evaluation_function(lambda *_: []))
     whole = replayer.run(case)
     if whole.status != "threw" or (raised.place == "forward" and whole.raised_at != raised.site):
-        return replace(raised, details={"Cause": "unknown: a rerun of this batch does not raise it"})
+        return replace(raised, evidence=Evidence(reason="a rerun of this batch does not raise it"))
 
     def shows_in(result: Result) -> bool | None:
         is_alike = (result.raised_at, result.error.partition(":")[0]) == (
@@ -102,14 +107,17 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
     samples = [lone] if (lone := finder.lone_sample()) else finder.find()[0]
     kind, _, text = whole.error.partition(": ")
     value = odd_value(case, sorted({each.position for each in samples})) if samples else None
-    details = {"Value": "; ".join(filter(None, [text if kind == OutOfRangeError.__name__ else None, value]))}
+    value = "; ".join(filter(None, [text if kind == OutOfRangeError.__name__ else None, value]))
     if samples and not lone:
-        details |= {"Cause": "data: a rerun raises it again, and passes without this data", "Next": _REMEDY}
+        reason = "a rerun raises it again, and passes without this data"
+        raised = replace(raised, cause="data", evidence=Evidence(value=value, reason=reason, remedy=_REMEDY))
     else:
         why = "the batch has only this sample" if lone else "the search could not tie it to a few samples"
-        details["Cause"] = f"unknown: a rerun raises it again, and {why}"
-        details["Batch"] = f"dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn and not lone else ""
-    raised = replace(raised, samples=samples, details=details)
+        indices = f"dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn and not lone else None
+        evidence = Evidence(value=value, batch=indices, reason=f"a rerun raises it again, and {why}")
+        raised = replace(raised, evidence=evidence)
+    raised = replace(raised, samples=samples)
+
     return _with_bundle(context, raised, micro, case, context.watcher.weights.untouched()) if is_training else raised
 
 
@@ -133,7 +141,7 @@ def _after_device_error(context: Context, raised: Raised, micro: MicroBatch, is_
     )
     raised = _whole_batch(context, raised, micro, reason)
     remedy = "run this batch on the CPU, which names the bad value, or set CUDA_LAUNCH_BLOCKING=1 to get the line"
-    raised = replace(raised, details=raised.details | {"Next": remedy})
+    raised = replace(raised, evidence=replace(raised.evidence, remedy=remedy))
     settings = context.settings.diagnosis
     if drawn and is_training and micro.random is not None and settings.reruns(has_failed=True):
         with suppress(RuntimeError), reloading(micro.loaders[""], drawn, settings.seconds) as again:
@@ -148,7 +156,4 @@ def _with_bundle(context: Context, raised: Raised, micro: MicroBatch, case: Case
         return raised
     recording = bundles.record(case, context.names(may_load=False).certain_indices(micro))
     incident = bundles.write(recording, exception({group.rank: raised}, group.world_size), base, has_failed=True)
-    command = incident.details.get("Replay", "")
-    if base is None and incident.bundle:
-        command = f"{command[:-1]}, device='cpu')" if command.startswith("replay_") else f"{command} --device cpu"
-    return replace(raised, bundle=incident.bundle, details=raised.details | {"Replay": command})
+    return replace(raised, bundle=incident.bundle, evidence=replace(raised.evidence, replay=incident.evidence.replay))

@@ -1,9 +1,12 @@
 """Recognises the errors of DDP's reducer, and the errors that come from code which runs only on rank 0."""
 
-import inspect
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
+from json import JSONDecodeError
+from pickle import UnpicklingError
+
+from lightning_nanwatch.records.evidence import Evidence
 
 _REDUCER = {
     r"mark a variable ready only once|marked as ready twice": (
@@ -34,48 +37,34 @@ _REDUCER = {
         "compute sizes, such as that of a vocabulary or the number of classes, from the whole dataset on every rank",
     ),
 }
-_ONLY_RANK_0 = re.compile(r"rank_zero_only|is_global_zero|rank\s*==\s*0")
+_STATE = Evidence(
+    why="this may be state that only rank 0 has. prepare_data and functions under rank_zero_only run only there, and "
+    "logger.experiment is real only there",
+    remedy="make it in setup, which runs on every rank, or broadcast it",
+)
+_FILE = Evidence(
+    why="this may be a file that only rank 0 writes, read before it was complete or on another node",
+    remedy="write it in prepare_data, or call trainer.strategy.barrier() before reading it",
+)
 
 
-def explain(error: BaseException, rank: int, parameters: Sequence[str] = ()) -> dict[str, str]:
-    """The ``Why`` and ``Next`` lines for an error that is known. ``parameters`` are in the order of DDP's indices."""
-    text = str(error)
+def of_reducer(error: BaseException, parameters: Sequence[str]) -> Evidence | None:
+    """Explain an error of DDP's reducer. ``parameters`` are in the order of DDP's indices."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
     for pattern, (why, remedy) in _REDUCER.items():
         if re.search(pattern, text):
-            index = int(found[1]) if (found := re.search(r"Parameter at index (\d+)", text)) else len(parameters)
-            return {
-                "Why": why.format(parameter=[*parameters, "a parameter"][min(index, len(parameters))]),
-                "Next": remedy,
-            }
-    return _on_other_ranks(error) if rank else {}
-
-
-def _on_other_ranks(error: BaseException) -> dict[str, str]:
-    if isinstance(error, AttributeError) and (method := _setter(error.obj, error.name)):
-        why = f"{error.name} is set in {method}, which sets it only on rank 0"
-        return {"Why": why, "Next": "set it in setup, which runs on every rank, or broadcast it"}
-    if "_DummyExperiment" in str(error):
-        return {"Why": "logger.experiment is real only on rank 0", "Next": "use it under trainer.is_global_zero"}
-    return {}
-
-
-def likely_trap(error: str) -> dict[str, str]:
-    """The same lines for an error that rank 0 did not raise, where its text only suggests the reason."""
-    if "NoneType" in error or error.startswith(("AttributeError", "UnboundLocalError", "NameError")):
-        why = "this may be state that only rank 0 has. prepare_data and functions under rank_zero_only run only there"
-        return {"Why": f"{why}, and the latter return None elsewhere", "Next": "make it in setup, or broadcast it"}
-    if error.startswith(("FileNotFoundError", "EOFError", "UnpicklingError", "JSONDecodeError")):
-        why = "this may be a file that only rank 0 writes, read before it was complete or on another node"
-        return {"Why": why, "Next": "write it in prepare_data, or call trainer.strategy.barrier() before reading it"}
-    return {}
-
-
-def _setter(owner: object, attribute: str | None) -> str | None:
-    """The name of the user's method that sets this attribute on rank 0 alone."""
-    for name, method in (each for kind in type(owner).__mro__ for each in vars(kind).items()):
-        with suppress(OSError, TypeError):
-            code = inspect.getsource(method) if inspect.isfunction(method) else ""
-            is_on_rank_0 = name == "prepare_data" or _ONLY_RANK_0.search(code)
-            if is_on_rank_0 and re.search(rf"self\.{attribute}\b[^=\n(]*=[^=]", code):
-                return name
+            index = re.search(r"Parameter at index (\d+)", text)
+            parameter = dict(enumerate(parameters)).get(int(index[1]) if index else -1, "a parameter")
+            return Evidence(why=why.format(parameter=parameter), remedy=remedy)
     return None
+
+
+def unless_rank_0_raises(error: BaseException, is_in_hook: bool) -> Evidence | None:
+    """Give the likely reason for this type of error, which holds only if rank 0 has not raised it too."""
+    if isinstance(error, AttributeError) and hasattr(type(error.obj), "prepare_data"):
+        return replace(_STATE, why=f"{error.name} is not set on this rank, and {_STATE.why}")
+    if not is_in_hook:  # In a step or a loader, one rank's data is the likelier reason.
+        return None
+    if isinstance(error, (AttributeError, NameError, TypeError)):
+        return _STATE
+    return _FILE if isinstance(error, (FileNotFoundError, EOFError, UnpicklingError, JSONDecodeError)) else None

@@ -6,6 +6,7 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from lightning_nanwatch.checks.hang.calls import GRADIENTS, Call, conflict
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import name_ranks
 
 Group = tuple[str, tuple[int, ...]]  # This is a process group's name and its ranks, or no ranks for all of them.
@@ -29,7 +30,7 @@ class Difference:
     ranks: list[int]  # These are the minority, or else the ranks with the extra call. It may be empty.
     step: int
 
-    def details(self, usual_remedy: str = _SAME_CALLS) -> dict[str, str]:
+    def evidence(self, usual_remedy: str = _SAME_CALLS) -> Evidence:
         groups: dict[str, list[int]] = {}
         for rank in sorted(self.calls, key=lambda rank: (rank not in self.ranks, rank)):
             call = self.calls[rank]
@@ -44,7 +45,7 @@ class Difference:
             < len({call.size for call in self._by_interest()})
         ):
             remedy = "the tensors must have one size and dtype on every rank, so pad them, or use all_gather_object"
-        return {"Calls": "\n".join(lines), "Next": remedy}
+        return Evidence(calls="\n".join(lines), remedy=remedy)
 
     def _by_interest(self) -> list[Call]:
         order = sorted(self.calls, key=lambda rank: (-_extraness(self.calls[rank]), rank not in self.ranks))

@@ -1,5 +1,7 @@
 """Finds collectives that met by accident. They have the same size, so nothing hangs, and their values are mixed."""
 
+from dataclasses import replace
+
 from typing_extensions import override
 
 from lightning_nanwatch.capture.step import Step
@@ -68,8 +70,8 @@ def _incident(calls: dict[int, Call], pair: tuple[Call, Call], step: int) -> Inc
     difference = Difference(dict(calls), ranks or sorted(calls), step)
     first, second = (call.subject for call in pair)
     what = f"{first} was combined with {second}" if first and second and first != second else "these calls have met"
-    details = {"Found": f"{what}, so the results of both are wrong"}
-    details |= difference.details("make these calls in the same order on every rank")
+    evidence = difference.evidence("make these calls in the same order on every rank")
+    evidence = replace(evidence, found=f"{what}, so the results of both are wrong")
     summary = "Different collectives have mixed their values"
     return Incident(
         "collective_mismatch",
@@ -78,5 +80,5 @@ def _incident(calls: dict[int, Call], pair: tuple[Call, Call], step: int) -> Inc
         "warning",
         step=step,
         source=difference.source,
-        details=details,
+        evidence=evidence,
     )

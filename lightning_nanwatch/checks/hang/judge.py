@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from lightning_nanwatch.checks.hang.alignment import Difference, Entry, first_difference, turns_of
 from lightning_nanwatch.comm.waiting import Stack, waits_for_peers
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, name_ranks
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.user_code import FRAMEWORK, code_at, distance, short, user_line
@@ -89,7 +90,7 @@ def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
     """Report a difference that has made a collective fail, or has made gloo abort a rank."""
     dead = [rank for rank, each in ranks.items() if each.state == "dead"]
     found = f"{name_ranks(dead)} died there, as gloo aborts on a mismatch" if dead else "a collective has failed"
-    details = {"Found": f"the calls below were made at the same turn, and {found}"} | difference.details()
+    evidence = replace(difference.evidence(), found=f"the calls below were made at the same turn, and {found}")
     alive = [each for each in ranks.values() if each.stack]  # The last heartbeat of a dead rank may be some steps old.
     when = min(alive or ranks.values(), key=_position).progress
     guilty, summary = difference.ranks or sorted(difference.calls), "The ranks made different collectives"
@@ -103,7 +104,7 @@ def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
         batch_idx=when.batch_idx,
         source=difference.source,
         action="raise",
-        details=details,
+        evidence=evidence,
     )
 
 
@@ -120,26 +121,26 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
     lines = [f"{name_ranks(members)}: {place}" for place, members in list(groups.items())[:_MOST_GROUPS]]
     lines += [f"and {len(groups) - _MOST_GROUPS} more groups"] * (len(groups) > _MOST_GROUPS)
     frame = user_line((file, line) for file, line, _ in first.stack)
-    details = {}
+    origin = None
     if not behind:
-        details["Origin"] = "the evidence does not single out a rank, so compare the groups below"
+        origin = "the evidence does not single out a rank, so compare the groups below"
     elif difference is not None:
-        details["Origin"] = f"the ranks made different collectives at the same turn, at step {difference.step}"
+        origin = f"the ranks made different collectives at the same turn, at step {difference.step}"
     elif frame is not None:
-        code = code_at(*frame)
-        details["Origin"] = f"{reason}, at {short(*frame)}\n    {code}".rstrip()
+        origin = f"{reason}, at {short(*frame)}\n    {code_at(*frame)}".rstrip()
+
+    calls = Evidence() if difference is None else difference.evidence()
     if first.state == "dead":
         summary = "A rank has died"
         remedy = "look in its output and the kernel's log; running out of memory is usual"
     else:
         summary = f"No progress for {seconds:g} s"
         remedy = "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
-        if difference is None and behind and not is_waiting(first):
+        if behind and not is_waiting(first):
             remedy = "see what keeps this rank there. If it has passed over a collective, make that call on every rank"
-        if difference is not None:
-            details |= difference.details()
-            remedy = details["Next"]
+        remedy = calls.remedy or remedy
         remedy += "" if stops else ". The run is left alone; set hang_timeout to end it"
+
     # The last heartbeat of a rank that gave no stack may be some steps old.
     alive = [each for each in ranks.values() if each.state == "alive"]
     when = min([each for each in alive if each.stack] or alive, key=_position, default=first).progress
@@ -154,13 +155,13 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
         source=difference.source if difference else short(*frame) if frame and behind else None,
         severity="error" if stops else "warning",
         action="raise" if stops else "warn",
-        details=details | {"Ranks": "\n".join(lines), "Next": remedy},
+        evidence=replace(calls, origin=origin, ranks="\n".join(lines), remedy=remedy),
     )
 
 
 def moved_again(warning: Incident, seconds: float) -> Incident:
     """Reword the warning for a pause that has ended by itself."""
-    details = {"Found": f"The run went on by itself after about {seconds:.0f} s"}
-    details |= {label: text for label, text in warning.details.items() if label != "Next"}
-    details["Next"] = "If such pauses are usual, keep hang_timeout and the backend's time-out above them"
-    return replace(warning, summary="A long pause", severity="note", details=details)
+    return replace(warning, summary="A long pause", severity="note").with_evidence(
+        found=f"The run went on by itself after about {seconds:.0f} s",
+        remedy="If such pauses are usual, keep hang_timeout and the backend's time-out above them",
+    )

@@ -127,4 +127,4 @@ def _with_bundle(
     recording = bundles.record(case, context.names(may_load=False).certain_indices(micro))
     base = context.watcher.weights.untouched() if context.loop.stage == "fit" else set()
     written = bundles.write(recording, incident, base, has_failed=False)
-    return replace(examined, bundle=written.bundle, replay=written.details.get("Replay"))
+    return replace(examined, bundle=written.bundle, replay=written.evidence.replay)

@@ -14,6 +14,7 @@ from lightning_nanwatch.engine.bundles import Recording
 from lightning_nanwatch.engine.check import Context
 from lightning_nanwatch.engine.decision import Action
 from lightning_nanwatch.engine.settings import DiagnosisSettings
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay import verdict
 from lightning_nanwatch.replay.peer_replay import SHARDED, PeerReplay
@@ -37,13 +38,13 @@ class Diagnosis:
         if incident.origin == "reduction" and loop.support.sees_gradients:
             user_code = group.first("the gradients' hooks", watcher.tap.user_code_in_between)
             link = failed_link_test(group) if user_code else None
-            found = link.details["Found"] if link else None
+            found = link.evidence.found if link else None
             return verdict.failed_reduction(incident, failure.largest_norm, user_code, found)
         has_failed = action is not Action.APPLY
         reruns = self._settings.reruns(has_failed)
         if incident.origin == "parameter" and failure.failed_at:
             return self._explain_weights(step, failure, reruns)
-        if "Cause" in incident.details:
+        if incident.evidence.reason is not None:
             return incident
         if reason := self._why_not_rerun(failure):
             return self._observed(step, verdict.undiagnosed(incident, reason))
@@ -88,10 +89,10 @@ class Diagnosis:
             for name, each in self._loop.model.named_parameters()
             if name in broken
         }
-        suspected = replace(incident, ranks=sorted(failure.failed_at), details={})
+        suspected = replace(incident, ranks=sorted(failure.failed_at), cause="unknown", evidence=Evidence())
         with self._watcher.paused_for("diagnosis"):
             found = self._replay(step, suspected, failure, True, finite).diagnose()
-        return found.with_details(Reached=incident.details["Origin"]) if found.cause == "data" else incident
+        return found.with_evidence(reached=incident.evidence.origin) if found.cause == "data" else incident
 
     def _why_not_rerun(self, failure: Failure) -> str | None:
         if not failure.failed_at:

@@ -13,16 +13,16 @@ from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_watcher import StepWatcher
 from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.capture.weights import parameters_of, state_holder
-from lightning_nanwatch.checks.nonfinite.evidence import Evidence
+from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float, nonfinite_kind, nonfinite_kinds
 
 
-def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
+def examine_state(watcher: StepWatcher, in_step: bool = False) -> Examination:
     """Examine the weights and buffers as they are now."""
     parameters = watcher.weights.damage()
     between_steps = not in_step and (watcher.step is None or watcher.step.decided)
-    return Evidence(
+    return Examination(
         buffers=watcher.buffers.damage(),
         spoiled=watcher.buffers.spoiled(between_steps=between_steps),
         parameters=parameters,
@@ -30,7 +30,7 @@ def examine_state(watcher: StepWatcher, in_step: bool = False) -> Evidence:
     )
 
 
-def examine_step(watcher: StepWatcher, step: Step) -> Evidence:
+def examine_step(watcher: StepWatcher, step: Step) -> Examination:
     """Collect this rank's evidence. Until an optimizer is due to step, every parameter's gradient counts."""
     spoiled_before = watcher.buffers.spoiled(before=True)  # This comes first, as it may accept some infinities.
     state = examine_state(watcher, in_step=True)
@@ -74,7 +74,7 @@ def named_gradients(watcher: StepWatcher, optimizer: Optimizer | None) -> dict[s
     return {names.get(id(p), f"parameter {index}"): p.grad for index, p in held if p.grad is not None}
 
 
-def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
+def examine_plainly(watcher: StepWatcher, step: Step) -> Examination:
     """Read the gradients and running statistics with torch's simplest ops, after ``examine_step`` has failed."""
 
     def nonfinite(named: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
@@ -82,7 +82,7 @@ def examine_plainly(watcher: StepWatcher, step: Step) -> Evidence:
         return {name: "NaN" if t.isnan().any() else "Inf" for name, t in values.items() if not t.isfinite().all()}
 
     statistics = running_statistics(model := watcher.training.model)
-    return Evidence(
+    return Examination(
         gradients=nonfinite(named_gradients(watcher, step.optimizer if step.is_due else None).items()),
         buffers=nonfinite((name, each) for name, each in model.named_buffers() if name in statistics),
         unmeasured=True,

@@ -74,11 +74,11 @@ class NonfiniteGuard(Guard):
         assert isinstance(finding, Failure)
         incident = self._diagnosis.explain(step, finding, action)
         incident = self._steps.spoiled.with_history(incident, has_failed=action is not Action.APPLY)
-        is_software = incident.cause not in ("device", "link", "state") and "Weights" not in incident.details
+        is_software = incident.cause not in ("device", "link", "state") and not incident.evidence.weights
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
         if self._steps.action is Action.STOP and can_skip and is_software:
-            remedy = incident.details.get("Next", "fix the cause")
-            return incident.with_details(Next=f'{remedy}, or pass on_nonfinite="skip"')
+            remedy = incident.evidence.remedy or "fix the cause"
+            return incident.with_evidence(remedy=f'{remedy}, or pass on_nonfinite="skip"')
         return incident
 
     @override

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.samples.names import Sample, with_samples
 from lightning_nanwatch.replay.verdict import Experiments, conclude
@@ -72,21 +73,21 @@ def judge_evaluation(results: dict[int, EvaluationResult]) -> Incident | None:
         origin="buffer" if damaged else "forward",
         cause="state" if damaged else "unknown",
         path=first.key,
-        details={"Origin": "\n".join(lines), "Buffers": state, "Next": remedy},
+        evidence=Evidence(origin="\n".join(lines), buffers=state, remedy=remedy),
     )
     examined = [each for rank in chosen if (each := results[rank].examined) is not None]
     if bundled := next((each for each in examined if each.replay), None):
-        incident = replace(incident, bundle=bundled.bundle).with_details(Replay=bundled.replay)
+        incident = replace(incident, bundle=bundled.bundle).with_evidence(replay=bundled.replay)
     if damaged or not examined:
         return incident
     if reruns := [each.tried for each in examined if each.tried is not None]:
         return _with_reruns(incident, reruns)
     samples = [sample for each in examined for sample in each.samples]
     value = next((each.value for each in examined if each.value), None)
-    incident = with_samples(incident, samples, incident.ranks[0]).with_details(Value=value)
+    incident = with_samples(incident, samples, incident.ranks[0]).with_evidence(value=value)
     remedy = "look at this data" if samples else remedy
     remedy += "; the replay gives the line and the sample" if incident.bundle else ""
-    return incident.with_details(Cause=f"unknown: {examined[0].why_no_rerun}", Next=remedy)
+    return incident.with_evidence(reason=examined[0].why_no_rerun, remedy=remedy)
 
 
 def _with_reruns(incident: Incident, reruns: list[Experiments]) -> Incident:
@@ -94,5 +95,6 @@ def _with_reruns(incident: Incident, reruns: list[Experiments]) -> Incident:
     tried = replace(tried, samples=[sample for each in reruns for sample in each.samples])
     if tried.own.first_nonfinite is None:
         return conclude(incident, tried)
-    explained = conclude(replace(incident, details={"Found": incident.details["Origin"]} | incident.details), tried)
+    explained = conclude(incident.with_evidence(found=incident.evidence.origin), tried)
+
     return replace(explained, path=incident.path)

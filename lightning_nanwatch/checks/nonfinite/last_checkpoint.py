@@ -26,6 +26,6 @@ def leave_checkpoint(context: Context, incident: Incident) -> Incident:
         return incident
     if len(group.gather("a checkpoint", partial(loop.save, path))) < group.world_size:
         group.agree("an incomplete checkpoint", lambda: None, lambda _: remove(path))
-        return incident.with_details(Resume="the checkpoint could not be written, so resume from an earlier one")
+        return incident.with_evidence(resume="the checkpoint could not be written, so resume from an earlier one")
 
-    return replace(incident, checkpoint=path.name).with_details(Resume=f"trainer.fit(..., ckpt_path={shown(path)!r})")
+    return replace(incident, checkpoint=path.name).with_evidence(resume=f"trainer.fit(..., ckpt_path={shown(path)!r})")

@@ -30,4 +30,4 @@ def collapsing(incident: Incident, scale: float, overflows: int, stops: bool) ->
     found = f"gradients overflow even at a loss scale of {scale:g}, after {overflows} overflows in all"
     severity, action = ("error", "raise") if stops else ("warning", "warn")
     reworded = replace(incident, summary="Collapsing loss scale", severity=severity, action=action)
-    return reworded.with_details(Scale=found)
+    return reworded.with_evidence(scale=found)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.checks.nonfinite.evidence import Evidence
+from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.checks.nonfinite.judge import judge_spoiled
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.finding import Finding
@@ -23,12 +23,12 @@ class Spoiled:
     after: _ByRank
 
     @classmethod
-    def of(cls, evidence: dict[int, Evidence]) -> "Spoiled":
-        before = {rank: each.spoiled_before for rank, each in evidence.items()}
+    def of(cls, examined: dict[int, Examination]) -> "Spoiled":
+        before = {rank: each.spoiled_before for rank, each in examined.items()}
         earlier = _together(before)  # DDP's broadcast carries such a buffer from rank 0 into every other rank's step.
         after = {
             rank: {name: kind for name, kind in each.spoiled.items() if name not in earlier}
-            for rank, each in evidence.items()
+            for rank, each in examined.items()
         }
         return cls(before, after)
 
@@ -95,9 +95,9 @@ class SpoiledBuffers:
             return incident
         found = f"{incident.path} turned non-finite in step {note.step}, on {name_ranks(note.ranks)}"
         samples = [sample | {"step": note.step} for sample in note.samples]
-        words = f"at step {note.step}, this held a non-finite value:\n{note.details['Sample']}" if samples else None
-        incident = replace(incident, ranks=note.ranks, samples=samples).with_details(Found=found, Sample=words)
+        words = f"at step {note.step}, this held a non-finite value:\n{note.evidence.sample}" if samples else None
+        incident = replace(incident, ranks=note.ranks, samples=samples).with_evidence(found=found, sample=words)
         names = self._buffers.go_back_to_sound() if has_failed else []
-        return incident.with_details(
-            Buffers=f"{listed(names, 3)} put back as before step {note.step}" if names else None
+        return incident.with_evidence(
+            buffers=f"{listed(names, 3)} put back as before step {note.step}" if names else None
         )

@@ -5,7 +5,7 @@ Each rank checks its own, and a sound rank goes straight on. Only a rank that fi
 
 from functools import partial
 
-from lightning_nanwatch.checks.nonfinite.evidence import Evidence
+from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.checks.nonfinite.examine import examine_state, overflowed_moments
 from lightning_nanwatch.checks.nonfinite.judge import judge_moments, judge_state
 from lightning_nanwatch.checks.nonfinite.steps import StepJudge
@@ -44,11 +44,11 @@ class StateJudge:
         if not own.shows_damage or steps.ongoing:
             return
         available = partial(group.gather_available, f"state/{group.progress.point}", own, seconds=0)
-        available()  # This posts the evidence, in case not all ranks come.
+        available()  # This posts the examined, in case not all ranks come.
         with group.together_if_possible("state"):
             self._submit(available() if group.is_alone else group.gather("the state", lambda: own))
 
-    def _look(self) -> Evidence:
+    def _look(self) -> Examination:
         watcher, step = self._watcher, self._watcher.step
         # Within an accumulation window, or in a signal handler while the step is judged, buffers can still be put back.
         # The step's norms stay non-finite, so it fails when it is due.
@@ -57,14 +57,14 @@ class StateJudge:
             step.repaired_buffers |= found
             watcher.buffers.restore()
         watcher.buffers.watch_repaired()
-        evidence = examine_state(watcher)
+        examined = examine_state(watcher)
         if not is_open:  # Otherwise the step's own examination does so, and still has the batch.
-            self._steps.spoiled.excuse_alone(evidence.spoiled)
-        self._steps.checkpoints.note_spoiled({*evidence.spoiled, *watcher.buffers.excused})
-        return evidence
+            self._steps.spoiled.excuse_alone(examined.spoiled)
+        self._steps.checkpoints.note_spoiled({*examined.spoiled, *watcher.buffers.excused})
+        return examined
 
-    def _submit(self, evidence: dict[int, Evidence]) -> None:
-        steps, step, failure = self._steps, self._watcher.step, judge_state(evidence)
+    def _submit(self, examined: dict[int, Examination]) -> None:
+        steps, step, failure = self._steps, self._watcher.step, judge_state(examined)
         steps.checkpoints.damaged = failure is not None
         if failure is not None and not steps.ongoing:
             is_undone = steps.action is Action.ROLL_BACK and step is not None and not step.decided

@@ -10,7 +10,7 @@ from dataclasses import replace
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.step_row import AT_BACKWARD
 from lightning_nanwatch.checks.nonfinite import scaler
-from lightning_nanwatch.checks.nonfinite.evidence import Evidence
+from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.checks.nonfinite.examine import examine_plainly, examine_step
 from lightning_nanwatch.checks.nonfinite.judge import Failure, from_table, judge_step
 from lightning_nanwatch.checks.nonfinite.spoiled import Spoiled, SpoiledBuffers
@@ -23,8 +23,8 @@ from lightning_nanwatch.records.table import Table
 NORMS = ("loss", "reduced_norm", "buffers", "weights")
 
 
-def _only_overflows(evidence: Evidence) -> bool:
-    return not (evidence.loss or evidence.buffers or evidence.buffers_before or evidence.parameters)
+def _only_overflows(examined: Examination) -> bool:
+    return not (examined.loss or examined.buffers or examined.buffers_before or examined.parameters)
 
 
 class StepJudge:
@@ -68,19 +68,19 @@ class StepJudge:
         """Check each rank's tensors exactly, and return None for a false alarm. A check that fails is no such proof."""
         group = self._group
 
-        def look() -> Evidence:
+        def look() -> Examination:
             with group.errors.tolerated("examine a step in full", "Its gradients are checked one by one."):
                 return examine_step(self._watcher, step)
             return examine_plainly(self._watcher, step)
 
-        def decide(evidence: dict[int, Evidence]) -> tuple[Failure | None, Spoiled] | None:
-            if len(evidence) < len(group.present):
+        def decide(examined: dict[int, Examination]) -> tuple[Failure | None, Spoiled] | None:
+            if len(examined) < len(group.present):
                 return None
             is_scaled = bool(table["scale"].any())
-            is_sound = not any(each.shows_damage or each.loss for each in evidence.values())
+            is_sound = not any(each.shows_damage or each.loss for each in examined.values())
             # A spoiled buffer may be all that keeps this from being an ordinary overflow.
-            is_sound |= is_scaled and not table.finite("buffers") and all(map(_only_overflows, evidence.values()))
-            return None if is_sound else judge_step(evidence, is_scaled), Spoiled.of(evidence)
+            is_sound |= is_scaled and not table.finite("buffers") and all(map(_only_overflows, examined.values()))
+            return None if is_sound else judge_step(examined, is_scaled), Spoiled.of(examined)
 
         if (judged := group.agree("the failed step", look, decide)) is None:
             return from_table(table, group.present)

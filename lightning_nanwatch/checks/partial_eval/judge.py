@@ -4,6 +4,7 @@ import math
 import re
 
 from lightning_nanwatch.engine.loop import EpochResult
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed
 
 # The mean of each rank's value is not the value for all the data, if a figure is named like this.
@@ -28,9 +29,8 @@ def partial_results(results: dict[int, dict[str, EpochResult]]) -> Incident | No
         return None
     shown = [f"{key!r} is {by_rank({r: f'{value:.4g}' for r, value in values[key].items()})}" for key in keys[:3]]
     found = ". ".join(shown) + (f". The ranks also differ in {listed(map(repr, keys[3:]))}" if keys[3:] else "")
-    details = {"Found": f"{found}. Each value covers only that rank's share of the data, and loggers show rank 0's"}
-    if readers := first[keys[0]].readers:
-        details["Effect"] = f"{' and '.join(dict.fromkeys(readers))} will act on one rank's value of {keys[0]!r}"
+    readers = " and ".join(dict.fromkeys(first[keys[0]].readers))
+
     whole = [k for k in keys if _NOT_A_MEAN.search(k) or (first[k].is_from_epoch_end and not _A_MEAN.search(k))]
     remedies = ["Log with sync_dist=True"] if len(whole) < len(keys) else []
     if whole:
@@ -38,9 +38,14 @@ def partial_results(results: dict[int, dict[str, EpochResult]]) -> Incident | No
             f"For {listed(map(repr, whole), 3)} a mean over ranks would be wrong too, as for any figure that ranks or "
             "counts over all outputs: gather the outputs with self.all_gather first, or use a torchmetrics metric"
         )
-    details["Next"] = ". ".join(remedies)
-    summary, severity = "A result covers one rank's share", "warning" if readers else "note"
-    return Incident("partial_eval", summary, sorted(values[keys[0]]), severity, path=keys[0], details=details)
+    evidence = Evidence(
+        found=f"{found}. Each value covers only that rank's share of the data, and loggers show rank 0's",
+        effect=f"{readers} will act on one rank's value of {keys[0]!r}" if readers else None,
+        remedy=". ".join(remedies),
+    )
+    summary = "A result covers one rank's share"
+    severity = "warning" if readers else "note"
+    return Incident("partial_eval", summary, sorted(values[keys[0]]), severity, path=keys[0], evidence=evidence)
 
 
 def partial_predictions(seen: dict[int, tuple[int, int | None]]) -> Incident | None:
@@ -50,10 +55,10 @@ def partial_predictions(seen: dict[int, tuple[int, int | None]]) -> Incident | N
         return None
     if sum(counts.values()) > total + len(counts):  # The ranks have not split the data, and were cut short.
         return None
-    details = {
-        "Found": f"Of {total} samples, trainer.predict returns {by_rank(counts)}",
-        "Next": "Save every rank's share with a BasePredictionWriter, gather the shares, or predict on one device",
-    }
+    evidence = Evidence(
+        found=f"Of {total} samples, trainer.predict returns {by_rank(counts)}",
+        remedy="Save every rank's share with a BasePredictionWriter, gather the shares, or predict on one device",
+    )
     return Incident(
-        "partial_eval", "Predictions cover one rank's share", sorted(counts), stage="predict", details=details
+        "partial_eval", "Predictions cover one rank's share", sorted(counts), stage="predict", evidence=evidence
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
 from lightning_nanwatch.utils.fingerprint import tensor_hashes
 from lightning_nanwatch.utils.tensors import dense, nonfinite_kind
@@ -64,10 +65,10 @@ def differing(ranks: dict[int, dict[str, Buffer]]) -> list[str]:
     return [name for name in alike if len({each[name].hash for each in ranks.values()}) > 1]
 
 
-def _incident(summary: str, name: str, ranks: list[int], severity: str, **details: str) -> Incident:
+def _incident(summary: str, name: str, ranks: list[int], severity: str, evidence: Evidence) -> Incident:
     module = name.rpartition(".")[0] or None
     return Incident(
-        "replica_drift", summary, ranks, severity, origin="buffer", path=name, module=module, details=details
+        "replica_drift", summary, ranks, severity, origin="buffer", path=name, module=module, evidence=evidence
     )
 
 
@@ -77,17 +78,16 @@ def apart_from_start(ranks: dict[int, dict[str, Buffer]]) -> Incident | None:
         return None
     bad = {name: [rank for rank, each in ranks.items() if each[name].nonfinite] for name in names}
     names.sort(key=lambda name: not bad[name])
-    details = {
-        "Found": f"{listed(names, 4)} differed between the ranks before the first step, and nothing broadcasts buffers"
-    }
-    if bad[names[0]]:
-        details["Buffer"] = f"{names[0]} has not been finite on {name_ranks(bad[names[0]])} since the start"
-    details["Next"] = (
-        "fill them from one seed or broadcast them. After to_empty, or after loading on one rank, fill non-persistent "
-        "buffers again on every rank, since no checkpoint holds them"
+    first_bad = bad[names[0]]
+    evidence = Evidence(
+        found=f"{listed(names, 4)} differed between the ranks before the first step, and nothing broadcasts buffers",
+        buffer=f"{names[0]} has not been finite on {name_ranks(first_bad)} since the start" if first_bad else None,
+        remedy="fill them from one seed or broadcast them. After to_empty, or after loading on one rank, fill "
+        "non-persistent buffers again on every rank, since no checkpoint holds them",
     )
-    guilty = bad[names[0]] or odd_ones_out({rank: each[names[0]].hash for rank, each in ranks.items()})
-    return _incident("Ranks begin with different buffers", names[0], guilty, "warning", **details)
+
+    guilty = first_bad or odd_ones_out({rank: each[names[0]].hash for rank, each in ranks.items()})
+    return _incident("Ranks begin with different buffers", names[0], guilty, "warning", evidence)
 
 
 def updated_locally(ranks: dict[int, dict[str, Buffer]], is_broadcast: bool) -> Incident | None:
@@ -106,4 +106,4 @@ def updated_locally(ranks: dict[int, dict[str, Buffer]], is_broadcast: bool) -> 
         found += ". Nothing broadcasts them, and a checkpoint holds only rank 0's"
     remedy = "all-reduce or all-gather what goes into each update, so that every rank makes the same one"
     summary = "Buffers discard the other ranks' data" if is_broadcast else "Each rank keeps buffers of its own"
-    return _incident(summary, names[0], sorted(ranks), severity, Found=found, Next=remedy)
+    return _incident(summary, names[0], sorted(ranks), severity, Evidence(found=found, remedy=remedy))

@@ -83,7 +83,7 @@ class ReplicaComparison(Check):
         if self.group.progress.exchanges == 1 and not self._is_broadcast and not table.agrees("buffers_hash"):
             look = partial(buffers.describe_buffers, self._watcher, False)
             if incident := self.group.agree("the buffers", look, buffers.apart_from_start):
-                self.responder.background["nonfinite"] = {"Buffer": incident.details.get("Buffer", "")}
+                self.responder.buffer_bad_from_start = incident.evidence.buffer
                 self.submit(Finding(incident, _BUFFERS))
 
     @override

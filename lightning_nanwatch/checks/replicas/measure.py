@@ -1,6 +1,7 @@
 """Measures what should be the same on every rank of a data-parallel run."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,11 +37,11 @@ def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
     }
 
 
-def optimizer_state(watcher: StepWatcher) -> dict[str, Tensor]:
+def optimizer_state(watcher: StepWatcher) -> dict[tuple[str, str], Tensor]:
     """The state for the replicated parameters. An optimizer that shards its state keeps it in an inner one."""
     names = {id(parameter): name for name, parameter in replicated_parameters(watcher).items()}
     return {
-        f"the state {key!r} of {names[id(parameter)]}": torch.as_tensor(value)
+        (key, names[id(parameter)]): torch.as_tensor(value)
         for optimizer in watcher.training.optimizers
         for parameter, state in (
             getattr(optimizer, "state", {}).items() if state_holder(optimizer) is optimizer else ()
@@ -57,7 +58,7 @@ def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     return torch.stack(hashes).sum(dtype=torch.int32) if hashes else torch.zeros((), dtype=torch.int32, device=device)
 
 
-def _hashes(named: dict[str, Tensor], device: torch.device) -> dict[str, int]:
+def _hashes(named: dict[Any, Tensor], device: torch.device) -> dict[Any, int]:
     return dict(zip(named, tensor_hashes(named.values(), device), strict=True))
 
 

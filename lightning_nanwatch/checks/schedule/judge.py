@@ -1,6 +1,7 @@
 """Judges whether a schedule's length is off by the number of ranks."""
 
 from lightning_nanwatch.checks.schedule.lengths import Length
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 
 _FEWEST_STEPS = 5
@@ -24,10 +25,10 @@ def schedule_mismatch(
             effect = "the steps were divided by the number of ranks twice, so the schedule ends long before the run"
         else:
             continue
-        details = {
-            "Found": f"{name} is planned for {length.steps} steps, and the run will take {steps} on {ranks} ranks",
-            "Why": f"it looks as if {effect}",
-            "Next": "take its length from trainer.estimated_stepping_batches",
-        }
-        return Incident("schedule_mismatch", "The learning-rate schedule does not fit the run", details=details)
+        evidence = Evidence(
+            found=f"{name} is planned for {length.steps} steps, and the run will take {steps} on {ranks} ranks",
+            why=f"it looks as if {effect}",
+            remedy="take its length from trainer.estimated_stepping_batches",
+        )
+        return Incident("schedule_mismatch", "The learning-rate schedule does not fit the run", evidence=evidence)
     return None

@@ -8,6 +8,7 @@ from collections import deque
 
 import numpy as np
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
@@ -82,10 +83,12 @@ def _incident(ranks: list[int], share: float, seconds: np.ndarray, is_data: bool
         f"Rank {ranks[0]} {what} for {own:.3g} s in each step, against {usual:.3g} s elsewhere"
     )
     if is_data:
-        cause = "data: the time goes to the loader"
+        reason = "the time goes to the loader"
         remedy = "look at this host's disk, network and free cores, at num_workers, and at the sizes of its files"
     else:
-        cause = "unknown: the time goes to computing, and not to the loader or to a larger batch"
+        reason = "the time goes to computing, and not to the loader or to a larger batch"
         remedy = "look for work that only this rank does, and for a device that is shared or hot; run `nanwatch doctor`"
-    details = {"Found": found, "Cause": cause, "Next": remedy}
-    return Incident("straggler", "A rank holds up the others", ranks, cause=cause.partition(":")[0], details=details)
+    evidence = Evidence(found=found, reason=reason, remedy=remedy)
+    return Incident(
+        "straggler", "A rank holds up the others", ranks, cause="data" if is_data else "unknown", evidence=evidence
+    )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed
 
 
@@ -68,5 +69,5 @@ def unused_parameters(missing: dict[int, Missing], world_size: int, finds_unused
         path=first.names[0] if first.names else None,
         module=(first.names[0].rpartition(".")[0] or None) if first.names and not first.is_everything else None,
         action="raise",
-        details={"Found": f"no gradient for {by_rank(lists)}", "Why": cause, "Next": remedy},
+        evidence=Evidence(found=f"no gradient for {by_rank(lists)}", why=cause, remedy=remedy),
     )

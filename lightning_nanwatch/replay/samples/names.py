@@ -62,7 +62,7 @@ def with_samples(incident: Incident, samples: list[Sample], rank: int) -> Incide
     lines += [f"and {len(samples) - 4} more, {len(samples)} in all"] if len(samples) > 4 else []
     if any(each.is_candidate for each in samples):
         lines.insert(0, "these are candidates:")
-    return replace(incident, samples=[each.entry() for each in samples]).with_details(Sample="\n".join(lines))
+    return replace(incident, samples=[each.entry() for each in samples]).with_evidence(sample="\n".join(lines))
 
 
 class _Record(NamedTuple):

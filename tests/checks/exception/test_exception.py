@@ -145,7 +145,7 @@ def test_state_that_only_rank_0_has(tmp_path, world, hook):
     exits = launch(job, world)
     incident = the_alarm(tmp_path)
     assert (incident.ranks, incident.source) == (list(range(1, world)), line_of("the use", __file__))
-    assert "vocabulary is set in prepare_data" in incident.details["Why"]
+    assert "vocabulary is not set on this rank" in incident.details["Why"] and "prepare_data" in incident.details["Why"]
     assert all("no attribute 'vocabulary'" in each.error.splitlines()[-1] for each in exits)
 
 

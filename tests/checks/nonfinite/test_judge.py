@@ -16,4 +16,4 @@ def test_ranks_that_fail_after_a_collective_has_spread_it_are_not_blamed():
             + [Flag("loss", 0, 5)]
             for rank in range(world)
         }
-        assert first_failures(flags)[0].keys() == guilty
+        assert first_failures(flags).keys() == guilty

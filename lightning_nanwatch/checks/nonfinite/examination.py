@@ -7,7 +7,7 @@ from lightning_nanwatch.capture.weights import BrokenAt
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Examination:
     """One rank's view of a step. It lists only the non-finite tensors, as ``{name: "NaN" or "Inf"}``."""
 
     flags: list[Flag] = field(default_factory=list)
