@@ -17,7 +17,6 @@ _PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|
 # Writing a sharded checkpoint is work, although its code is under torch/distributed too.
 _COMMUNICATES = re.compile(r"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/")
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
-_TORCHS_SIGNS = re.compile(r"gloo|nccl|connection|process group|aborted", re.IGNORECASE)
 _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 
 
@@ -40,12 +39,12 @@ def waits_for_peers(stack: Stack, is_computing: bool) -> bool:
 def is_communication_error(error: BaseException) -> bool:
     """Whether this is what a rank sees when another has gone.
 
-    gloo raises a plain ``RuntimeError`` for that. So the text counts too, but only where it is torch's own.
+    gloo raises a plain ``RuntimeError`` for that, so it counts by where it was raised: in one of torch's collectives,
+    or in gloo's own C++ source, which is all that shows of a backward pass or of the user's own ``wait``.
     """
     if isinstance(error, (dist.DistError, RankLostError)):
         return True
-    if type(error) not in (RuntimeError, ValueError):
+    if type(error) is not RuntimeError:
         return False
-    stack = stack_of(reversed(list(walk_tb(error.__traceback__))))
-    signs = _TORCHS_SIGNS if waits_for_peers(stack, is_computing=False) else _GLOOS_SOURCE  # The user may call `wait`.
-    return bool(signs.search(str(error)))
+    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+    return files[-1:] == [dist.distributed_c10d.__file__] or bool(_GLOOS_SOURCE.search(str(error)))

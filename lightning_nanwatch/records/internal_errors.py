@@ -22,7 +22,7 @@ class DeviceLostError(BaseException):
 
 def is_device_error(error: BaseException) -> bool:
     """Whether this is an error after which a GPU fails every further op of the process."""
-    text = str(error)
+    text = str(error) if isinstance(error, RuntimeError) else ""
     is_sticky = bool(re.search(r"(CUDA|HIP) error", text) or _FAILED_KERNEL.search(text))
     return is_sticky and not re.search(r"out of memory|ALLOC_FAILED|NOT_SUPPORTED", text)
 

@@ -1,11 +1,9 @@
 """Reads from the Python stack what a collective is for, and which lines of the user's code led to it."""
 
-import dis
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -18,8 +16,8 @@ from lightning_nanwatch.comm.exchange import Exchange
 from lightning_nanwatch.engine.loop import Loop
 from lightning_nanwatch.engine.session import Session
 from lightning_nanwatch.records.purpose import Purpose
-from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance
+from lightning_nanwatch.utils.fingerprint import text_hash
 
 _MOST_LINES = 3
 _OF_OBJECTS = ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list")
@@ -42,7 +40,11 @@ class CallSites:
 
     def call(self, op: str, size: str, purpose: Purpose | None = None) -> Call:
         """Describe the coming collective. A ``purpose`` is given for those that torch makes in C++."""
-        is_in_cpp, feature, labels, lines = purpose is not None, None, [], list[tuple[str, int]]()
+        is_in_cpp = purpose is not None
+        feature = None
+        labels: list[str] = []
+        lines: list[tuple[str, int]] = []
+        strings: dict[str, int] = {}
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(lines) < _MOST_LINES:
             if (known := self._roles.get(id(frame.f_code))) is None:
@@ -52,7 +54,8 @@ class CallSites:
                 break
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
-                labels += _loop_keys(frame) if purpose is None else []
+                if purpose is None:
+                    strings = _strings(frame) | strings
             elif role is _OBJECTS:
                 op, size = code.co_name, ""
             elif role is _MODULE and purpose is None and len(labels) < 2:
@@ -63,11 +66,13 @@ class CallSites:
                     return Call(op, size, found)
                 if purpose is not None and found.key is not None:  # A metric is being computed because it was logged.
                     purpose = replace(found, subject=f"{purpose.subject}, under {found.subject}")
-                feature, purpose = feature or (found if found.is_feature else None), purpose or found
+                if feature is None and found.is_feature:
+                    feature = found
+                purpose = purpose or found
             frame = frame.f_back
         if purpose is not None and purpose.key and (line := self.logged_at.get(purpose.key)) and line not in lines:
             lines.insert(0, line)
-        return Call(op, size, purpose, feature, tuple(lines), ", ".join(labels[:2]), is_in_cpp)
+        return Call(op, size, purpose, feature, tuple(lines), ", ".join(labels[:2]), is_in_cpp, strings)
 
     def _role(self, code: CodeType) -> Callable[[FrameType], Purpose] | str | None:
         file, name = Path(code.co_filename).as_posix(), code.co_name
@@ -117,17 +122,7 @@ class CallSites:
         return Purpose(f"the synced BatchNorm {self._name(layer)}".rstrip(), f"{_SAME_LAYERS}, or leave it unsynced")
 
 
-@lru_cache(maxsize=1024)
-def _loop_variables(code: CodeType) -> list[str]:
-    """The first variable of each ``for`` loop in a function."""
-    steps = [each for each in dis.get_instructions(code) if each.opname not in ("UNPACK_SEQUENCE", "EXTENDED_ARG")]
-    names = (after.argval for each, after in pairwise(steps) if each.opname == "FOR_ITER")
-    return sorted({name[0] if isinstance(name, tuple) else str(name) for name in names})
-
-
-def _loop_keys(frame: FrameType) -> list[str]:
-    """The strings that a function's loops are at. Other frames are not read, as that keeps their variables alive."""
-    names = _loop_variables(frame.f_code)
-    return [
-        f"{name}={redact(value[:4096])[:40]!r}" for name in names if isinstance(value := frame.f_locals.get(name), str)
-    ]
+def _strings(frame: FrameType) -> dict[str, int]:
+    """Only hashes are kept, since a string may be a secret."""
+    variables = islice(frame.f_locals.items(), 256)
+    return {name: text_hash(value[:256]) for name, value in variables if type(value) is str and name[:2] != "__"}

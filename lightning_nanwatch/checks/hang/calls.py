@@ -1,7 +1,7 @@
 """One collective as a rank made it, and whether two ranks' calls are meant to meet."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.records.user_code import code_at, short
@@ -17,7 +17,6 @@ _ROOTED = (
     "scatter_object_list",
     "broadcast_object_list",
 )
-_PLACEHOLDER = re.compile(r"zeros|empty|dummy|placeholder", re.IGNORECASE)
 GRADIENTS = Purpose("the averaging of the gradients", is_routine=True)
 BUFFERS = Purpose(
     "DDP's broadcast of the buffers",
@@ -34,8 +33,10 @@ class Call:
     purpose: Purpose | None = None
     feature: Purpose | None = None  # This is the feature of the loop that asked for it.
     lines: tuple[tuple[str, int], ...] = ()  # These are the user's, innermost first.
-    label: str = ""  # This tells calls from one line apart, by the module or by the key of a loop.
+    label: str = ""  # This tells calls from one line apart by their module.
     is_in_cpp: bool = False  # It stands for however many collectives torch makes before the next call.
+    #: These are hashes of the strings that the user's variables held, which tell the turns of a loop apart.
+    strings: dict[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def is_routine(self) -> bool:
@@ -50,9 +51,9 @@ class Call:
         return tuple(short(*line) for line in self.lines)
 
     @property
-    def code(self) -> str:
-        """The text of the user's line, without a comment and without what is done with the result."""
-        return re.sub(r"^(return |[\w., ]+= *)|\s*#.*", "", code_at(*self.lines[0])) if self.lines else ""
+    def is_plain(self) -> bool:
+        """Whether the user's own code mixes the values of all ranks with it."""
+        return self.purpose is None and self.op not in _ROOTED
 
     def words(self) -> str:
         if self.purpose is None:
@@ -74,19 +75,24 @@ def conflict(first: Call, second: Call) -> bool:
         return True
     if first.op in _ROOTED:
         return first.is_routine != second.is_routine
-    if first.purpose is not None or second.purpose is not None:
-        return first.subject != second.subject
-    if first.places[:1] == second.places[:1] or (first.code and first.code == second.code):
-        return False
-    # A rank with nothing to add often makes the same call with zeros, from a branch of its own.
-    nearby = (
-        code_at(file, line - back) for call in (first, second) for file, line in call.lines[:1] for back in (0, 1)
-    )
-    return not any(map(_PLACEHOLDER.search, nearby))
+    # Like calls may come from different lines, as when a rank with nothing to add sends zeros.
+    return first.subject != second.subject
 
 
-def are_swapped(one_turn: tuple[Call, Call], another_turn: tuple[Call, Call]) -> bool:
-    """Whether two ranks have made the same two calls, each in the other order."""
-    first, second = ([(call.places, call.label) for call in turn] for turn in (one_turn, another_turn))
-    is_plain = all(call.purpose is None and call.op not in _ROOTED for call in one_turn)
-    return is_plain and first[0] != first[1] and first == second[::-1]
+def swapped(one_turn: tuple[Call, Call], another_turn: tuple[Call, Call]) -> str | None:
+    """If two ranks have made the same two calls, each in the other order, say what tells those calls apart."""
+    if not all(call.is_plain for call in one_turn):
+        return None
+
+    def is_swapped(mark: Callable[[Call], object]) -> bool:
+        first = [mark(call) for call in one_turn]
+        second = [mark(call) for call in another_turn]
+        return first[0] != first[1] and first == second[::-1]
+
+    if is_swapped(lambda call: (call.places, call.label)):
+        return "these calls"
+    if len({call.places for call in (*one_turn, *another_turn)}) == 1:
+        for name in one_turn[0].strings:
+            if is_swapped(lambda call: call.strings.get(name)):  # noqa: B023
+                return f"calls for different values of `{name}`"
+    return None

@@ -1,12 +1,13 @@
 """Finds collectives that met by accident. They have the same size, so nothing hangs, and their values are mixed."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from typing_extensions import override
 
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.hang.alignment import Difference, any_conflict
-from lightning_nanwatch.checks.hang.calls import Call, are_swapped
+from lightning_nanwatch.checks.hang.calls import Call, swapped
 from lightning_nanwatch.checks.hang.history import History
 from lightning_nanwatch.engine.check import Check, Context
 from lightning_nanwatch.records.incident import Incident, odd_ones_out
@@ -49,36 +50,50 @@ class CrossedCalls(Check):
 
 def crossed_calls(posted: dict[int, list[tuple[int, int, Call]]]) -> Incident | None:
     """Judge each rank's list of turns, steps and calls."""
-    by_turn: dict[int, dict[int, Call]] = {}
-    steps = {}
+    by_step: dict[int, dict[int, dict[int, Call]]] = {}
+    step_of: dict[int, int] = {}
     for rank, own in posted.items():
         for turn, step, call in own:
-            by_turn.setdefault(turn, {})[rank], steps[turn] = call, step
-    differing = {turn: calls for turn, calls in sorted(by_turn.items()) if len(set(calls.values())) > 1}
-    for turn, calls in differing.items():
-        first = next(iter(calls))
-        other = next(rank for rank in calls if calls[rank] != calls[first])
-        pair = calls[first], calls[other]
-        pairs = ((each[first], each[other]) for each in differing.values() if first in each and other in each)
-        if any_conflict(dict.fromkeys(calls.values())) or any(are_swapped(pair, each) for each in pairs):
-            return _incident(calls, pair, steps[turn])
+            turns = by_step.setdefault(step_of.setdefault(turn, step), {})
+            turns.setdefault(turn, {})[rank] = call
+    for step, turns in sorted(by_step.items()):
+        if found := _in_one_step([calls for _, calls in sorted(turns.items())], step):
+            return found
     return None
 
 
-def _incident(calls: dict[int, Call], pair: tuple[Call, Call], step: int) -> Incident:
+def _in_one_step(turns: list[dict[int, Call]], step: int) -> Incident | None:
+    differing = [calls for calls in turns if len(set(map(_identity, calls.values()))) > 1]
+    for calls in differing:
+        first = next(iter(calls))
+        other = next(rank for rank in calls if _identity(calls[rank]) != _identity(calls[first]))
+        pair = calls[first], calls[other]
+        if any_conflict(dict.fromkeys(calls.values())):
+            subjects = {call.subject for call in pair}
+            is_named = len(subjects - {None}) == 2
+            what = f"{pair[0].subject} was combined with {pair[1].subject}" if is_named else "these calls have met"
+            return _incident(calls, what, step)
+        for each in differing:
+            if first in each and other in each and (which := swapped(pair, (each[first], each[other]))):
+                return _incident(calls, f"{which} have met", step)
+    return None
+
+
+def _identity(call: Call) -> Hashable:
+    return call, tuple(call.strings.items())
+
+
+def _incident(calls: dict[int, Call], what: str, step: int) -> Incident:
     ranks = odd_ones_out({rank: call.subject or (call.places, call.label) for rank, call in calls.items()})
-    difference = Difference(dict(calls), ranks or sorted(calls), step)
-    first, second = (call.subject for call in pair)
-    what = f"{first} was combined with {second}" if first and second and first != second else "these calls have met"
+    ranks = ranks or odd_ones_out({rank: _identity(call) for rank, call in calls.items()})
+    difference = Difference(dict(calls), ranks, step)
     evidence = difference.evidence("make these calls in the same order on every rank")
-    evidence = replace(evidence, found=f"{what}, so the results of both are wrong")
-    summary = "Different collectives have mixed their values"
     return Incident(
         "collective_mismatch",
-        summary,
-        difference.ranks,
+        "Different collectives have mixed their values",
+        ranks,
         "warning",
         step=step,
         source=difference.source,
-        evidence=evidence,
+        evidence=replace(evidence, found=f"{what}, so the results of both are wrong"),
     )

@@ -11,6 +11,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -116,7 +117,7 @@ class History(Check):
 
     def _encode(self, group: Any, call: Call) -> bytes:
         ranks = () if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
-        encoded = pickle.dumps(((group.group_name, ranks[:128]), call))
+        encoded = pickle.dumps(((group.group_name, ranks[:128]), replace(call, strings={})))
         fits = len(encoded) < _SLOT_BYTES - _HEAD.size
         return encoded if fits else pickle.dumps(((group.group_name, ranks[:128]), Call(call.op, call.size)))
 

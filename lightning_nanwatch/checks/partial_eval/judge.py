@@ -57,7 +57,8 @@ def partial_predictions(seen: dict[int, tuple[int, int | None]]) -> Incident | N
         return None
     evidence = Evidence(
         found=f"Of {total} samples, trainer.predict returns {by_rank(counts)}",
-        remedy="Save every rank's share with a BasePredictionWriter, gather the shares, or predict on one device",
+        remedy="Unless your code does so afterwards, save every rank's share with a BasePredictionWriter, "
+        "gather the shares, or predict on one device",
     )
     return Incident(
         "partial_eval", "Predictions cover one rank's share", sorted(counts), stage="predict", evidence=evidence

@@ -182,10 +182,29 @@ def test_crossed_calls_are_a_warning_and_calls_that_are_meant_to_meet_are_quiet(
 
     run_ranks(job, world)
     assert not alarms(tmp_path / "quiet")
-    for name, words in [("two_lines", "(first)"), ("one_helper", "ones(1) * 2"), ("one_loop", "field='misses'")]:
+    for name, words in [
+        ("two_lines", "(first)"),
+        ("one_helper", "ones(1) * 2"),
+        ("one_loop", "different values of `field`"),
+    ]:
         incident = the_alarm(tmp_path / name)
         assert (incident.kind, incident.severity) == ("collective_mismatch", "warning")
-        assert incident.ranks == ([1] if world == 3 else [0, 1]) and words in incident.details["Calls"]
+        assert (
+            incident.ranks == ([1] if world == 3 else [0, 1])
+            and words in incident.details["Found"] + incident.details["Calls"]
+        )
+
+
+def test_an_extra_call_that_meets_one_like_it_is_named():
+    extra, usual = (Call("all_reduce", "float32[1]", lines=(("train.py", line),)) for line in (1, 2))
+    last = Call("barrier", lines=(("train.py", 3),))
+
+    def turns(*calls):
+        return turns_of([Entry(("0", ()), turn, 0, call) for turn, call in enumerate(calls)])
+
+    difference = first_difference({0: turns(usual, usual, last), 1: turns(extra, usual, usual, last)})
+    assert (difference.ranks, difference.source) == ([1], "train.py:1")
+    assert first_difference({0: turns(usual, usual, last), 1: turns(extra, usual, last)}) is None
 
 
 @pytest.mark.parametrize("seed", range(20))
