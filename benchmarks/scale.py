@@ -1,7 +1,7 @@
 """Rank 0's work for one step at many ranks: ``python -m benchmarks.scale``.
 
 One real rank trains a tiny model, in a run that is told of N members and is handed an N-row table in place of each
-exchange. Timed is all that follows the exchange: the checksums, every check's judgement, and the curves.
+exchange. Timed is all that follows the exchange: the checksums, all judging, and the curves.
 """
 
 import logging
@@ -28,19 +28,19 @@ from lightning_nanwatch.records.table import checksum_weights
 
 def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = None) -> tuple[list[float], int]:
     """Seconds for each step, and the table's bytes. ``bad_rank``'s loss is ten times too high in the second half."""
-    noise, seconds, arrived, size = np.random.default_rng(0), [], 0.0, 0
+    noise, seconds, size = np.random.default_rng(0), [], 0
     columns: dict[str, int] = {}
-    open_session, judge_update = Session._open, Session.judge_update
+    open_session, decide = Session._open, Session.decide
 
     def open_with_many(session: Session, *arguments: Any) -> None:
         group = session.group
         group.members = [replace(group.members[0], rank=rank, shard=rank) for rank in range(world)]
         group.world_size = world
         open_session(session, *arguments)
-        columns.update(session._engine._rows._exchange._columns)
+        columns.update(session._engine.rows._shared._columns)
 
     def all_reduce(words: torch.Tensor, **_: Any) -> None:
-        nonlocal arrived, size
+        nonlocal size
         table = words.numpy()
         weights = checksum_weights(table.shape[1] - 1)[:-1]
         first_tag = table[:1, -1] - table[:1, :-1] @ weights
@@ -52,21 +52,23 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         if bad_rank is not None and len(seconds) >= steps // 2:
             values[bad_rank, columns["loss"]] *= 10
         table[:, -1] = table[:, :-1] @ weights + first_tag + np.arange(world, dtype=np.int32)
-        arrived, size = time.perf_counter(), table.nbytes
+        size = table.nbytes
 
-    def timed(session: Session, *arguments: Any) -> None:
-        judge_update(session, *arguments)
-        seconds.append(time.perf_counter() - arrived)
+    def timed(session: Session, *arguments: Any) -> object:
+        began = time.perf_counter()
+        decision = decide(session, *arguments)
+        seconds.append(time.perf_counter() - began)
+        return decision
 
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     with (
         mock.patch.object(Session, "_open", open_with_many),
-        mock.patch.object(Session, "judge_update", timed),
+        mock.patch.object(Session, "decide", timed),
         mock.patch.object(RankGroup, "agree", lambda group, label, look, decide: decide({0: look()})),
         mock.patch("lightning_nanwatch.comm.shutdown.leave"),
         mock.patch.object(Session, "_finish"),
-        mock.patch("lightning_nanwatch.checks.device.start_up.StartUpTest.start"),
+        mock.patch("lightning_nanwatch.checks.device.start_up.StartUpTest.applies", return_value=False),
         mock.patch("torch.distributed.all_reduce", all_reduce),
         mock.patch("lightning_nanwatch.comm.exchange._ALL_REDUCES", steps),
     ):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_nanwatch import _moved  # noqa: F401
 
 if TYPE_CHECKING:
+    from lightning_nanwatch.adapters.guard import guard
     from lightning_nanwatch.adapters.offline_replay import replay_bundle
     from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
     from lightning_nanwatch.callbacks.device_check import DeviceCheck
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
     from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
     from lightning_nanwatch.callbacks.nan_watch import NanWatch
-    from lightning_nanwatch.callbacks.own_loop import guard
     from lightning_nanwatch.callbacks.rank_curves import RankCurves
     from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
@@ -63,7 +63,7 @@ _HOMES = {
     "SyncBatchNorm": "callbacks.sync_batchnorm",
     "check_parity": "parity.comparison",
     "check_scatter": "parity.scatter",
-    "guard": "callbacks.own_loop",
+    "guard": "adapters.guard",
     "read_incidents": "records.incident_log",
     "replay_bundle": "adapters.offline_replay",
 }

@@ -6,13 +6,13 @@ import re
 import pytest
 
 import lightning_nanwatch
-from lightning_nanwatch.callbacks.registry import CHECKS
+from lightning_nanwatch.checks.registry import CHECKS
 from tests.support.ranks import ROOT
 
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
-    *("records", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "engine", "checks"),
-    *("adapters", "callbacks", "parity", "demo", "cli"),
+    *("records", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "liveness"),
+    *("engine", "checks", "adapters", "callbacks", "parity", "demo", "cli"),
 ]
 
 
@@ -36,7 +36,8 @@ def subfolders(path):
 
 def test_every_folder_has_its_place_and_every_check_is_turned_on():
     assert subfolders(PACKAGE) == set(ORDER)
-    assert subfolders(PACKAGE / "checks") == set(CHECKS)
+    turned_on = {check.__module__.split(".")[2] for checks in CHECKS.values() for check in checks}
+    assert subfolders(PACKAGE / "checks") == turned_on
 
 
 @pytest.mark.parametrize("folder", ORDER)
@@ -46,7 +47,7 @@ def test_a_folder_imports_only_those_before_it(folder):
     assert [(file, name) for file, name in own_imports(folder) if name[0] not in allowed] == []
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", sorted(subfolders(PACKAGE / "checks")))
 def test_checks_do_not_import_one_another(check):
     assert [each for each in own_imports(f"checks/{check}") if each[1][0] == "checks" and each[1][1] != check] == []
 
@@ -63,3 +64,10 @@ def test_no_folder_holds_more_than_20_files():
 def test_only_the_command_and_the_demo_print():
     files = [file for folder in ORDER[: ORDER.index("demo")] for file in (PACKAGE / folder).rglob("*.py")]
     assert [file for file in files if re.search(r"^ *print\(", file.read_text(), re.MULTILINE)] == []
+
+
+def test_no_check_reports_talks_to_the_store_or_ends_a_process():
+    pattern = (
+        r"\.channel\b|\.store\b|\bshutdown\b|end_process|responder\.(report|tell|abort|first_finding|explain_exit)"
+    )
+    assert [file for file in (PACKAGE / "checks").rglob("*.py") if re.search(pattern, file.read_text())] == []

@@ -1,1 +1,1 @@
-"""The public callbacks, their options and the list of checks."""
+"""The public callbacks. Each builds an ``Options``, and turns on some of the checks."""

@@ -1,7 +1,7 @@
-"""The base classes, through which the pack's callbacks find each other and share one session."""
+"""The base class, through which the pack's callbacks find each other and share one session."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,46 +12,79 @@ from typing_extensions import override
 from lightning_nanwatch.adapters.lightning.both_lightnings import EitherCallback
 from lightning_nanwatch.adapters.lightning.connection import Connection, explain_outside_loop
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
-from lightning_nanwatch.callbacks.options import PathLike, require
-from lightning_nanwatch.callbacks.registry import CHECKS, package_of, rules_of, severities
-from lightning_nanwatch.engine.session import CheckSpec, Session
-from lightning_nanwatch.engine.settings import RollbackSettings, Settings
+from lightning_nanwatch.adapters.lightning.sync_batchnorm import synchronize_fit
+from lightning_nanwatch.callbacks.stored import migrated
+from lightning_nanwatch.capture.events import EvaluationBatchesEnded, TrainingEnded
+from lightning_nanwatch.checks.registry import CHECKS
+from lightning_nanwatch.engine.session import Plan, Session
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.internal_errors import InternalErrors
+from lightning_nanwatch.records.options import NAMES, Options
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.utils.patches import Patches
 
 
 class PackCallback(EitherCallback):
-    """The first of the pack's callbacks in a trainer connects to it, and the others only contribute settings."""
+    """The first of the pack's callbacks in a trainer connects to it, and the others only contribute their options."""
 
+    #: This is the name in ``CHECKS`` of what the callback turns on. ``NanWatch`` has None, and turns on everything.
+    _concern: str | None = None
     _connection: Connection | None = None
+    _tally: Tally | None = None
+    _is_resumed = False
     _has_said_so = False
-    describe_sample: Callable[[Any, int], object] | None = None
-    on_incident: Callable[[Incident], object] | None = None
     _is_from_environment = False  # Such a callback gives way to one that the user adds later.
 
-    def __init__(self, dirpath: PathLike | None = None, silence: Sequence[str] = (), fatal: Sequence[str] = ()) -> None:
-        local = dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and "://" not in os.fspath(dirpath))
-        require(local, "dirpath", dirpath, "the path of a local folder")
-        self.dirpath = None if dirpath is None else os.fspath(dirpath)
-        self.rules = rules_of(silence, fatal)
+    def __init__(self, **options: Any) -> None:
+        self.settings = Options(**options)
+
+    def __getattr__(self, name: str) -> Any:
+        """Give each option as an attribute."""
+        if name not in NAMES:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.settings, name)
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        return self.settings.sync_batchnorm or self._concern == "batchnorm"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connection": None}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_connection", "_tally", "_is_resumed")
+        }
 
-    def _parts(self) -> Sequence["Part"]:
-        raise NotImplementedError
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not isinstance(state.get("settings"), Options):
+            state = migrated(state)
+        vars(self).update(state)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return (self._tally or Tally()).to_dict() if self._concern in (None, "nonfinite") else {}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._tally = Tally.from_dict(state_dict)
+        self._is_resumed = True
+
+    def _tally_for(self, stage: str) -> Tally:
+        """A fit counts from 0, unless it resumes a checkpoint."""
+        if self._tally is None or (stage == "fit" and not self._is_resumed):
+            self._tally = Tally()
+        if stage == "fit":
+            self._is_resumed = False
+        return self._tally
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.teardown(trainer, pl_module, stage)
-        if (ours := _pack_in(trainer))[0] is self:
-            parts, has_all = choose_parts(ours), not all(isinstance(callback, Part) for callback in ours)
-            self._connection = Connection(trainer, self, partial(plan, shared_settings(ours), parts, has_all, stage))
-            for part in parts:
-                part._prepare(trainer, self._connection.patches)
+        ours = _pack_in(trainer)
+        if ours[0] is not self:
+            return
+        plan = _plan(ours)
+        guard = _owners(ours).get("nonfinite", self)
+        self._connection = Connection(trainer, self, plan, partial(guard._tally_for, stage))
+        if stage == "fit" and any(each.syncs_batchnorm for each in ours):
+            synchronize_fit(trainer, self._connection.patches)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -66,13 +99,13 @@ class PackCallback(EitherCallback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        ours, connection = _pack_in(trainer), self._connection
+        ours = _pack_in(trainer)
+        connection = self._connection
         is_handled = connection is not None and connection.has_failed
-        if ours[0] is self and not is_handled and not all(isinstance(callback, Part) for callback in ours):
+        if ours[0] is self and not is_handled and any(each._concern is None for each in ours):
+            has_run = connection is not None and connection.has_run
             with InternalErrors().tolerated("report an exception"):
-                explain_outside_loop(
-                    trainer, exception, shared_settings(ours), connection is not None and connection.has_run
-                )
+                explain_outside_loop(trainer, exception, _plan(ours).options, has_run)
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Warn that Fabric is not supported. Only Fabric calls this hook."""
@@ -92,13 +125,13 @@ class PackCallback(EitherCallback):
     def _running(self) -> Session | None:
         return self._connection.session if self._connection is not None else None
 
-    def _emit(self, hook: str, *args: Any) -> None:
+    def _emit(self, event: object) -> None:
         if self._running is not None:
-            self._running.emit(hook, *args)
+            self._running.events.emit(event)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._emit("train_end")
+        self._emit(TrainingEnded())
 
     def _evaluation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
@@ -119,71 +152,45 @@ class PackCallback(EitherCallback):
             self._running.evaluation_batch_end(outputs, batch)
 
     def _evaluation_batches_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._emit("evaluation_batches_end")
+        self._emit(EvaluationBatchesEnded())
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_batch_start
     on_validation_batch_end = on_test_batch_end = _evaluation_batch_end
     on_validation_epoch_end = on_test_epoch_end = _evaluation_batches_end
 
 
-class Part(PackCallback):
-    """A callback with one concern, which is usually to turn on one folder of ``checks/`` and give it options."""
-
-    _check: str | None = None
-    _if_left_out = "Training goes on without its checks."
-
-    @override
-    def _parts(self) -> Sequence["Part"]:
-        return [self]
-
-    def _options(self) -> dict[str, Any]:
-        """Return the arguments for the folder's ``build``."""
-        return {}
-
-    def _prepare(self, trainer: Trainer, patches: Patches) -> None:
-        """Change the trainer or the model, before the strategy wraps the model."""
-
-    def _adjust(self, settings: Settings, stage: str) -> Settings:
-        """Contribute to the settings that all checks share. Any checkpoint has been restored by now."""
-        return settings
-
-
 def _pack_in(trainer: Trainer) -> list[PackCallback]:
     ours = [callback for callback in callbacks_of(trainer) if isinstance(callback, PackCallback)]
-    has_own = any(not (isinstance(each, Part) or each._is_from_environment) for each in ours)
+    has_own = any(each._concern is None and not each._is_from_environment for each in ours)
     return [each for each in ours if not (has_own and each._is_from_environment)]
 
 
-def choose_parts(callbacks: Sequence[PackCallback]) -> list[Part]:
-    """Choose one part of each type. A part that the user has listed replaces ``NanWatch``'s own."""
-    chosen: dict[str, Part] = {}
-    for alone in (False, True):
-        parts = [part for each in callbacks if isinstance(each, Part) == alone for part in each._parts()]
-        concerns = [next(kind for kind in type(part).__mro__ if Part in kind.__bases__).__name__ for part in parts]
-        if twice := next((name for name in concerns if concerns.count(name) > 1), None):
-            raise ValueError(f"The trainer has more than one {twice if alone else 'NanWatch'}. Pass only one.")
-        chosen |= zip(concerns, parts, strict=True)
-    return list(chosen.values())
+def _owners(callbacks: Sequence[PackCallback]) -> dict[str, PackCallback]:
+    """Find the callback for each concern. One that the user has listed replaces that part of ``NanWatch``."""
+    listed: dict[str | None, PackCallback] = {}
+    for callback in callbacks:
+        if listed.setdefault(callback._concern, callback) is not callback:
+            raise ValueError(f"The trainer has more than one {type(callback).__name__}. Pass only one.")
+    return {name: owner for name in CHECKS if (owner := listed.get(name, listed.get(None))) is not None}
 
 
-def shared_settings(callbacks: Sequence[PackCallback]) -> Settings:
-    rules = rules_of((k for c in callbacks for k in c.rules.silence), (k for c in callbacks for k in c.rules.fatal))
-    if len(folders := {callback.dirpath for callback in callbacks} - {None}) > 1:
+def _plan(callbacks: Sequence[PackCallback]) -> Plan:
+    """Give each check the options of its own callback, apart from those that hold for the whole run."""
+    given = [each.settings for each in callbacks]
+    folders = {each.dirpath for each in given} - {None}
+    if len(folders) > 1:
         raise ValueError(f"The callbacks share one incident log, but were given several `dirpath`s: {folders}.")
-    describe = next(filter(None, (callback.describe_sample for callback in callbacks)), None)
-    on_incident = next(filter(None, (callback.on_incident for callback in callbacks)), None)
-    asks_for_curves = any(isinstance(callback, Part) and callback._check == "curves" for callback in callbacks)
-    dirpath = next(iter(folders), None)
-    return Settings(rules, severities(), dirpath, RollbackSettings(), Tally(), describe, on_incident, asks_for_curves)
-
-
-def plan(settings: Settings, parts: Sequence[Part], has_all: bool, stage: str) -> tuple[Settings, list[CheckSpec]]:
-    """Return the run's settings and checks. ``NanWatch`` sets ``has_all``, which adds those that have no callback."""
-    by_check, specs = {part._check: part for part in parts}, []
-    for check in CHECKS:
-        if (part := by_check.get(check)) is not None:
-            settings, build = part._adjust(settings, stage), partial(package_of(check).build, **part._options())
-            specs.append(CheckSpec(type(part).__name__, build, part._if_left_out))
-        elif has_all:
-            specs.append(CheckSpec(check, package_of(check).build, Part._if_left_out))
-    return settings, specs
+    owners = _owners(callbacks)
+    main = owners.get("nonfinite", callbacks[0]).settings
+    shared: dict[str, Any] = {
+        "dirpath": next(iter(folders), None),
+        "silence": [kind for each in given for kind in each.silence],
+        "fatal": [kind for each in given for kind in each.fatal],
+        "describe_sample": next(filter(None, (each.describe_sample for each in given)), None),
+        "on_incident": next(filter(None, (each.on_incident for each in given)), None),
+        "max_rollbacks": main.max_rollbacks,
+    }
+    options = {name: replace(owner.settings, **shared) for name, owner in owners.items()}
+    checks = {check: options[name] for name in options for check in CHECKS[name]}
+    asks_for_curves = any(each._concern == "curves" for each in callbacks)
+    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves)

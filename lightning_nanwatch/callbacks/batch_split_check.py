@@ -1,15 +1,12 @@
 """Verifies how the data is split between the ranks."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require_count
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import PathLike
 
 
-class BatchSplitCheck(Part):
+class BatchSplitCheck(PackCallback):
     """Checks that ranks get different data, in batches of the same form and size, and equally many of them.
 
     At the first step it logs each rank's device, batch size and number of batches. It reports ``duplicate_data``,
@@ -27,7 +24,7 @@ class BatchSplitCheck(Part):
         8
     """
 
-    _check = "data_split"
+    _concern = "data_split"
 
     def __init__(
         self,
@@ -37,10 +34,4 @@ class BatchSplitCheck(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require_count("min_batch_size", min_batch_size, 1)
-        self.min_batch_size = min_batch_size
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"min_batch_size": self.min_batch_size}
+        super().__init__(min_batch_size=min_batch_size, dirpath=dirpath, silence=silence, fatal=fatal)

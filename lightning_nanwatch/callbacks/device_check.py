@@ -1,15 +1,12 @@
 """Tests each rank's device and links on values whose answers are known."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require_count
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import PathLike
 
 
-class DeviceCheck(Part):
+class DeviceCheck(PackCallback):
     """Stops a fit on a device that computes wrongly (``device_fault``) or a link that alters values (``link_fault``).
 
     Before the first step, each rank runs a short form of ``nanwatch doctor`` in its own training thread. During
@@ -30,7 +27,7 @@ class DeviceCheck(Part):
         10
     """
 
-    _check = "device"
+    _concern = "device"
 
     def __init__(
         self,
@@ -40,10 +37,4 @@ class DeviceCheck(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require_count("every_n_steps", every_n_steps, 1)
-        self.every_n_steps = every_n_steps
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"every_n_steps": self.every_n_steps}
+        super().__init__(every_n_steps=every_n_steps, dirpath=dirpath, silence=silence, fatal=fatal)

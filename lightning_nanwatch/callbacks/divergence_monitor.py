@@ -1,16 +1,12 @@
 """Watches for faults that stay finite: one rank departs from the others, or the loss explodes on all ranks."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require_action, require_diagnose, require_limits
-from lightning_nanwatch.engine.settings import Diagnose
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import Diagnose, PathLike
 
 
-class DivergenceMonitor(Part):
+class DivergenceMonitor(PackCallback):
     """Reports ``rank_outlier`` and ``loss_spike``, from the numbers that the ranks already exchange.
 
     Args:
@@ -35,7 +31,7 @@ class DivergenceMonitor(Part):
         'skip'
     """
 
-    _check = "divergence"
+    _concern = "divergence"
 
     def __init__(
         self,
@@ -49,14 +45,13 @@ class DivergenceMonitor(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require_action("on_spike", on_spike, ("warn", "skip", "raise", "rollback"))
-        require_diagnose(diagnose)
-        require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
-        self.on_spike, self.diagnose, self.diagnosis_timeout = on_spike, diagnose, diagnosis_timeout
-        self.max_consecutive_skips, self.max_skip_share = max_consecutive_skips, max_skip_share
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        names = ("on_spike", "diagnose", "diagnosis_timeout", "max_consecutive_skips", "max_skip_share")
-        return {name: getattr(self, name) for name in names}
+        super().__init__(
+            on_spike=on_spike,
+            diagnose=diagnose,
+            diagnosis_timeout=diagnosis_timeout,
+            max_consecutive_skips=max_consecutive_skips,
+            max_skip_share=max_skip_share,
+            dirpath=dirpath,
+            silence=silence,
+            fatal=fatal,
+        )

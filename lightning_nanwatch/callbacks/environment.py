@@ -10,9 +10,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_so_far
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
+from lightning_nanwatch.records.options import ACTIONS
 from lightning_nanwatch.utils.nesting import require_shallow
-
-_ACTIONS = ("raise", "skip", "rollback", "warn")
 
 
 def from_environment(value: str) -> list[NanWatch]:
@@ -22,7 +21,7 @@ def from_environment(value: str) -> list[NanWatch]:
         ValueError: If the value is neither a known word nor a file of valid options.
     """
     word = "raise" if value.lower() in ("1", "true", "yes", "on") else value.lower()
-    watch = NanWatch(word) if word in _ACTIONS else _from_file(_find(value))
+    watch = NanWatch(word) if word in ACTIONS else _from_file(_find(value))
     watch._is_from_environment = True
     return [] if any(isinstance(each, NanWatch) for each in callbacks_so_far()) else [watch]
 
@@ -36,7 +35,7 @@ def _find(value: str) -> Path:
         if file.is_file():
             os.environ["NANWATCH"] = str(file.absolute())  # The ranks that this process launches may start elsewhere.
             return file
-    choices = ", ".join(_ACTIONS)
+    choices = ", ".join(ACTIONS)
     raise ValueError(f"NANWATCH must be 0, 1, {choices} or the path of a YAML file. There is no file {value!r}.")
 
 

@@ -1,25 +1,12 @@
 """Stops, or skips, the step at which a NaN or an Inf would reach the model's state."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import (
-    PathLike,
-    require_action,
-    require_count,
-    require_diagnose,
-    require_limits,
-)
-from lightning_nanwatch.checks.nonfinite.settings import GuardSettings
-from lightning_nanwatch.engine.settings import Diagnose, DiagnosisSettings, RollbackSettings, Settings
-from lightning_nanwatch.records.tally import Tally
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import Diagnose, PathLike
 
 
-class FiniteGuard(Part):
+class FiniteGuard(PackCallback):
     """Checks each rank's loss, gradients, buffers and weights at every step, and names the rank where a fault began.
 
     Args:
@@ -49,8 +36,7 @@ class FiniteGuard(Part):
         'skip'
     """
 
-    _if_left_out = "This run is not guarded against NaN and Inf."
-    _check = "nonfinite"
+    _concern = "nonfinite"
 
     def __init__(
         self,
@@ -69,35 +55,18 @@ class FiniteGuard(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require_action("on_nonfinite", on_nonfinite, ("raise", "skip", "rollback", "warn"))
-        require_limits(max_consecutive_skips, max_skip_share, diagnosis_timeout)
-        require_count("max_bundles", max_bundles, 0)
-        require_diagnose(diagnose)
-        diagnosis = DiagnosisSettings(diagnose, diagnosis_timeout, max_bundles)
-        require_count("snapshot_every_n_steps", snapshot_every_n_steps, 1)
-        require_count("max_rollbacks", max_rollbacks, 1)
-        rollback = RollbackSettings(snapshot_every_n_steps, max_rollbacks)
-        self.settings = GuardSettings(
-            on_nonfinite, max_consecutive_skips, max_skip_share, diagnosis, rollback, checkpoint_on_stop
+        super().__init__(
+            on_nonfinite=on_nonfinite,
+            max_consecutive_skips=max_consecutive_skips,
+            max_skip_share=max_skip_share,
+            snapshot_every_n_steps=snapshot_every_n_steps,
+            max_rollbacks=max_rollbacks,
+            checkpoint_on_stop=checkpoint_on_stop,
+            diagnose=diagnose,
+            diagnosis_timeout=diagnosis_timeout,
+            max_bundles=max_bundles,
+            watch_layers=watch_layers,
+            dirpath=dirpath,
+            silence=silence,
+            fatal=fatal,
         )
-        self._tally, self._resumed = Tally(), False
-        self.watch_layers = watch_layers
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return self._tally.to_dict()
-
-    @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tally, self._resumed = Tally.from_dict(state_dict), True
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"settings": self.settings, "watch_layers": self.watch_layers}
-
-    @override
-    def _adjust(self, settings: Settings, stage: str) -> Settings:
-        if stage == "fit":
-            self._tally, self._resumed = self._tally if self._resumed else Tally(), False
-        return replace(settings, rollback=self.settings.rollback, tally=self._tally, diagnosis=self.settings.diagnosis)

@@ -1,15 +1,12 @@
 """Names the rank that the others are waiting for."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, is_number, require
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import PathLike
 
 
-class HangWatchdog(Part):
+class HangWatchdog(PackCallback):
     """Reports each rank's step, phase and stack when no rank has moved for a while, and names the one furthest behind.
 
     It uses the c10d store, which still works when the process group is stuck. It also names a rank that has died,
@@ -27,7 +24,7 @@ class HangWatchdog(Part):
         300
     """
 
-    _check = "hang"
+    _concern = "hang"
 
     def __init__(
         self,
@@ -37,11 +34,4 @@ class HangWatchdog(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        valid = hang_timeout is None or (is_number(hang_timeout) and 0 < hang_timeout < 1e8)
-        require(valid, "hang_timeout", hang_timeout, "a number of seconds above 0, or None")
-        self.hang_timeout = hang_timeout
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"timeout": self.hang_timeout}
+        super().__init__(hang_timeout=hang_timeout, dirpath=dirpath, silence=silence, fatal=fatal)

@@ -3,20 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import PackCallback, Part
-from lightning_nanwatch.callbacks.batch_split_check import BatchSplitCheck
-from lightning_nanwatch.callbacks.device_check import DeviceCheck
-from lightning_nanwatch.callbacks.divergence_monitor import DivergenceMonitor
-from lightning_nanwatch.callbacks.finite_guard import FiniteGuard
-from lightning_nanwatch.callbacks.hang_watchdog import HangWatchdog
-from lightning_nanwatch.callbacks.options import PathLike, require
-from lightning_nanwatch.callbacks.rank_curves import RankCurves
-from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
-from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
-from lightning_nanwatch.engine.settings import Diagnose
+from lightning_nanwatch.callbacks.base import PackCallback
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.options import Diagnose, PathLike
 
 
 class NanWatch(PackCallback):
@@ -85,13 +74,15 @@ class NanWatch(PackCallback):
         describe_sample: Callable[[Any, int], str] | None = None,
         on_incident: Callable[[Incident], Any] | None = None,
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require(isinstance(sync_batchnorm, bool), "sync_batchnorm", sync_batchnorm, "True or False")
-        require(describe_sample is None or callable(describe_sample), "describe_sample", describe_sample, "a function")
-        require(on_incident is None or callable(on_incident), "on_incident", on_incident, "a function")
-        self.describe_sample, self.on_incident = describe_sample, on_incident
-        self._guard = FiniteGuard(
-            on_nonfinite,
+        super().__init__(
+            on_nonfinite=on_nonfinite,
+            sync_batchnorm=sync_batchnorm,
+            hang_timeout=hang_timeout,
+            dirpath=dirpath,
+            on_spike=on_spike,
+            track=track,
+            silence=silence,
+            fatal=fatal,
             max_consecutive_skips=max_consecutive_skips,
             max_skip_share=max_skip_share,
             snapshot_every_n_steps=snapshot_every_n_steps,
@@ -101,32 +92,6 @@ class NanWatch(PackCallback):
             diagnosis_timeout=diagnosis_timeout,
             max_bundles=max_bundles,
             watch_layers=watch_layers,
+            describe_sample=describe_sample,
+            on_incident=on_incident,
         )
-        self._own_parts: list[Part] = [
-            self._guard,
-            RankCurves(track),
-            BatchSplitCheck(),
-            DivergenceMonitor(
-                on_spike,
-                diagnose=diagnose,
-                diagnosis_timeout=diagnosis_timeout,
-                max_consecutive_skips=max_consecutive_skips,
-                max_skip_share=max_skip_share,
-            ),
-            ReplicaCheck(),
-            DeviceCheck(),
-            HangWatchdog(hang_timeout),
-            *([SyncBatchNorm()] if sync_batchnorm else []),
-        ]
-
-    @override
-    def _parts(self) -> Sequence[Part]:
-        return self._own_parts
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return self._guard.state_dict()
-
-    @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._guard.load_state_dict(state_dict)

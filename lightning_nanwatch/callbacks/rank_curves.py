@@ -1,15 +1,12 @@
 """Overlays each rank's own curves in TensorBoard."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require, require_count
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import PathLike
 
 
-class RankCurves(Part):
+class RankCurves(PackCallback):
     """Writes a TensorBoard run ``rank_N`` for each rank under the trainer's log folder. Rank 0 does all the writing.
 
     The tags under ``nanwatch/`` are ``train_loss``, ``val_loss``, ``test_loss``, ``grad_norm``, ``batch_size``,
@@ -28,16 +25,7 @@ class RankCurves(Part):
         ('train_acc', 'val_acc')
     """
 
-    _check = "curves"
+    _concern = "curves"
 
     def __init__(self, track: Sequence[str] = (), *, max_rank_runs: int = 16, dirpath: PathLike | None = None) -> None:
-        super().__init__(dirpath)
-        names = (track,) if isinstance(track, str) else track
-        valid = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
-        require(valid, "track", track, "a list of names: keys of `self.log`, or attribute names of metrics")
-        require_count("max_rank_runs", max_rank_runs, 1)
-        self.track, self.max_rank_runs = tuple(dict.fromkeys(names)), max_rank_runs
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"track": self.track, "max_rank_runs": self.max_rank_runs}
+        super().__init__(track=track, max_rank_runs=max_rank_runs, dirpath=dirpath)

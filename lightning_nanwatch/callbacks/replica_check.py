@@ -1,15 +1,12 @@
 """Verifies that the ranks still hold one model."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typing_extensions import override
-
-from lightning_nanwatch.callbacks.base import Part
-from lightning_nanwatch.callbacks.options import PathLike, require_count
+from lightning_nanwatch.callbacks.base import PackCallback
+from lightning_nanwatch.records.options import PathLike
 
 
-class ReplicaCheck(Part):
+class ReplicaCheck(PackCallback):
     """Compares parameters, buffers and optimizers across ranks, and reports a difference as ``replica_drift``.
 
     Parameters are compared after two updates, at an interval, and at each epoch's end, and the incident names the
@@ -29,7 +26,7 @@ class ReplicaCheck(Part):
         10
     """
 
-    _check = "replicas"
+    _concern = "replicas"
 
     def __init__(
         self,
@@ -39,10 +36,4 @@ class ReplicaCheck(Part):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(dirpath, silence, fatal)
-        require_count("every_n_steps", every_n_steps, 1)
-        self.every_n_steps = every_n_steps
-
-    @override
-    def _options(self) -> dict[str, Any]:
-        return {"every_n_steps": self.every_n_steps}
+        super().__init__(every_n_steps=every_n_steps, dirpath=dirpath, silence=silence, fatal=fatal)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.capture.loop import Support
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.tensors import total_norm
 from lightning_nanwatch.utils.untraced import untraced

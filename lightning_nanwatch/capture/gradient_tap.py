@@ -9,25 +9,30 @@ Where the reduction happens in place or early, each gradient is read by a parame
 ``gradient_as_bucket_view``, sparse gradients, reentrant checkpointing, compiled reducers and FSDP.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch.capture.gradient_hooks import GradientHooks
 from lightning_nanwatch.capture.gradient_sketch import Sketch
-from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.weights import gradients_of
-from lightning_nanwatch.records.internal_errors import InternalErrors, Tolerance
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import has_values, total_norm
 from lightning_nanwatch.utils.untraced import untraced
+
+# In this many first passes DDP lays its buckets out anew, and a broken link mostly shows.
+_STEADY = 10
 
 
 def _reduces_copies(ddp: DistributedDataParallel) -> bool:
@@ -36,23 +41,33 @@ def _reduces_copies(ddp: DistributedDataParallel) -> bool:
     return not (sparse or any(getattr(ddp, name, None) for name in unusual))
 
 
+class BackwardPass(NamedTuple):
+    """What one backward pass has shown on this rank."""
+
+    norms: list[Tensor]  # This has the norm of this rank's own gradients in each group.
+    synchronises: bool  # The pass was meant to average the gradients.
+    has_averaged: bool  # A pass that reaches none of DDP's parameters has not, and one rank may make it alone.
+    has_returned: bool  # Otherwise DDP is still averaging.
+
+
 class GradientTap:
     """Measures inside the context ``measuring``, so that a failed measurement does not end the backward pass."""
 
-    def __init__(self, model: nn.Module, device: torch.device, support: Support, measuring: Tolerance) -> None:
+    def __init__(self, loop: Loop, group: RankGroup, measuring: Tolerance) -> None:
+        self._loop = loop
+        self._group = group
         self._measuring = measuring
-        self._errors = InternalErrors()
-        self._model, self._device, self._sharded = model, device, support.sharded
-        self.ddp = model if isinstance(model, DistributedDataParallel) else None
+        self._model = loop.wrapped_model
+        self.ddp = self._model if isinstance(self._model, DistributedDataParallel) else None
         # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
         self._use_hooks = True
         self._may_drop_hooks = self.ddp is not None and _reduces_copies(self.ddp)
-        self.hooks = GradientHooks(model, device, support, measuring, self._on_gradient)
+        self.hooks = GradientHooks(self._model, loop.device, loop.support, measuring, self._on_gradient)
         self._passes: set[int] = set()
+        self._launched: deque[int] = deque(maxlen=_STEADY)  # The last synchronised passes made this many collectives.
         #: While a sketch is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
-        #: If this is true, the averaged gradients are also read before the user's code can change them.
-        self.reads_reduced = False
+        #: Where the user's code can change the averaged gradients, this is their norm from before that.
         self.reduced_norm: Tensor | None = None
         self._small: dict[int, SmallTensors] = defaultdict(SmallTensors)
 
@@ -63,14 +78,14 @@ class GradientTap:
         self.ddp = None
 
     @property
-    def reads_during_reduction(self) -> bool:
-        """Whether this rank's own gradients are all read while DDP's plain all-reduce is in flight."""
-        return self.ddp is not None and not (self._use_hooks or self.ddp._comm_hooks)
-
-    @property
     def synchronises(self) -> bool:
         """Whether the coming backward pass averages the gradients."""
-        return self._sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
+        return self._loop.support.sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
+
+    @property
+    def is_kept_local(self) -> bool:
+        """Whether DDP is under ``no_sync``, or under ``join``, where a rank may answer only DDP's own collectives."""
+        return self.ddp is not None and (not self.synchronises or self.ddp._join_config.enable)
 
     @property
     def comm_hook(self) -> str | None:
@@ -99,7 +114,7 @@ class GradientTap:
 
     def unfinished_reduction(self) -> str | None:
         """If DDP still waits for an unused parameter's gradient, return the error that it will raise next."""
-        with self._errors.tolerated("ask DDP for unused parameters", "DDP's own error will report them."):
+        with self._group.errors.tolerated("ask DDP for unused parameters", "DDP's own error will report them."):
             try:
                 self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
             except RuntimeError as error:
@@ -124,75 +139,109 @@ class GradientTap:
         run: Callable[[], Any],
         loss: Tensor,
         groups: list[list[Tensor]],
-        begun: Callable[[], None],
         computed: Callable[[], None],
-        measured: Callable[[list[Tensor]], None],
-    ) -> tuple[Any, list[Tensor]]:
-        """Run a backward pass, and return its result and the norm of this rank's own gradients in each group.
+        finish: Callable[[BackwardPass], None],
+    ) -> tuple[Any, BackwardPass | None]:
+        """Run a backward pass, and return its result and what it has shown.
 
-        ``begun`` is called as the first gradient is computed. ``computed`` is called when this rank has done its part,
-        before it waits for the others. ``measured`` then gets the norms, unless they are read by hooks.
+        Args:
+            computed: This is called when this rank has done its part, before it waits for the others.
+            finish: This gets what the pass has shown, in place of the caller, if a collective of ours may overlap
+                DDP's last bucket.
         """
-        hooks = self._use_hooks and self.synchronises
-        sketch = self.sketch if self.synchronises else None
+        synchronises = self.synchronises
+        uses_hooks = self._use_hooks and synchronises
+        sketch = self.sketch if synchronises else None
+        style = self._loop.style
+        user_code_follows = style.user_steps or style.gradient_hooks or style.clips_first
+        reads_reduced = bool(user_code_follows) and self.ddp is not None and synchronises
         queue = torch.autograd.Variable._execution_engine.queue_callback
         norms: list[Tensor] = []
+        before = after = 0
+        is_finished = False
         self.reduced_norm = None
-        if sketch is not None and hooks:
-            groups = [*groups, sketch.parameters]
-            with self._measuring:
-                sketch.note_all()  # A parameter that this pass does not use contributes its existing gradient.
+
+        def on_start(_: Tensor) -> None:
+            nonlocal before
+            self._note_pass()
+            before = self._collectives()
+            queue(untraced(on_end))
 
         def on_end() -> None:
+            nonlocal after, norms, is_finished
             with self._measuring:
+                after = self._collectives()
                 computed()
-                norms[:] = [] if hooks else self._read(groups)
-                if sketch is not None and not hooks:
-                    sketch.note_all(count_writes=True)
-            if norms:
-                measured(norms)
-            if sketch is not None or (self.reads_reduced and self.ddp is not None and self.synchronises):
+                if not uses_hooks:
+                    norms = self._read(groups)
+                    if sketch is not None:
+                        sketch.note_all(count_writes=True)
+            if norms and synchronises and not is_finished and self._may_overlap(after - before):
+                is_finished = True
+                finish(BackwardPass(norms, synchronises=True, has_averaged=True, has_returned=False))
+            if sketch is not None or reads_reduced:
                 queue(untraced(after_reduction))  # This runs after DDP's own callback and before Lightning's hooks.
 
         def after_reduction() -> None:
             with self._measuring:
                 if sketch is not None:
                     sketch.finish()
-                if self.reads_reduced:
+                if reads_reduced:
                     self.reduced_norm = torch.stack(self._read(groups)).sum()
 
-        def on_start(_: Tensor) -> None:
-            self._note_pass()
-            begun()
-            queue(untraced(on_end))
-
         with loss.register_hook(untraced(on_start)) if loss.requires_grad else nullcontext():
-            if hooks:
-                result, norms = self._backward_with_hooks(run, groups)
-                return result, norms[: len(norms) - (sketch is not None)]
-            result = run()
+            if uses_hooks:
+                result, norms = self._backward_with_hooks(run, groups, sketch)
+            else:
+                result = run()
+        if synchronises:
+            self._launched.append(after - before)
+        if is_finished:
+            return result, None
         with self._measuring:
-            norms = norms or self._read(groups)
-        return result, norms
+            norms = norms if norms or uses_hooks else self._read(groups)
+        has_averaged = synchronises and (after > before or after == before == 0)
+        return result, BackwardPass(norms, synchronises, has_averaged, has_returned=True)
+
+    def _collectives(self) -> int:
+        """How many collectives this rank has begun in DDP's process group, or 0 if that is not known."""
+        return 0 if self.ddp is None else self._group.collectives_made(self.ddp.process_group)
+
+    def _may_overlap(self, launched: int) -> bool:
+        """Whether DDP has launched every bucket, and nothing that the row should show can happen before it returns.
+
+        The ranks need not agree on this. A rank that waits for the return makes no other collective until then.
+        """
+        ddp = self.ddp
+        if ddp is None or ddp.process_group is not dist.group.WORLD or ddp._comm_hooks:
+            return False
+        is_steady = launched > 0 and len(self._launched) == _STEADY and launched == self._launched[-1]
+        is_audited = self.sketch is not None and not self.sketch.is_probe
+        return is_steady and not (is_audited or self._loop.style.hooks_in_backward)
 
     def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
         return [self.gradient_norm(group, index) for index, group in enumerate(groups)]
 
     def gradient_norm(self, parameters: list[Tensor], group_index: int) -> Tensor:
-        return total_norm(self._small[group_index](gradients_of(parameters)), self._device)
+        return total_norm(self._small[group_index](gradients_of(parameters)), self._loop.device)
 
-    def _backward_with_hooks(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
+    def _backward_with_hooks(
+        self, run: Callable[[], Any], groups: list[list[Tensor]], sketch: Sketch | None
+    ) -> tuple[Any, list[Tensor]]:
         self._passes = set()
-        result, norms = self.hooks.backward(run, groups)
+        if sketch is not None:
+            with self._measuring:
+                sketch.note_all()  # A parameter that this pass does not use contributes its existing gradient.
+        result, norms = self.hooks.backward(run, groups if sketch is None else [*groups, sketch.parameters])
         if self._may_drop_hooks and len(self._passes) == 1:
             self._use_hooks = False
             self.hooks.close()
         self._may_drop_hooks = False
-        return result, norms
+        return result, norms[: len(groups)]
 
     def _note_pass(self) -> None:
         if self._may_drop_hooks:
-            with self._errors.tolerated(
+            with self._group.errors.tolerated(
                 "tell backward passes apart", "Each gradient is read by a hook, which is slower."
             ):
                 self._passes.add(torch._C._current_graph_task_id())

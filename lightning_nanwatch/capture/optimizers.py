@@ -1,15 +1,12 @@
 """Finds the optimizers that update a model, including those that the trainer does not know of, and which is next."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.training import Training
 from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.records.progress import Progress
 
@@ -69,32 +66,36 @@ class Ownership:
 
 
 class Groups:
-    """The parameters of each of the trainer's optimizers, whose gradients are measured separately.
+    """The parameters of each of the loop's optimizers, whose gradients are measured separately.
 
     Args:
         with_rest: Add a last group for the model's parameters that none of them holds.
     """
 
-    def __init__(self, training: Training, progress: Progress, with_rest: bool) -> None:
-        self._training, self._progress, self._with_rest = training, progress, with_rest
+    def __init__(self, model: nn.Module, progress: Progress, with_rest: bool) -> None:
+        self._model = model
+        self._progress = progress
+        self._with_rest = with_rest
         self._key: tuple[int, ...] | None = None
         self._rest: list[Tensor] = []
 
-    def current(self) -> list[list[Tensor]]:
-        groups = [parameters_of(optimizer) for optimizer in self._training.optimizers]
+    def of(self, optimizers: list[Optimizer]) -> list[list[Tensor]]:
+        groups = [parameters_of(optimizer) for optimizer in optimizers]
         if not self._with_rest:
             return groups
-        if (key := (self._progress.epoch, *map(id, self._training.optimizers), *map(len, groups))) != self._key:
+        key = (self._progress.epoch, *map(id, optimizers), *map(len, groups))
+        if key != self._key:
             held = {id(parameter) for group in groups for parameter in group}
-            self._key, self._rest = key, [p for p in self._training.model.parameters() if id(p) not in held]
+            self._key = key
+            self._rest = [each for each in self._model.parameters() if id(each) not in held]
         return [*groups, self._rest] if self._rest else groups
 
-    def index_of(self, optimizer: Optimizer) -> int:
+    def index_of(self, optimizer: Optimizer, optimizers: list[Optimizer]) -> int:
         """Return the index of this optimizer's group. An inner optimizer gets the group of its wrapper."""
-        if optimizer in self._training.optimizers:
-            return int(self._training.optimizers.index(optimizer))
+        if optimizer in optimizers:
+            return optimizers.index(optimizer)
         held = set(map(id, parameters_of(optimizer)))
-        return next((index for index, group in enumerate(self.current()) if held & set(map(id, group))), 0)
+        return next((index for index, group in enumerate(self.of(optimizers)) if held & set(map(id, group))), 0)
 
 
 class NextOptimizer:
@@ -108,9 +109,9 @@ class NextOptimizer:
         self._followed: WeakValueDictionary[object, Optimizer] = WeakValueDictionary()
         self._pending: set[object] = set()  # These are the keys of the backward passes since the last update.
 
-    def guess(self, optimizers: list[Optimizer], updates_so_far: int) -> Optimizer:
+    def guess(self, optimizers: list[Optimizer], updates_so_far: int, line: object) -> Optimizer:
         learning = [each for each in optimizers if any(p.requires_grad for p in parameters_of(each))] or optimizers
-        key = (_calling_line(), updates_so_far, *map(id, learning))
+        key = (line, updates_so_far, *map(id, learning))
         self._pending.add(key)
         if (known := self._followed.get(key)) is not None:
             return known
@@ -120,11 +121,3 @@ class NextOptimizer:
     def stepped(self, optimizer: Optimizer) -> None:
         while self._pending:
             self._followed[self._pending.pop()] = optimizer
-
-
-def _calling_line() -> tuple[str, int] | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "manual_backward":
-        frame = frame.f_back
-    caller = frame.f_back if frame else None
-    return (caller.f_code.co_filename, caller.f_lineno) if caller else None

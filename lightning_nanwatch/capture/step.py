@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,6 +43,9 @@ class MicroBatch:
     loaders: Mapping[str, Any] = field(default_factory=dict)  # These are the loaders at those paths.
     loader_name: str | None = None  # In an evaluation with several loaders, this is the number of this batch's.
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    is_accumulated: bool = False  # This and the next are as in ``BatchPlace``.
+    cuts_window_short: bool = False
+    is_counted: bool = False
     loss: Tensor | None = None
     output: Any = None  # This is what the step returned besides its loss. Only the latest micro-batch has it.
     outline: Any = None  # This summarises a batch that was released to save memory.
@@ -70,38 +74,48 @@ def changed_in_place(versions: list[tuple[Tensor, int]]) -> bool:
     return any(tensor._version != version for tensor, version in versions)
 
 
+class Status(Enum):
+    OPEN = "no update has been asked for"
+    DOOMED = "it is dropped, and its update has yet to be asked for"
+    UPDATING = "its update is allowed, and the optimizer may evaluate the batch again, as LBFGS does"
+    UPDATED = "its update is allowed"
+    DROPPED = "its update was refused"
+
+
 @dataclass
 class Step:
-    """The micro-batches since the last update, and the on-device measurements taken on the way."""
+    """The micro-batches since the last update, and the measurements taken on the way. Checks only read it."""
 
     number: int
     epoch: int
-    buffers_broadcast: bool  # DDP overwrote this rank's buffers with rank 0's as the step began.
+    status: Status = Status.OPEN
+    buffers_broadcast: bool = False  # DDP overwrote this rank's buffers with rank 0's as the step began.
     micro_batches: list[MicroBatch] = field(default_factory=list)
     # The int is an optimizer's index.
     marks: list[tuple[Flag, Tensor | Packed, int | None]] = field(default_factory=list)
     collectives: int = 0  # This counts the collectives so far that mixed the ranks' values.
     losses: list[Tensor | Packed] = field(default_factory=list)
-    losses_reported: int = 0  # This many of the losses have been sent in a row.
+    new_losses: int = 0  # This many of the last losses have been in no table that was read.
     buffer_norms: list[Tensor] = field(default_factory=list)
     local_norms: list[Tensor] = field(default_factory=list)  # The last backward pass left one for each optimizer.
     layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # Only ``watch_layers`` fills this.
     repaired_buffers: dict[str, str] = field(default_factory=dict)
-    optimizer: Any = None
     optimizer_index: int = 0
-    is_due: bool = False  # The optimizer is about to step, and is not merely expected to.
     series: int = 0  # This is rank 0's optimizer_index, under which all ranks record the step's numbers.
-    exchanges: int = 0
-    sent_row: dict[str, Any] | None = None  # This row left during the backward pass, and its table is unread.
-    scaler_follows: bool = False  # A GradScaler has yet to check the gradients, and will skip an overflow.
-    suspect: bool = False  # The last exchange showed a non-finite value, which is acted on at the update.
+    tables: int = 0  # This counts the tables that have been read.
     averaged: bool = False  # The last backward pass averaged the gradients over the ranks.
     updates: int = 0  # This many updates have changed the weights since the step began.
-    moved_midway: bool = False  # The optimizer evaluates the batch again at other weights, as LBFGS does.
+    moved_midway: bool = False  # The optimizer has evaluated the batch again at other weights.
     unmeasured: bool = False  # A measurement failed on this rank.
-    decided: bool = False
-    dropped: bool = False
-    sound: bool = True  # The gradients that the optimizer gets are finite.
+    sound: bool = True  # The gradients of the latest update are finite on this rank.
+
+    @property
+    def decided(self) -> bool:
+        return self.status not in (Status.OPEN, Status.DOOMED)
+
+    @property
+    def dropped(self) -> bool:
+        return self.status in (Status.DOOMED, Status.DROPPED)
 
     def pack(self, packer: Packer) -> None:
         self.marks = [(flag, packer.pack(value), optimizer) for flag, value, optimizer in self.marks]
@@ -110,8 +124,11 @@ class Step:
 
     def forget_measurements(self) -> None:
         """Free the measurements that are known to be finite, because a step may last a whole epoch."""
-        self.marks, self.buffer_norms, self.layer_flags, self.unmeasured = [], [], [], False
-        self.losses, self.losses_reported = self.losses[-1:], len(self.losses[-1:])
+        self.marks = []
+        self.buffer_norms = []
+        self.layer_flags = []
+        self.unmeasured = False
+        self.losses = self.losses[-1:]
 
     def mark(
         self,

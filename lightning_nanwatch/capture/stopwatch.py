@@ -11,9 +11,10 @@ class Stopwatch:
     """Times steps. On CUDA the host runs ahead, so it uses events, and each reading is for the previous step."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._on_host = device, device.type != "cuda"
+        self._device = device
+        self._on_host = device.type != "cuda"
         self._start: Any = None
-        self._spans: list[tuple[Any, Any]] = []
+        self._spans: deque[tuple[Any, Any]] = deque(maxlen=1024)  # A run that never synchronises never reads them.
         self._earlier: deque[list[tuple[Any, Any]]] = deque([[]])
 
     def _now(self) -> Any:
@@ -37,7 +38,8 @@ class Stopwatch:
 
     def read(self) -> float:
         """Return the total seconds between each start and stop since the last reading."""
-        spans, self._spans = self._spans, []
+        spans = list(self._spans)
+        self._spans.clear()
         if self._on_host:
             return sum(stop - start for start, stop in spans)
         self._earlier.append(spans)

@@ -1,4 +1,4 @@
-"""Holds each optimizer until its update has been judged, and calls off an update that is dropped.
+"""Holds each optimizer until the engine has decided on its update, and calls off an update that is refused.
 
 An update is caught at the first of these points, so that the guard does not depend on any single one:
 
@@ -11,7 +11,7 @@ If ``step`` is given a closure, the gradients exist only once that has run, so t
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -19,23 +19,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_nanwatch.capture.optimizers import is_torchs_own
-from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.recorder import Recorder
+from lightning_nanwatch.capture.step import Status, Step
+from lightning_nanwatch.capture.update import APPLY, SKIP, Decision, Update
+from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.capture.weights import parameters_of
+from lightning_nanwatch.records.evidence import Evidence
+from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.untraced import call_around
-
-
-class UpdateJudge(Protocol):
-    def judge_update(self, step: Step, exchange: bool) -> None:
-        """Judge the update of ``step.optimizer``, with the other ranks if ``exchange``. This may drop the step."""
-
-    def allows_side_update(self, optimizer: Optimizer) -> bool:
-        """Judge an update that is no part of the step, and return whether it may go ahead."""
-
-    def stop_unskippable(self, optimizer: Optimizer) -> None:
-        """Stop the run, because a dropped update cannot be called off."""
 
 
 class _Dropped(BaseException):
@@ -49,21 +42,36 @@ def _change_closure(args: tuple[Any, ...], kwargs: dict[str, Any], change: Calla
     return ((change(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
 
 
+class _Allowed(NamedTuple):
+    """An update that is under way."""
+
+    optimizer: Optimizer
+    backward_passes: int  # It was allowed after this many. A closure that makes another needs a new decision.
+    is_side: bool
+
+
 class UpdateGate:
-    def __init__(self, watcher: StepWatcher, progress: Progress, judge: UpdateJudge, patches: Patches) -> None:
-        self._watcher, self._progress, self._judge, self._patches = watcher, progress, judge, patches
-        self._training = watcher.training
+    """``stop`` is called with an incident if an update that was refused cannot be called off."""
+
+    def __init__(
+        self, recorder: Recorder, progress: Progress, stop: Callable[[Incident], None], patches: Patches
+    ) -> None:
+        self._recorder = recorder
+        self._view = recorder.view
+        self._loop = recorder.view.loop
+        self._progress = progress
+        self._stop = stop
+        self._patches = patches
         self._wrapped: WeakSet[Optimizer] = WeakSet()
         self._stepping: list[Optimizer] = []  # These optimizers are in the middle of a step in one of our wrappers.
-        # This is the optimizer whose update is under way, and the number of the backward pass that it follows.
-        self._allowed: tuple[Optimizer, int] | None = None
-        self._side = False  # This is true if that update is a side update (see ``_belongs_to``).
+        self._allowed: _Allowed | None = None
+        self._decided_after = 0  # There had been this many backward passes when a step was last decided.
         #: This counts the updates of the model that have been caught.
         self.updates = 0
-        if self._training.support.sees_gradients:
+        if self._loop.support.sees_gradients:
             patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
             patches.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
-            for optimizer in self._training.all_optimizers():
+            for optimizer in self._loop.all_optimizers():
                 self._wrap(optimizer)
 
     def _wrap(self, optimizer: Optimizer) -> None:
@@ -73,13 +81,12 @@ class UpdateGate:
 
     def optimizer_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Wrap the loop's own call that steps an optimizer."""
-        if not self._watcher.active():
+        if not self._recorder.is_active():
             return original(optimizer, *args, **kwargs)
         return self._guarded(optimizer, partial(original, optimizer, *args, **kwargs))
 
     def _guarded(self, optimizer: Optimizer, call: Callable[[], Any]) -> Any:
         """Make a call that steps this optimizer. If the update is dropped, the call is cut short and returns None."""
-        watcher, outermost = self._watcher, not self._stepping
         self._stepping.append(optimizer)
         try:
             result = call()
@@ -92,9 +99,15 @@ class UpdateGate:
             return None
         finally:
             self._stepping.pop()
-            if outermost:
-                self._allowed, watcher.repeats_batch = None, False
-                watcher.release_batches()
+            if not self._stepping:
+                self._end_update()
+
+    def _end_update(self) -> None:
+        self._allowed = None
+        step = self._view.step
+        if step is not None and step.status is Status.UPDATING:
+            step.status = Status.UPDATED
+        self._recorder.release_batches()
 
     def clip_gradients(self, optimizer: Optimizer, clip: Callable[[], None]) -> None:
         """Judge the update where the loop clips its gradients, which is done by calling ``clip``.
@@ -102,11 +115,11 @@ class UpdateGate:
         Clipping by norm spreads one NaN over all gradients, so the decision comes before it. Clipping by value, or the
         user's own, may repair the gradients, so the decision comes after those.
         """
-        if clips_first := self._training.style.clips_first:
+        if clips_first := self._loop.style.clips_first:
             clip()
         # The optimizer that is named here may be inside a wrapper, so the outermost one counts.
-        if self._stepping and self._watcher.active() and not self._allows(self._stepping[0], scaler_follows=True):
-            if (scaler := self._watcher.scaler) is not None:
+        if self._stepping and self._recorder.is_active() and not self._allows(self._stepping[0], scaler_follows=True):
+            if (scaler := self._loop.style.scaler) is not None:
                 scaler._per_optimizer_states.pop(id(optimizer), None)
             raise _Dropped
         if not clips_first:
@@ -117,8 +130,8 @@ class UpdateGate:
         return self._allows(optimizer, scaler_follows=True)
 
     def _watches(self, optimizer: Optimizer) -> bool:
-        return self._watcher.active() and (
-            optimizer in self._stepping or self._watcher.ownership.updates_model(optimizer)
+        return self._recorder.is_active() and (
+            optimizer in self._stepping or self._view.ownership.updates_model(optimizer)
         )
 
     def _step(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +149,7 @@ class UpdateGate:
         return self._guarded(optimizer, call)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        optimizer = self._training.unwrap(optimizer)
+        optimizer = self._loop.style.unwrap(optimizer)
         if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
             return None
         self._wrap(optimizer)  # The wrapper takes effect from the optimizer's next step.
@@ -146,11 +159,10 @@ class UpdateGate:
         return (args[0], *arguments[0]), arguments[1]
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        optimizer = self._training.unwrap(optimizer)
+        optimizer = self._loop.style.unwrap(optimizer)
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
-            self._watcher.repeats_batch = False
-            self._watcher.release_batches()
+            self._end_update()
 
     def _judging(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
         return partial(call_around, partial(self._after_closure, optimizer), closure)
@@ -165,70 +177,93 @@ class UpdateGate:
         if self._allows(optimizer) or is_torchs_own(optimizer):
             return  # A dropped update has lost its gradients, so torch's own step does nothing.
         if not self._stepping:
-            self._judge.stop_unskippable(optimizer)
+            self._stop(_unskippable(optimizer, self._loop.placement.rank))
         raise _Dropped
 
     def _allows(self, optimizer: Optimizer, scaler_follows: bool = False) -> bool:
-        watcher, step = self._watcher, self._watcher.step
-        under_way = self._allowed[0] if self._allowed and self._allowed[1] == watcher.backward_passes else None
-        if under_way is not None and (under_way is optimizer or (self._stepping and is_torchs_own(under_way))):
+        """Return whether the update may be made. If it may not, its gradients are taken away."""
+        passes = self._recorder.backward_passes
+        allowed = self._allowed if self._allowed and self._allowed.backward_passes == passes else None
+        is_inner = allowed is not None and bool(self._stepping)  # A wrapper may have changed the gradients.
+        if allowed is not None and (allowed.optimizer is optimizer or (is_inner and is_torchs_own(allowed.optimizer))):
             return True
         self.updates += bool(optimizer.param_groups)
-        inner = under_way is not None and bool(self._stepping)  # A wrapper may have changed the gradients.
-        side = step is None or inner or not self._belongs_to(step, optimizer)
-        if step is None or side:
-            dropped = step is not None and step.dropped and watcher.in_batch
-            left_to_scaler = (scaler_follows and watcher.scaler is not None) or watcher.skips_overflow(optimizer)
-            allowed = not dropped and (left_to_scaler or self._judge.allows_side_update(optimizer))
-        else:
-            step.scaler_follows = scaler_follows
-            allowed = self._decide(step, optimizer)
-        if not allowed:
+        scaler_follows = scaler_follows and self._loop.style.loss_scale() is not None
+        scaler_follows |= getattr(optimizer, "found_inf", None) is not None  # A scaler tells a fused optimizer so.
+        step = None if is_inner else self._step_of(optimizer)
+        decision = (
+            self._decide_side(optimizer, scaler_follows)
+            if step is None
+            else self._decide(step, optimizer, scaler_follows)
+        )
+        if not decision.applies:
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
-        elif not inner:
-            with watcher.measuring:
-                watcher.weights.before_update(optimizer)
-        if not inner:
-            self._allowed, self._side = (optimizer, watcher.backward_passes) if allowed else None, side
-        return allowed
+        if not is_inner:
+            self._allowed = _Allowed(optimizer, passes, is_side=step is None) if decision.applies else None
+        if decision.applies and not is_inner:
+            with self._recorder.measuring:
+                self._view.weights.before_update(optimizer)
+        return decision.applies
 
-    def _belongs_to(self, step: Step, optimizer: Optimizer) -> bool:
-        """Whether this update is the one that the step has been computing gradients for.
+    def _step_of(self, optimizer: Optimizer) -> Step | None:
+        """The step that has been computing gradients for this update, or None for a side update."""
+        step = self._view.step
+        phase = self._view.phase
+        if step is None or phase is Phase.BACKWARD:
+            return None
+        if self._loop.style.automatic:
+            has_new_gradients = self._recorder.backward_passes != self._decided_after
+            is_own = phase is not Phase.FORWARD and (has_new_gradients or not step.decided)
+        else:
+            is_own = (phase is Phase.FORWARD or not step.decided) and self._view.ownership.updates_shared(optimizer)
+        return step if is_own else None
 
-        The others are side updates, such as that of a probe which one rank trains for itself.
-        """
-        watcher = self._watcher
-        if watcher.in_backward:
-            return False
-        if watcher.automatic:
-            return not watcher.in_forward and (watcher.awaits_update or not step.decided)
-        return (watcher.in_forward or not step.decided) and self._watcher.ownership.updates_shared(optimizer)
+    def _decide(self, step: Step, optimizer: Optimizer, scaler_follows: bool) -> Decision:
+        self._decided_after = self._recorder.backward_passes
+        self._recorder.update_is_due(step, optimizer)
+        try:
+            decision = self._recorder.ask(Update(step, optimizer, scaler_follows=scaler_follows))
+        except BaseException:
+            step.status = Status.DROPPED if step.dropped else Status.UPDATED
+            if step.dropped:
+                self._recorder.clear_gradients()
+            raise
+        if decision.applies:
+            step.status = Status.UPDATING if self._stepping else Status.UPDATED
+        else:
+            step.status = Status.DROPPED
+        return decision
 
-    def _decide(self, step: Step, optimizer: Optimizer) -> bool:
-        watcher = self._watcher
-        step.moved_midway, watcher.repeats_batch = watcher.repeats_batch, bool(self._stepping)
-        step.decided, watcher.awaits_update = True, False
-        if not step.dropped:
-            self._progress.enter("optimizer")
-            watcher.set_optimizer(step, optimizer)
-            try:
-                with watcher.apart_from_model():
-                    self._judge.judge_update(step, watcher.exchanges_at_update)
-            except BaseException:
-                watcher.clear_dropped_gradients()
-                raise
-        return not step.dropped
+    def _decide_side(self, optimizer: Optimizer, scaler_follows: bool) -> Decision:
+        step = self._view.step
+        if step is not None and step.dropped and self._view.phase is not Phase.IDLE:
+            return SKIP
+        if scaler_follows:
+            return APPLY
+        own_step = Step(self._progress.step, self._progress.epoch)
+        return self._recorder.ask(
+            Update(own_step, optimizer, is_side=True, is_in_backward=self._view.phase is Phase.BACKWARD)
+        )
 
     def _note_update(self, optimizer: Optimizer) -> None:
-        watcher, step = self._watcher, self._watcher.step
-        if self._allowed is not None and self._allowed[0] is optimizer:
-            self._allowed, when = None, None
-            if step is not None:
-                step.updates += not self._side
-                watcher.last_updated_step = watcher.last_updated_step if self._side else step.number
-                when = (step.number, step.epoch, step.micro_batches[-1].batch_idx) if step.sound else None
-            with watcher.measuring:
-                watcher.weights.updated(optimizer, when)
-        if not (watcher.in_forward or watcher.in_backward):
+        allowed = self._allowed
+        step = self._view.step
+        if allowed is not None and allowed.optimizer is optimizer:
+            self._allowed = None
+            if step is not None and not allowed.is_side:
+                self._recorder.update_was_made(step)
+            when = (step.number, step.epoch, step.micro_batches[-1].batch_idx) if step and step.sound else None
+            with self._recorder.measuring:
+                self._view.weights.updated(optimizer, when)
+        if self._view.phase not in (Phase.FORWARD, Phase.BACKWARD):
             self._progress.enter("between steps")
+
+
+def _unskippable(optimizer: Optimizer, rank: int) -> Incident:
+    name = type(optimizer).__name__
+    evidence = Evidence(
+        limit=f"not skipped: this is the first step of a new {name}, which cannot be left out whole",
+        state="the update was not made",
+    )
+    return Incident("nonfinite", "A dropped step cannot be skipped", [rank], evidence=evidence)

@@ -47,15 +47,21 @@ class Exchange:
         self._bits = {name: 1 << index for index, name in enumerate(dict.fromkeys(switches))}
         self._masks = np.array(list(self._bits.values()), np.int32)
         self._table_columns = {name: index for index, name in enumerate([*self._columns, *self._bits])}
-        self._rank, self._world_size, width = rank, world_size, len(self._columns) + 1
+        self._rank = rank
+        self._world_size = world_size
+        width = len(self._columns) + 1
         self._checksums = Checksums(width, world_size)
         self._weights = torch.from_numpy(checksum_weights(width)).to(device)
         # One more word follows the table. It is not sent, and lets a local number share the table's host sync.
         self._memory = torch.zeros(world_size * (width + 1) + 1, dtype=torch.int32, device=device)
-        self._flat, self._extra = self._memory[:-1], self._memory.view(torch.float32)[-1]
-        self._words, self._sent = self._flat.view(world_size, -1), 0
+        self._flat = self._memory[:-1]
+        self._extra = self._memory.view(torch.float32)[-1]
+        self._words = self._flat.view(world_size, -1)
+        self._sent = 0
         self._work: dist.Work | None = None
-        self._own, self._checksum = self._words[rank], self._words[rank, -1]
+        self.is_unread = False
+        self._own = self._words[rank]
+        self._checksum = self._words[rank, -1]
         # The memory is pinned so that the upload does not block. It can be reused once the result has been read.
         self._staging = torch.zeros(
             self._words.shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
@@ -65,14 +71,10 @@ class Exchange:
         self._blank = np.zeros_like(staged).data
         self._spans: dict[tuple[str, ...], list[tuple[list[str], Tensor]]] = {}
 
-    def __call__(self, row: Row) -> Received:
-        """Send the row and wait for the table. This is collective."""
-        self.send(row, at_once=False)
-        return self.receive()
-
-    def send(self, row: Row, at_once: bool = True) -> None:
-        """Begin the collective. With ``at_once`` this returns without waiting for it."""
+    def send(self, row: Row) -> None:
+        """Begin the collective. A table that is still unread is given up."""
         self._wait()
+        self.is_unread = True
         self._checksums.advance()
         written = False
         with self._tolerance:
@@ -83,10 +85,10 @@ class Exchange:
         if self._world_size > 1:
             self._sent += 1
             if self._sent <= _ALL_REDUCES:
-                self._work = dist.all_reduce(self._words, async_op=at_once)
+                dist.all_reduce(self._words)
             else:
                 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-                self._work = all_gather(self._flat, self._own, async_op=at_once)
+                self._work = all_gather(self._flat, self._own, async_op=True)
 
     def _wait(self) -> None:
         work, self._work = self._work, None
@@ -96,13 +98,15 @@ class Exchange:
     def receive(self, extra: Tensor | None = None) -> Received:
         """Read the table, together with one more number of this rank's."""
         self._wait()
+        self.is_unread = False
         if extra is not None:
             self._extra.copy_(extra)
         memory = self._memory.cpu().numpy().copy()  # This host sync is intended.
         words = memory[:-1].reshape(self._world_size, -1)
         values = np.concatenate((words.view(np.float32)[:, :-2], words[:, -2:-1] & self._masks != 0), 1)
-        table, invalid = Table(self._table_columns, values), self._checksums.invalid_rows(words)
-        return Received(table, invalid, memory.view(np.float32).item(-1))
+        return Received(
+            Table(self._table_columns, values), self._checksums.invalid_rows(words), memory.view(np.float32).item(-1)
+        )
 
     def _stage(self, row: Row) -> dict[str, Tensor]:
         """Write the row's Python numbers and its tag on the host, and return its tensors."""

@@ -10,7 +10,7 @@ There are three ways, and all go through the store:
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_nanwatch.comm.channel import Channel, default_store
-from lightning_nanwatch.comm.heartbeat import Heartbeat
+from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT, Heartbeat
 from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
 from lightning_nanwatch.comm.side_files import SideFiles
@@ -39,12 +39,12 @@ _BARRIER_SECONDS = 3.0
 class Placement:
     """This process's place in the run, as the training loop knows it."""
 
-    rank: int
-    world_size: int
     device: torch.device
-    shard: int  # Ranks with the same number read the same data by design, as under tensor parallelism.
-    timeout: float  # This is the backend's time-out for a collective, in seconds.
-    run_id: str  # It is the same on every rank, and differs from run to run.
+    rank: int = 0
+    world_size: int = 1
+    shard: int = 0  # Ranks with the same number read the same data by design, as under tensor parallelism.
+    timeout: float = 1800.0  # This is the backend's time-out for a collective, in seconds.
+    run_id: str = ""  # With several ranks, it is the same on all of them, and differs from run to run.
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ class RankGroup:
     """Every rank must create its group at the same time. Closing ``patches`` stops the heartbeat."""
 
     def __init__(self, placement: Placement, progress: Progress, patches: Patches) -> None:
-        self.rank, self.world_size, self.device = placement.rank, placement.world_size, placement.device
-        self.progress, self.timeout, self.errors = progress, placement.timeout, InternalErrors()
+        self.rank = placement.rank
+        self.world_size = placement.world_size
+        self.device = placement.device
+        self.timeout = placement.timeout
+        self.progress = progress
+        self.errors = InternalErrors()
         self.members: list[Member] = []
         self.local_peers: list[Member] = []
         self.is_alone = False
@@ -150,24 +154,39 @@ class RankGroup:
             self.channel.delete(key)
         return received[0] if received else None
 
-    def gather_available(self, label: str, value: T, seconds: float = 2.0) -> dict[int, T]:
-        """Return the values of the ranks that call this within the time. Use it when some ranks may never call it."""
+    def gather_available(
+        self, label: str, value: T, seconds: float = 2.0, expected: Iterable[int] | None = None
+    ) -> dict[int, T]:
+        """Return the values of the ranks that call this within the time. Use it when some ranks may never call it.
+
+        Args:
+            expected: The ranks to wait for, if not all.
+        """
+        keys = [f"{label}/{rank}" for rank in expected or range(self.world_size)]
         values = []
         with suppress(RuntimeError):  # The store may have gone with rank 0.
             self.channel.put(f"{label}/{self.rank}", value)
-            self.channel.wait(lambda: None not in self.channel.peek_ranks(label), seconds, interruptible=False)
+            self.channel.wait(
+                lambda: self.heartbeat.over or self.channel.store.check(keys), seconds, interruptible=False
+            )
             values = self.channel.peek_ranks(label)
         return {rank: each for rank, each in enumerate(values) if each is not None} | {self.rank: value}
+
+    def wait_for_report(self) -> None:
+        """Give the rank that reports why the run ends a few seconds to do so."""
+        self.channel.wait(lambda: self.heartbeat.over, BRIEF_WAIT, interruptible=False)
 
     def try_barrier(self, label: str, seconds: float = _BARRIER_SECONDS) -> bool:
         """Return whether all ranks arrive within the time. Every rank that arrives gets the same answer.
 
         After True the ranks may call ``agree``, and must then call ``end_round``.
         """
-        store, heartbeat, answer = self.channel.store, self.heartbeat, b"all"
+        store = self.channel.store
+        heartbeat = self.heartbeat
+        answer = b"all" if self.world_size == 1 else b"some"
         if self.world_size > 1:
             self._barriers[label] += 1
-            key, answer = f"barrier/{label}/{self._barriers[label]}", b"some"
+            key = f"barrier/{label}/{self._barriers[label]}"
             with suppress(RuntimeError):  # The store may have gone with rank 0.
                 if not heartbeat.over:
                     complete = store.add(f"{key}/count", 1) == self.world_size
@@ -196,7 +215,8 @@ class RankGroup:
     @contextmanager
     def alone(self, is_alone: bool = True) -> Iterator[None]:
         """Run the block without the other ranks. ``agree`` uses only this rank, and reports go through the store."""
-        before, self.is_alone = self.is_alone, is_alone and self.world_size > 1
+        before = self.is_alone
+        self.is_alone = is_alone and self.world_size > 1
         try:
             yield
         finally:

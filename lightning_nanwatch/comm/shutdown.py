@@ -9,7 +9,6 @@ from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import Incident, NanWatchError
-from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.processes import end_process
 
 
@@ -21,13 +20,6 @@ def announce(group: RankGroup, news: Incident | str, written: bool = False) -> N
             number = heartbeat.post(news, written)
             heartbeat.listen()
             group.channel.wait(lambda: heartbeat.over or heartbeat.written(number), BRIEF_WAIT, interruptible=False)
-
-
-def announce_finish(group: RankGroup, progress: Progress) -> None:
-    """Tell the ranks that are still at work where this one has finished, in case they go on to another batch."""
-    with suppress(RuntimeError):
-        if not group.heartbeat.over:
-            group.heartbeat.post((group.rank, progress))
 
 
 def abort(group: RankGroup, incident: Incident, written: bool = False) -> NoReturn:

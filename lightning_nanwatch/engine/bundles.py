@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
+from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.comm.rank_group import RankGroup
-from lightning_nanwatch.engine.loop import Loop
-from lightning_nanwatch.engine.responder import Responder
 from lightning_nanwatch.records.bundle import FILE_NAME, Bundle
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay.packing import pack
 from lightning_nanwatch.replay.replayer import Case
+from lightning_nanwatch.replay.step_function import StepFunction
+from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.utils.files import remove, replacing, shown, unused
 
@@ -44,7 +45,7 @@ class Bundles:
         self._loop = loop
         self._group = group
         self._responder = responder
-        self._most = 0 if loop.support.sharded else most
+        self._most = 0 if loop.support.sharded or loop.find(StepFunction) is None else most
         self._first_numbers: Numbers = {}
 
     def note_start(self) -> None:
@@ -101,7 +102,7 @@ class Bundles:
 
     def _pack(self, recording: Recording, incident: Incident, base: Container[str] | None) -> Bundle | None:
         complete = self._responder.complete(incident)
-        bundle = pack(self._loop.step_function, recording.case, complete, recording.rank, MAX_BUNDLE_BYTES, base)
+        bundle = pack(self._loop.get(StepFunction), recording.case, complete, recording.rank, MAX_BUNDLE_BYTES, base)
         return bundle and replace(bundle, indices=recording.indices, spike=recording.spike)
 
     def _store(

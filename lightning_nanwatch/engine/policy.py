@@ -1,84 +1,85 @@
 """The one policy that decides, for the findings of every check, whether to apply, skip, roll back or stop."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.engine.check import Check, Context
-from lightning_nanwatch.engine.decision import APPLY, Action, Decision, Response
-from lightning_nanwatch.engine.rollback import Rollback
+from lightning_nanwatch.capture.update import APPLY, SKIP, Action, Decision, Update
+from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.skips import SkipBudget
 from lightning_nanwatch.records.finding import Finding, Harm
-from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.options import Options
+from lightning_nanwatch.records.tally import Tally
+
+
+@dataclass(frozen=True)
+class Response:
+    """What the user wants done when a check finds harm, and how often a step may be skipped for it."""
+
+    option: str  # This is the name of the user's option, for messages.
+    action: Action
+    max_consecutive_skips: int
+    max_skip_share: float
+    tally: Tally | None = None  # With a tally, all optimizers share one budget of skips, which checkpoints keep.
+
+
+class Snapshots(Protocol):
+    def refusal(self) -> str | None:
+        """Why the run cannot go on after another rollback, if it cannot."""
 
 
 class Policy:
-    """If a finding is about an update that is no part of the step, ``side`` is the optimizer of that update."""
-
-    def __init__(self, context: Context, rollback: Rollback | None) -> None:
-        self._context, self._rollback = context, rollback
+    def __init__(self, options: Options, group: RankGroup, snapshots: Snapshots | None) -> None:
+        self._options = options
+        self._group = group
+        self._snapshots = snapshots
         self._budgets: dict[tuple[str, int], SkipBudget] = {}
         self._side_budgets: WeakKeyDictionary[Optimizer, SkipBudget] = WeakKeyDictionary()
 
-    def decide(self, check: Check, finding: Finding, step: Step | None, side: Optimizer | None = None) -> Decision:
+    def decide(self, response: Response | None, finding: Finding, update: Update | None) -> Decision:
         """Decide without changing anything. This is collective if the finding's update may be skipped."""
-        decision = self._decide(check.response, finding, step, side)
-        if decision.action is Action.STOP and not self._context.responder.wants(finding.incident.kind):
+        decision = self._decide(response, finding, update)
+        if decision.action is Action.STOP and finding.incident.kind in self._options.silence:
             return APPLY if finding.harm is Harm.NONE else replace(decision, action=Action.SKIP)
         return decision
 
-    def _decide(
-        self, response: Response | None, finding: Finding, step: Step | None, side: Optimizer | None
-    ) -> Decision:
+    def _decide(self, response: Response | None, finding: Finding, update: Update | None) -> Decision:
         incident = finding.incident
-        if incident.action == "raise" or incident.kind in self._context.settings.rules.fatal:
+        if incident.action == "raise" or incident.kind in self._options.fatal:
             return Decision(Action.STOP)
         if response is None or finding.harm is Harm.NONE or response.action is Action.APPLY:
             return APPLY
         if response.action is Action.STOP:
             return Decision(Action.STOP)
-        rollback = self._rollback if response.action is Action.ROLL_BACK and side is None else None
+
+        is_side = update is not None and update.is_side
+        snapshots = self._snapshots if response.action is Action.ROLL_BACK and not is_side else None
         limit = None
         if finding.harm is Harm.UPDATE:
-            if rollback is not None and incident.cause in ("device", "link"):
+            if snapshots is not None and incident.cause in ("device", "link"):
                 return Decision(Action.STOP, f"not skipped: a faulty {incident.cause} would only fail again")
-            if (refusal := self._why_not_skip(self.budget(response, step, side), finding, step)) is None:
-                return Decision(Action.SKIP)
+            refusal = self._group.first("the skip limits", lambda: self._why_not_skip(response, finding, update))
+            if refusal is None:
+                return SKIP
             limit = f"not skipped: {refusal}"
-        if rollback is None:
+        if snapshots is None:
             return Decision(Action.STOP, limit)
-        limit = rollback.refusal()
+        limit = snapshots.refusal()
         return Decision(Action.STOP if limit else Action.ROLL_BACK, limit, restores_snapshot=True)
 
-    def _why_not_skip(self, budget: SkipBudget, finding: Finding, step: Step | None) -> str | None:
-        midway = "this optimizer moves weights between evaluations" if step is not None and step.moved_midway else None
-        return self._context.group.first("the skip limits", lambda: finding.obstacle or budget.refusal() or midway)
+    def _why_not_skip(self, response: Response, finding: Finding, update: Update | None) -> str | None:
+        if refusal := finding.obstacle or self.budget(response, update).refusal():
+            return refusal
+        return "this optimizer moves weights between evaluations" if update and update.step.moved_midway else None
 
-    def budget(self, response: Response, step: Step | None, side: Optimizer | None = None) -> SkipBudget:
+    def budget(self, response: Response, update: Update | None) -> SkipBudget:
         """The budget that a skip of this update counts against."""
         limits = response.max_consecutive_skips, response.max_skip_share
-        if side is not None:
-            return self._side_budgets.setdefault(side, SkipBudget(*limits))
-        key = response.option, step.series if step is not None and response.tally is None else 0
+        if update is not None and update.is_side and update.optimizer is not None:
+            return self._side_budgets.setdefault(update.optimizer, SkipBudget(*limits))
+        key = response.option, update.step.series if update is not None and response.tally is None else 0
         if key not in self._budgets:
             self._budgets[key] = SkipBudget(*limits, response.tally)
         return self._budgets[key]
-
-    def carry_out(self, check: Check, finding: Finding, decision: Decision, step: Step | None) -> Incident:
-        """Drop the step or go back to a snapshot, and return the incident with what was done."""
-        state = finding.state
-        if decision.action is Action.APPLY:
-            response = None if finding.harm is Harm.NONE else check.response
-            state = None if response is None else f'not protected, as {response.option}="warn"'
-        elif step is not None:
-            self.drop(finding, step)
-        if decision.restores_snapshot and self._rollback is not None:
-            state = self._rollback.perform(step, counts=decision.action is Action.ROLL_BACK)
-        return replace(finding.incident, action=decision.action.value).with_evidence(state=state, limit=decision.limit)
-
-    def drop(self, finding: Finding, step: Step) -> None:
-        step.dropped = True
-        if finding.restores_buffers:
-            self._context.watcher.drop(step)

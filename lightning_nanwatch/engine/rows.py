@@ -1,62 +1,95 @@
-"""Sends a step's row to all ranks, either just before the update or early, beside DDP's last bucket.
-
-An early row cannot hold the norm of the averaged gradients, so each rank checks that for itself as it reads the table.
-The early table stands only if nothing is wrong. Otherwise the ranks exchange their rows again, now complete.
-"""
+"""Sends this rank's row after a backward pass, and reads the table when an update is to be decided."""
 
 import math
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
 
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_row import AT_BACKWARD, COLUMNS, SWITCHES
-from lightning_nanwatch.comm.exchange import Exchange, Row
-from lightning_nanwatch.engine.check import Checks, Context
+from lightning_nanwatch.capture.update import Update
+from lightning_nanwatch.capture.weights import gradients_of, parameters_of
+from lightning_nanwatch.comm.exchange import Exchange, Received
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
+from lightning_nanwatch.engine.step_row import COLUMNS, SWITCHES, row_of
+from lightning_nanwatch.records.damaged_table import damaged_table
 from lightning_nanwatch.records.table import Table
-
-
-class Arrival(NamedTuple):
-    table: Table
-    invalid: list[int]  # The rows of these ranks arrived damaged.
-    #: The table is sound, but this rank's averaged gradients may not be, and the other ranks have gone on.
-    is_alone_in_doubt: bool = False
+from lightning_nanwatch.utils.tensors import nonfinite_kind
 
 
 class Rows:
-    def __init__(self, context: Context, checks: Checks) -> None:
-        self._watcher, self._group = watcher, group = context.watcher, context.group
-        columns = [*COLUMNS, *(AT_BACKWARD if watcher.exchanges_at_backward else ())]
-        columns += [column for check in checks.all for column in check.columns]
-        switches = [*SWITCHES, "stop", *(switch for check in checks.all for switch in check.switches)]
-        self._exchange = Exchange(columns, switches, group.rank, group.world_size, group.device, watcher.measuring)
-        self._last_reduced_norm = 0.0
+    def __init__(self, context: Context, recorder: Recorder, checks: Sequence[Check]) -> None:
+        self._context = context
+        self._recorder = recorder
+        self._group = group = context.group
+        self._measuring = [check for check in checks if type(check).measure is not Check.measure]
+        columns = [*COLUMNS, *(column for check in checks for column in check.columns)]
+        switches = [*SWITCHES, "stop", "rolled_back", *(switch for check in checks for switch in check.switches)]
+        self._shared = Exchange(columns, switches, group.rank, group.world_size, group.device, recorder.measuring)
+        self._own = Exchange(COLUMNS, SWITCHES, 0, 1, group.device, recorder.measuring)
+        self._times: dict[str, float] = defaultdict(float)  # These are the seconds since a table was last read.
 
-    def send_early(self, step: Step, row: Row) -> None:
-        step.sent_row = row
-        self._exchange.send(row | {"reduced_norm": self._last_reduced_norm})
+    def send(self, step: Step, reduced_norm: Tensor | None) -> None:
+        """This is collective, and returns before the table is there."""
+        recorder = self._recorder
+        with recorder.measuring:
+            recorder.stopwatch.stop()
+            self._times["step_time"] += recorder.stopwatch.read()
+            self._times["data_wait"] += recorder.data_wait.read()
+        row = row_of(recorder, step, reduced_norm) | self._times
+        row["stop"] = self._context.responder.pending_stop is not None
+        row["rolled_back"] = self._context.damage.awaits_rollback
+        for check in self._measuring:
+            try:
+                check.measure(step, row)
+            except Exception:
+                with self._group.errors.tolerated(f"finish {type(check).__name__}.measure"):
+                    raise
+        self._shared.send(row)
 
-    def exchange(self, step: Step, row: Row) -> Arrival:
-        """Return the table for this row, which is sent now unless it has left early. This is collective."""
-        if step.sent_row is None:
-            table, invalid, _ = self._exchange(row)
-            norm = table["reduced_norm"].item(self._group.rank)
-        else:
-            table, invalid, norm = self._receive_early(step)
-        self._last_reduced_norm = norm if math.isfinite(norm) else 0.0
-        self._watcher.all_overlap = bool(table.low("overlaps"))
-        if invalid or not table.high("early"):
-            return Arrival(table, invalid)
-        if table.low("early") and table.finite(*COLUMNS) and not table.high("unmeasured"):
-            if math.isfinite(norm):
-                return Arrival(table, invalid)
-            if not self._group.try_barrier(f"averaged gradients/{self._group.progress.point}"):
-                return Arrival(table, invalid, is_alone_in_doubt=True)
-        table, invalid, _ = self._exchange(row | {"early": False, "reduced_norm": norm, "unmeasured": step.unmeasured})
-        return Arrival(table, invalid)
+    def read(self, update: Update) -> Update:
+        """Give the update the unread table, or else one of this rank's row. This is the one host sync of a step."""
+        step = update.step
+        if update.is_side:
+            return update
+        norm = None
+        if update.optimizer is not None and self._context.loop.support.sees_gradients:
+            with self._recorder.measuring:
+                norm = self._recorder.gradient_norm(step, update.optimizer)
+        received = self._receive_shared(step, norm) if self._shared.is_unread else None
+        is_shared = received is not None
+        if received is None:
+            self._recorder.note_buffers(step)
+            self._own.send(row_of(self._recorder, step, norm))
+            received = self._own.receive(norm)
+        step.new_losses = 0
+        own_norm = math.nan if norm is None else received.extra
+        if update.optimizer is not None:
+            step.sound = math.isfinite(own_norm) or self._is_finite_exactly(update.optimizer, received.table)
+        return update._replace(table=received.table, is_shared=is_shared, gradient_norm=own_norm)
 
-    def _receive_early(self, step: Step) -> tuple[Table, list[int], float]:
-        step.sent_row, on_device = None, None
-        with self._watcher.measuring:
-            on_device = self._watcher.reduced_norm(step)
-        table, invalid, norm = self._exchange.receive(on_device)
-        step.unmeasured |= self._watcher.take_failure()
-        return table, invalid, math.nan if on_device is None else norm
+    def _receive_shared(self, step: Step, norm: Tensor | None) -> Received | None:
+        """A damaged table stops the run. If ``link_fault`` is silenced, this returns None for it."""
+        group = self._group
+        received = self._shared.receive(norm)
+        self._times.clear()
+        group.progress.exchanges += 1
+        step.tables += 1
+        group.raise_if_stopped()
+        if received.invalid:
+            seen = group.gather_available("invalid rows", received.invalid)
+            self._context.responder.abort(damaged_table(seen, group.world_size))
+            return None
+        step.series = int(received.table["optimizer"][0])
+        return received
+
+    def _is_finite_exactly(self, optimizer: Optimizer, table: Table) -> bool:
+        """A norm can overflow, or fail to be measured, while every value is finite."""
+        if not self._context.loop.support.sees_gradients:
+            return table.finite("grad_norm")  # The mean is out of reach, and is finite only if each rank's own is.
+        with self._recorder.measuring:
+            return not any(map(nonfinite_kind, gradients_of(parameters_of(optimizer))))
+        return False

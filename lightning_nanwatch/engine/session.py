@@ -1,37 +1,61 @@
 """One run on one rank, from its first check to its last.
 
 The loop's adapter wraps its whole run in ``run_loop``, and each epoch, batch and evaluation in the method of that name.
-The session keeps the rank's progress, tells the checks what happens, and hands each update to the engine.
+The session keeps the rank's progress, emits the events, and hands each update to the engine.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from torch.optim import Optimizer
+from torch import Tensor
 
+from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.events import (
+    CollectiveComing,
+    EpochEnded,
+    EpochStarted,
+    EvaluationBatchEnded,
+    EvaluationBatchStarted,
+    EvaluationEnded,
+    EvaluationStarted,
+    Events,
+    Failed,
+    FetchStarted,
+    FindingsDue,
+    IncidentWritten,
+    LoopEnded,
+    RunStarted,
+)
+from lightning_nanwatch.capture.loop import Loop
+from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import MicroBatch, Step
-from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.update import Action, Decision, Update
 from lightning_nanwatch.capture.update_gate import UpdateGate
+from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.waiting import is_communication_error
-from lightning_nanwatch.engine.check import Check, Checks, Context
-from lightning_nanwatch.engine.decision import Action
+from lightning_nanwatch.engine.bundles import Bundles
+from lightning_nanwatch.engine.capabilities import Evaluation, Metrics
+from lightning_nanwatch.engine.check import Check, Guard
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.engine import Engine
-from lightning_nanwatch.engine.logged_values import LoggedValues
-from lightning_nanwatch.engine.loop import Loop
-from lightning_nanwatch.engine.policy import Policy
-from lightning_nanwatch.engine.responder import Responder
-from lightning_nanwatch.engine.rollback import Rollback
-from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.liveness.history import History
+from lightning_nanwatch.liveness.status import StatusCollector
+from lightning_nanwatch.liveness.watchdog import Watchdog
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.evidence import Evidence
-from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.damage import Damage
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import RankLostError, is_device_error
+from lightning_nanwatch.records.options import Options
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.records.tally import Tally
+from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, map_tensors
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
@@ -41,35 +65,47 @@ _LAST_WAIT = 5.0  # A rank that has finished waits this many seconds for the oth
 
 
 @dataclass(frozen=True)
-class CheckSpec:
-    """How to make the checks of one folder, and what to tell the user if that fails."""
+class Plan:
+    """What one run is watched for."""
 
-    name: str
-    build: Callable[[Context], Sequence[Check]]
-    if_left_out: str
+    options: Options
+    checks: Mapping[type[Check], Options]  # Each check has the options of the callback that has turned it on.
+    watchdog: Options | None = None
+    asks_for_curves: bool = False  # The user wants them written even if the loop has no logger.
 
 
 class Session:
-    """Every rank must create its session at the same time. Closing ``patches`` undoes all that it has changed."""
+    """Every rank must create its session at the same time. Closing ``patches`` undoes all that it has changed.
 
-    def __init__(self, loop: Loop, settings: Settings, patches: Patches) -> None:
+    In a fit, ``recorder`` and ``gate`` exist once ``connect`` is called.
+    """
+
+    def __init__(self, loop: Loop, plan: Plan, patches: Patches, tally: Tally | None = None) -> None:
         self._loop = loop
-        self.group = RankGroup(loop.placement(), loop.progress(), patches)
-        self._responder = Responder(self.group, settings, loop.logging.folders)
-        self.context = Context(loop, self.group, settings, self._responder, patches)
-        self._checks = Checks([], self.group.errors)
-        self._is_off, self._dataloader_idx = False, 0
+        self._plan = plan
+        self.group = group = RankGroup(loop.placement, Progress(step=loop.global_step, epoch=loop.first_epoch), patches)
+        self.events = Events(group.errors)
+        self._responder = responder = Responder(group, plan.options, loop.folders, plan.asks_for_curves)
+        bundles = Bundles(loop, group, responder, plan.options.max_bundles)
+        self.context = Context(
+            plan.options, loop, group, responder, self.events, patches, bundles, tally or Tally(), Damage()
+        )
+        self._checks: list[Check] = []
+        self._watchdog: Watchdog | None = None
+        self._is_off = False
+        self._evaluation_batch: MicroBatch | None = None
+        self._dataloader_idx = 0
 
-    def run_loop(self, run: Callable[[], T], specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> T:
-        """Call ``run`` with these checks on. In a fit, ``connect`` routes the loop's steps through this session."""
-        with self.running(specs, connect):
+    def run_loop(self, run: Callable[[], T], connect: Callable[[], None]) -> T:
+        """Call ``run`` with the checks on. In a fit, ``connect`` routes the loop's steps through this session."""
+        with self.running(connect):
             return run()
 
     @contextmanager
-    def running(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> Iterator[None]:
+    def running(self, connect: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Do the same for a block."""
         try:
-            self._open(specs, connect)
+            self._open(connect)
             yield
             together = self._finish()
         except BaseException as error:
@@ -80,61 +116,95 @@ class Session:
             raise
         self._close(None, BRIEF_WAIT if together else 0)
 
-    def _open(self, specs: Sequence[CheckSpec], connect: Callable[["Session"], None]) -> None:
-        context, group = self.context, self.group
+    def _open(self, connect: Callable[[], None]) -> None:
+        loop = self._loop
+        group = self.group
         with group.errors.tolerated("note the model's plain attributes"):
-            context.bundles.note_start()
-        if self._loop.stage == "fit":
-            self._is_off = not self._follow_steps(connect)
-            if self._is_off:
-                return
-            if self._loop.support.reduced and group.rank == 0:
-                logger.warning(f"NanWatch is reduced: {self._loop.support.reduced}.")
-        checks, rollback = self._build(specs), None
-        actions = {check.response.action for check in checks if check.response is not None}
-        if actions & {Action.SKIP, Action.ROLL_BACK}:
-            checks.append(LoggedValues(context))
-        if Action.ROLL_BACK in actions:
-            checks.append(rollback := Rollback(context))
-        self._checks = Checks(checks, group.errors)
-        self._engine = Engine(context, self._checks, Policy(context, rollback))
+            self.context.bundles.note_start()
+        if loop.stage == "fit" and not self._follow_steps(connect):
+            self._is_off = True
+            return
+        if loop.stage == "fit" and loop.support.reduced and group.rank == 0:
+            logger.warning(f"NanWatch is reduced: {loop.support.reduced}.")
+        history = self._watch_for_hangs(self._plan.watchdog) if self._plan.watchdog is not None else None
+        self._checks = self._build_checks()
+        may_drop = any(
+            each.response and each.response.action in (Action.SKIP, Action.ROLL_BACK) for each in self._checks
+        )
+        for subscriber in [*self._checks, history, self._watchdog, may_drop and loop.find(Metrics)]:
+            if subscriber:
+                self.events.add(subscriber)
+        self._engine = Engine(self.context, self._checks, self.recorder if loop.stage == "fit" else None)
+        self.events.respond = self._respond
+        self._responder.stop_on_pending = self._engine.stop_on_pending
         if self._responder.reporter is not None:
-            self._responder.reporter.sinks += [check.recorded for check in self._checks.overriding["recorded"]]
-        self.emit("start")
+            self._responder.reporter.sinks.append(lambda incident: self.events.emit(IncidentWritten(incident)))
+        if group.world_size > 1:
+            announce = collective_tap.before_each(lambda *call: self.events.emit(CollectiveComing(*call)))
+            self.context.patches.enter_context(announce)
+        self.events.emit(RunStarted())
         group.end_round()
 
-    def _follow_steps(self, connect: Callable[["Session"], None]) -> bool:
+    def _follow_steps(self, connect: Callable[[], None]) -> bool:
         """Return whether every rank can follow the training steps. This is collective."""
-        context, group, is_ready = self.context, self.group, False
+        group = self.group
+        patches = self.context.patches
+        is_ready = False
         with group.errors.tolerated("follow this model's steps", "This run is not guarded, and nothing is checked."):
-            context.watcher = StepWatcher(self._loop, group, self, context.patches)
-            self.gate = UpdateGate(context.watcher, group.progress, self, context.patches)
-            connect(self)
+            self.recorder = Recorder(self._loop, group, self.events, self, patches)
+            self.gate = UpdateGate(self.recorder, group.progress, self._responder.abort, patches)
+            self._loop.capabilities.append(self.recorder.view)
+            connect()
             is_ready = True
         return all(group.gather("the set-up", lambda: is_ready).values())
 
-    def _build(self, specs: Sequence[CheckSpec]) -> list[Check]:
-        """Make the checks. One that cannot be made on some rank is left out on all of them. This is collective."""
-        made: dict[str, Sequence[Check]] = {}
-        for spec in specs:
-            with self.group.errors.tolerated(f"set up {spec.name}", spec.if_left_out):
-                made[spec.name] = spec.build(self.context)
+    def _watch_for_hangs(self, options: Options) -> History | None:
+        """The watchdog also works without the history of collectives."""
+        group = self.group
+        patches = self.context.patches
+        history = None
+        if group.world_size > 1:
+            with group.errors.tolerated("keep a history of collectives", "Hangs are reported without it."):
+                history = History(self._loop, group, patches, (Session.run_loop.__code__, Session.batch.__code__))
+                self._loop.capabilities.append(history)
+        if self._responder.wants("hang"):
+            with group.errors.tolerated("set up the watchdog", "Hangs are not reported."):
+                collector = StatusCollector(group, history, Session.run_loop.__name__)
+                self._watchdog = Watchdog(self._loop, group, self._responder, options, collector, patches)
+        return history
+
+    def _build_checks(self) -> list[Check]:
+        """A check that cannot be made on some rank is left out on all of them. This is collective."""
+        made: dict[int, Check] = {}
+        for number, (kind, options) in enumerate(self._plan.checks.items()):
+            context = replace(self.context, options=options)
+            with self.group.errors.tolerated(f"set up {kind.__name__}", kind.if_left_out):
+                if kind.applies(context):
+                    made[number] = kind(context)
         everywhere = set.intersection(*self.group.gather("the checks", lambda: set(made)).values())
-        for name in made.keys() - everywhere:
-            Checks(made.pop(name), self.group.errors).emit("close", None)
-        return [check for checks in made.values() for check in checks]
+        for number in made.keys() - everywhere:
+            self._close_part(made.pop(number), None)
+        return list(made.values())
+
+    def _respond(self, check: Check, event: object, found: Iterable[Finding]) -> None:
+        if isinstance(event, Failed):
+            for finding in found:
+                self._responder.explain_exit(finding)
+        else:
+            self._engine.respond(check, found)
 
     def _finish(self) -> bool:
         """Collect the last results, and return whether all ranks finished together."""
-        group, deadline = self.group, time.monotonic() + _LAST_WAIT
+        group = self.group
+        deadline = time.monotonic() + _LAST_WAIT
         group.progress.enter("end of run")
-        self.emit("loop_end", deadline)
+        self.events.emit(LoopEnded(deadline))
         together = group.try_barrier("end", max(deadline - time.monotonic(), 0.5))
         group.mailbox.close(not group.heartbeat.over)
-        with group.alone(not together), suppress(RankLostError):
-            if together:
-                self.emit("all_finished")
-            if not self._is_off:
+        if not self._is_off:
+            with group.alone(not together), suppress(RankLostError):
+                if together:
+                    self._engine.finish_together()
                 self._engine.stop_on_pending()
         return together
 
@@ -148,25 +218,33 @@ class Session:
         if heartbeat.stop_incident is not None and is_communication_error(error):
             return NanWatchError(heartbeat.stop_incident)
         self.group.errors.device_is_lost |= is_device_error(error)
-        self.emit("failed", error)
+        self.events.emit(Failed(error, self._evaluation_batch))
         shutdown.announce(self.group, f"rank {self.group.rank} has stopped with {type(error).__name__}")
         return None
 
     def _close(self, error: BaseException | None, seconds: float) -> None:
         try:
             self.group.mailbox.close(not self.group.heartbeat.over)
-            self.emit("release_findings")
-            self.emit("close", error)
+            self.events.emit(FindingsDue())
+            for part in filter(None, [*self._checks, self._watchdog]):
+                self._close_part(part, error)
             self._responder.close()
         finally:
             self._is_off = True  # Other code may have kept one of our wrappers.
             shutdown.leave(self.group, isinstance(error, NanWatchError), seconds)
 
+    def _close_part(self, part: Check | Watchdog, error: BaseException | None) -> None:
+        with self.group.errors.tolerated(f"close {type(part).__name__}"):
+            part.close(error)
+
     def is_watching(self) -> bool:
         return not self._is_off and self._loop.is_active()
 
-    def emit(self, hook: str, *args: Any) -> None:
-        self._checks.emit(hook, *args)
+    def send_row(self, step: Step, reduced_norm: Tensor | None) -> None:
+        self._engine.rows.send(step, reduced_norm)
+
+    def decide(self, update: Update) -> Decision:
+        return self._engine.decide(update)
 
     def epoch(self, run: Callable[[], None], number: int) -> None:
         if not self.is_watching():
@@ -177,13 +255,13 @@ class Session:
 
     def begin_epoch(self, number: int) -> None:
         self.group.progress.begin_pass(self._loop.global_step, number)
-        self.emit("epoch_start")
+        self.events.emit(EpochStarted())
 
     def end_epoch(self) -> None:
         self.group.progress.enter("end of epoch")
-        self.emit("epoch_end")
+        self.events.emit(EpochEnded())
         if not self._is_off:
-            self.context.watcher.forget_loaders()
+            self.recorder.forget_loaders()
         if self._responder.reporter is not None:
             self._responder.reporter.flush()
 
@@ -191,36 +269,37 @@ class Session:
         """Wrap all that the loop does for one batch, beginning with fetching it."""
         if not self.is_watching():
             return run(*args)
-        watcher, progress = self.context.watcher, self.group.progress
+        recorder = self.recorder
+        progress = self.group.progress
+        is_automatic = self._loop.style.automatic
         progress.advance(False, self.group.collectives_made())
-        progress.needs_peers |= watcher.automatic and progress.exchanges == 0
-        self.emit("fetch")
-        exchanges, watcher.in_batch = progress.exchanges, True
-        try:
+        progress.needs_peers |= is_automatic and progress.exchanges == 0
+        self.events.emit(FetchStarted())
+        exchanges = progress.exchanges
+        with recorder.timeline.entering(Phase.BATCH):
             run(*args)
-        finally:
-            watcher.in_batch = False
-        if not watcher.automatic or watcher.steps_locally:
+        if not is_automatic or recorder.view.updates.are_local:
             progress.needs_peers = progress.exchanges > exchanges
-        if not self.gate.updates and self._checks.guard is not None:
+        if not self.gate.updates and any(isinstance(check, Guard) for check in self._checks):
             with self.group.errors.tolerated("look for updates that are made by hand"):
-                self._checks.guard.no_update_yet()
-        watcher.release_batches()
+                recorder.look_for_updates_by_hand()
+        recorder.release_batches()
 
     def evaluation(self, run: Callable[[], T], is_sanity_check: bool) -> T:
         if not self.is_watching():
             return run()
         progress = self.group.progress
         progress.is_sanity_check = is_sanity_check
-        self.emit("evaluation_start")
-        stage, batch_idx = progress.stage, progress.batch_idx
-        progress.stage, progress.step = "test" if self._loop.stage == "test" else "validate", self._loop.global_step
+        self.events.emit(EvaluationStarted())
+        before = progress.stage, progress.batch_idx
+        progress.stage = "test" if self._loop.stage == "test" else "validate"
+        progress.step = self._loop.global_step
         progress.enter("evaluation")
         result = run()
         progress.batch_idx = None
         progress.enter("end of evaluation")
-        self.emit("evaluation_end")
-        progress.stage, progress.batch_idx = stage, batch_idx
+        self.events.emit(EvaluationEnded())
+        progress.stage, progress.batch_idx = before
         return result
 
     def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
@@ -228,14 +307,15 @@ class Session:
         self.group.progress.batch_idx = batch_idx
         self.group.progress.enter("evaluation")
         self._dataloader_idx = dataloader_idx
-        self.emit("evaluation_batch_start", batch, batch_idx, dataloader_idx)
+        self.events.emit(EvaluationBatchStarted(batch, batch_idx, dataloader_idx))
 
     def evaluation_step(self, original: Callable[..., T], batch: Any, *arguments: Any) -> T:
         """Wrap the user's validation or test step, and note what is needed to rerun it."""
         if self.is_watching() and not isinstance(batch, Iterator):
             with self.group.errors.tolerated("note an evaluation's batch"), suppress(UnreadableBatchError):
-                loader, drawn = self._loop.data.drawn_in_evaluation(self._dataloader_idx)
-                self.context.evaluation_batch = MicroBatch(
+                evaluation = self._loop.get(Evaluation)
+                loader, drawn = evaluation.drawn(self._dataloader_idx)
+                self._evaluation_batch = MicroBatch(
                     map_tensors(batch, lambda _, tensor: tensor),  # The step may take items out of its containers.
                     self.group.progress.batch_idx or 0,
                     arguments,
@@ -244,33 +324,10 @@ class Session:
                     RandomState.take(self.group.device),
                     {"": drawn} if drawn else {},
                     {"": loader},
-                    str(self._dataloader_idx) if self._loop.data.evaluation_loaders()[1:] else None,
+                    str(self._dataloader_idx) if evaluation.loaders()[1:] else None,
                 )
         return original(batch, *arguments)
 
     def evaluation_batch_end(self, output: Any, batch: Any) -> None:
-        self.emit("evaluation_batch_end", output, batch)
-        self.context.evaluation_batch = None
-
-    def judge_backward(self, step: Step) -> None:
-        self._engine.run_step(step, at_backward=True)
-
-    def send_early(self, step: Step) -> None:
-        self._engine.send_early(step)
-
-    def judge_update(self, step: Step, exchange: bool) -> None:
-        (self._engine.run_step if exchange else self._engine.run_own_update)(step)
-        if step.dropped:
-            self.emit("dropped", step)
-
-    def allows_side_update(self, optimizer: Optimizer) -> bool:
-        return self._engine.run_side_update(optimizer).action is Action.APPLY
-
-    def stop_unskippable(self, optimizer: Optimizer) -> None:
-        name = type(optimizer).__name__
-        evidence = Evidence(
-            limit=f"not skipped: this is the first step of a new {name}, which cannot be left out whole",
-            state="the update was not made",
-        )
-        summary = "A dropped step cannot be skipped"
-        self._responder.abort(Incident("nonfinite", summary, [self.group.rank], evidence=evidence))
+        self.events.emit(EvaluationBatchEnded(output, batch, self._evaluation_batch))
+        self._evaluation_batch = None

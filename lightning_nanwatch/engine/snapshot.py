@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.capture.training import Training
+from lightning_nanwatch.capture.loop import Loop
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import state_holder
 from lightning_nanwatch.utils.tensors import has_values, is_sharded, nonfinite_kind, write_back
 
@@ -41,35 +41,37 @@ class _Stored:
         )
 
 
-def _states(training: Training) -> list[dict[Any, Any]]:
-    return list({id(each): each for each in (state_holder(o).state for o in training.all_optimizers())}.values())
+def _states(loop: Loop) -> list[dict[Any, Any]]:
+    return list({id(each): each for each in (state_holder(o).state for o in loop.all_optimizers())}.values())
 
 
 class Snapshot:
     """Taking one waits for the device."""
 
-    def __init__(self, watcher: StepWatcher, only_trained: bool = False) -> None:
-        self._watcher, training = watcher, watcher.training
-        self.step = training.global_step
-        module = training.model
+    def __init__(self, view: View, only_trained: bool = False) -> None:
+        self._view = view
+        loop = view.loop
+        self.step = loop.global_step
+        module = loop.model
         kept = ((name, each) for name, each in module.named_parameters() if each.requires_grad or not only_trained)
         self._parameters = {name: _Stored.of(each) for name, each in kept if has_values(each)}
         buffers = () if only_trained else module.named_buffers()
         self._buffers = {name: _Stored.of(each) for name, each in buffers if has_values(each)}
-        self._states = _states(training)
+        self._states = _states(loop)
         self._optimizers = [{key: tree_map(_Stored.of, dict(each)) for key, each in s.items()} for s in self._states]
-        self._scaler = watcher.scaler.state_dict() if watcher.scaler is not None else {}
+        self._scaler = view.loop.style.scaler.state_dict() if view.loop.style.scaler is not None else {}
         moments = (leaf for state in self._optimizers for leaf in tree_leaves(list(state.values())))
         self.finite = not (
-            watcher.weights.damage()
-            or (not only_trained and watcher.buffers.damage())
+            view.weights.damage()
+            or (not only_trained and view.buffers.damage())
             or any(isinstance(leaf, _Stored) and nonfinite_kind(leaf.values) for leaf in moments)
         )
 
     @torch.no_grad()
     def restore(self) -> None:
-        module, watcher = self._watcher.training.model, self._watcher
-        for layer in module.modules() if watcher.training.support.sharded else ():
+        view = self._view
+        module = view.loop.model
+        for layer in module.modules() if view.loop.support.sharded else ():
             if hasattr(layer, "reshard"):
                 layer.reshard()  # type: ignore[operator]  # or the values would go into gathered copies
         for name, parameter in module.named_parameters():
@@ -78,12 +80,12 @@ class Snapshot:
         for name, buffer in module.named_buffers():
             if name in self._buffers:
                 write_back(_local(buffer) if is_sharded(buffer) else buffer, self._buffers[name].values)
-        for state in _states(watcher.training):  # an optimizer that was made since then starts afresh
+        for state in _states(view.loop):  # an optimizer that was made since then starts afresh
             state.clear()
         for state, saved in zip(self._states, self._optimizers, strict=True):
             state.update({key: tree_map(_Stored.load, each) for key, each in saved.items()})
-        if watcher.scaler is not None:
-            watcher.scaler.load_state_dict(self._scaler)
-        watcher.weights.forget_update()
+        if view.loop.style.scaler is not None:
+            view.loop.style.scaler.load_state_dict(self._scaler)
+        view.weights.forget_update()
         if self._buffers:
-            watcher.buffers.save()
+            view.buffers.save()

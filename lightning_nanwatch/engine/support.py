@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.capture.loop import Support
 from lightning_nanwatch.replay.shards import Shards
 from lightning_nanwatch.utils.tensors import is_sharded
 

@@ -28,7 +28,9 @@ class Finding:
         obstacle: Why the update cannot be skipped exactly, if the check knows of a reason.
         needs_diagnosis: Whether the engine should call the check's ``explain`` before it decides.
         restores_buffers: False if the buffers that were saved at the start of the step are the damaged ones.
-        is_duplicate: True if another rank reports the same skipped update.
+        is_duplicate: True if another rank reports the same skipped update, or the same exception.
+        is_provisional: True for what is known of an exception so far. The next finding replaces it on disk.
+        is_of_step: True if a finding that an event has given concerns the current step, which is then dropped.
     """
 
     incident: Incident
@@ -39,6 +41,8 @@ class Finding:
     needs_diagnosis: bool = False
     restores_buffers: bool = True
     is_duplicate: bool = False
+    is_provisional: bool = False
+    is_of_step: bool = False
 
 
 def findings(*incidents: Incident | None) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Where a run's incidents and curves go."""
 
+import os
 import re
 import time
 import uuid
@@ -15,7 +16,7 @@ class Folders:
     curves: str  # This may be remote.
     is_asked_for: bool = True  # If it is not, nothing is written until there is a warning or an error.
 
-    def given(self, dirpath: str | None, is_asked_for: bool) -> "Folders":
+    def given(self, dirpath: str | os.PathLike | None, is_asked_for: bool) -> "Folders":
         """Apply the user's options. Curves stay in a TensorBoard logger's folder, and otherwise follow ``dirpath``."""
         if dirpath is None:
             return replace(self, is_asked_for=self.is_asked_for or is_asked_for)

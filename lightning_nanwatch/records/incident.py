@@ -11,6 +11,32 @@ from lightning_nanwatch.records.redaction import redact_all
 
 SCHEMA = 1
 
+#: Every kind of incident, with the severity that it has unless its check gives another.
+KINDS = {
+    "nonfinite": "error",
+    "exception": "error",
+    "uneven_batches": "error",
+    "hang": "error",
+    "collective_mismatch": "error",
+    "unused_parameters": "error",
+    "device_fault": "error",
+    "link_fault": "error",
+    "straggler": "warning",
+    "duplicate_data": "warning",
+    "split_mismatch": "warning",
+    "repeated_order": "warning",
+    "batch_mismatch": "warning",
+    "small_batch": "warning",
+    "rank_outlier": "warning",
+    "loss_spike": "warning",
+    "replica_drift": "warning",
+    "schedule_mismatch": "warning",
+    "partial_eval": "note",
+    "sampler_replaced": "note",
+    "padded_eval": "note",
+    "shared_rng": "note",
+}
+
 
 @dataclass(frozen=True)
 class Incident:

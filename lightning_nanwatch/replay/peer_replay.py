@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.step import MicroBatch, Step
-from lightning_nanwatch.capture.step_watcher import StepWatcher
-from lightning_nanwatch.capture.training import Training
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay import layer_range, sample_search, verdict
@@ -40,22 +40,22 @@ class _RankRerun:
     released: list[Sample] | None = None  # The non-finite samples, if only the batch's outline was kept.
 
 
-def obstacle(watcher: StepWatcher, micro: MicroBatch) -> str | None:
+def obstacle(view: View, micro: MicroBatch) -> str | None:
     """The reason why this micro-batch cannot be rerun, or None if it can."""
-    if not watcher.training.support.can_replay:
+    if not view.loop.support.can_replay:
         return SHARDED
     if micro.batch is None:
         return "the batch was not kept"
     return "its random state was not saved" if micro.random is None else None
 
 
-def case_of(watcher: StepWatcher, step: Step, index: int) -> Case:
-    return case_for(watcher.training, step.micro_batches[index], watcher.buffers.saved)
+def case_of(view: View, step: Step, index: int) -> Case:
+    return case_for(view.loop, step.micro_batches[index], view.buffers.saved)
 
 
-def case_for(training: Training, micro: MicroBatch, buffers: Mapping[str, Tensor]) -> Case:
+def case_for(loop: Loop, micro: MicroBatch, buffers: Mapping[str, Tensor]) -> Case:
     random = micro.random or RandomState.take(torch.device("cpu"))  # A case with no state is never rerun.
-    on_host = host_tensors(training.model, micro.batch, training.device)
+    on_host = host_tensors(loop.model, micro.batch, loop.device)
     return Case(micro.batch, micro.arguments, micro.size, random, buffers, stay_on_host=on_host)
 
 
@@ -94,7 +94,7 @@ class PeerReplay:
     def __init__(
         self,
         group: RankGroup,
-        watcher: StepWatcher,
+        view: View,
         replayer: Replayer,
         names: SampleNames,
         step: Step,
@@ -103,13 +103,13 @@ class PeerReplay:
         thorough: bool,
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._group, self._watcher, self._replayer, self._step = group, watcher, replayer, step
+        self._group, self._view, self._replayer, self._step = group, view, replayer, step
         self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
         self._names = names
         self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
         self.micro = step.micro_batches[self._index]
         #: ``case`` is this rank's step as it began. ``_case`` is the same, but may have had harmless NaNs removed.
-        case = case_of(watcher, step, self._index)
+        case = case_of(view, step, self._index)
         self.case = self._case = replace(case, state={**case.state, **(weights or {})})
         self._own, self._caught_up = Result("threw"), True
         self.source_rank = incident.ranks[0]  # The verdict is about this rank's batch.
@@ -163,7 +163,7 @@ class PeerReplay:
         return [rank for rank in again if rank in candidates] or again
 
     def _rerun_own(self) -> _RankRerun:
-        step, buffers = self._step, self._watcher.buffers
+        step, buffers = self._step, self._view.buffers
         micro, path = step.micro_batches[self._index], self._incident.path
         if micro.outline is not None:
             paths = [path.removeprefix("batch")] if path and self._incident.origin == "input" else []
@@ -171,7 +171,7 @@ class PeerReplay:
             positions = sample_search.nonfinite_positions(case, paths) if case else []
             named = self._names.at(micro, self._case, positions, paths)
             return _RankRerun(Result("threw"), 0, None, None, named)
-        if reason := obstacle(self._watcher, micro):
+        if reason := obstacle(self._view, micro):
             return _RankRerun(Result("threw", error=reason), 0, None, None)
         self._catch_up()
         self._own = result = self._separate_inputs(self._follow_outside(self._replayer.run(self._case)))
@@ -180,16 +180,16 @@ class PeerReplay:
 
     def _catch_up(self) -> None:
         """Rerun the earlier micro-batches if they changed a buffer, since buffers are saved before the first."""
-        buffers = self._watcher.buffers
+        buffers = self._view.buffers
         moving = (n for n, t in buffers.named() if n not in buffers.statistics and n in buffers.saved)
         current = dict(buffers.named())
         if self._index and any(not torch.equal(current[name], buffers.saved[name]) for name in moving):
             state = self._case.state
             before = self._step.micro_batches[: self._index]
-            kept = [index for index, micro in enumerate(before) if not obstacle(self._watcher, micro)]
+            kept = [index for index, micro in enumerate(before) if not obstacle(self._view, micro)]
             self._caught_up = len(kept) == self._index
             for index in kept:
-                earlier = replace(case_of(self._watcher, self._step, index), state=state)
+                earlier = replace(case_of(self._view, self._step, index), state=state)
                 if self._replayer.run(earlier, keep_buffers=True).status == "passed":
                     state = self._replayer.buffers_after
             self.case = self._case = replace(self._case, state=state)
@@ -239,7 +239,7 @@ class PeerReplay:
         if self._replayer.function.is_compiled():
             return "the rerun is not compiled, and the step was"
         loss = step.micro_batches[self._index].loss
-        if loss is not None and self._watcher.automatic and not result.collectives:
+        if loss is not None and self._view.loop.style.automatic and not result.collectives:
             was = float(loss)
             if abs(was - result.loss) > 0.02 * abs(was) + 1e-6 and abs(was) != float("inf"):
                 return f"its loss was {was:.4g} and is now {result.loss:.4g}"

@@ -1,7 +1,8 @@
 """What a rerun needs from the training loop."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -9,27 +10,32 @@ from torch.optim import Optimizer
 from lightning_nanwatch.utils.patches import Patches
 
 
-class StepFunction(Protocol):
-    """The user's code for one batch, together with the model and the optimizers that it uses."""
+class StepFunction(ABC):
+    """The capability to rerun the user's code for one batch, with the model and the optimizers that it uses."""
 
-    @property
-    def model(self) -> nn.Module: ...
+    model: nn.Module
 
+    @abstractmethod
     def all_optimizers(self) -> list[Optimizer]: ...
 
+    @abstractmethod
     def trainable(self) -> dict[str, bool]:
         """Whether each parameter takes gradients when a step begins."""
 
+    @abstractmethod
     def is_compiled(self) -> bool: ...
 
+    @abstractmethod
     def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
         """Turn off the loop's side effects, such as logging, schedulers and checkpoints, until ``undo`` is closed.
 
         The model already holds copies of its state. Each loss must go to ``on_backward`` after its backward pass.
         """
 
+    @abstractmethod
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
         """Run the forward and backward passes. With ``float32``, autocast stays off."""
 
+    @abstractmethod
     def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
         """The precision, the model's hyperparameters and the loop's lengths, for a replay bundle."""

@@ -23,7 +23,7 @@ def packs(trainer):
 def test_words(monkeypatch, package, value, actions):
     monkeypatch.setitem(os.environ, "NANWATCH", value)
     build = partial(import_module(package).Trainer, accelerator="cpu", logger=False)
-    assert [each._guard.settings.on_nonfinite for each in packs(build())] == actions
+    assert [each.on_nonfinite for each in packs(build())] == actions
     assert packs(build(callbacks=[own := NanWatch("warn")])) == [own]
     monkeypatch.undo()  # The check for leaks runs before the fixture's own teardown.
 
@@ -40,8 +40,8 @@ def test_a_file_of_options(tmp_path, data):
     (tmp_path / "options.yaml").write_bytes(data)
     with mock.patch.dict(os.environ, NANWATCH=str(tmp_path / "options.yaml")):
         (watch,) = packs(make_trainer(tmp_path, []))
-    assert (watch._guard.settings.on_nonfinite, watch.rules.silence) == ("skip", {"shared_rng"})
-    assert watch._own_parts[-1].hang_timeout == 1000
+    assert (watch.on_nonfinite, watch.silence) == ("skip", ("shared_rng",))
+    assert watch.hang_timeout == 1000
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
-"""Files of format 1, written by an earlier release, still load and resume."""
+"""Files that earlier releases have written still load and resume."""
 
 import pickle
 
-import pytest
 import torch
 
-from lightning_nanwatch import NanWatch, ParityError
-from lightning_nanwatch._moved import MOVED
+import lightning_nanwatch as nanwatch
+from lightning_nanwatch import NanWatch
 from lightning_nanwatch.cli import main
 from tests.support.models import Net, alarms, fit, spoiled
 from tests.support.ranks import ROOT, launch
@@ -32,12 +31,37 @@ def test_a_saved_config_resumes_its_checkpoint(tmp_path):
     assert after["callbacks"]["NanWatch"]["skips"] == 2 * before["callbacks"]["NanWatch"]["skips"] > 0
 
 
-@pytest.mark.parametrize(("module", "name"), [(module, name) for module, names in MOVED.items() for name in names])
-def test_former_module_paths_can_be_unpickled(module, name):
-    assert pickle.loads(f"clightning_nanwatch.{module}\n{name}\n.".encode()).__name__ == name
+def test_callbacks_pickled_beside_format_2_keep_every_option():
+    stored = pickle.loads((STORED.with_name("format_2") / "callbacks.pkl").read_bytes())
+    pack = NanWatch(
+        "skip",
+        True,
+        900.0,
+        on_spike="skip",
+        track=["val_loss"],
+        silence=["shared_rng"],
+        fatal=["duplicate_data"],
+        max_consecutive_skips=7,
+        snapshot_every_n_steps=9,
+        max_bundles=2,
+        diagnosis_timeout=30,
+        watch_layers=True,
+    )
+    expected = [
+        pack,
+        nanwatch.FiniteGuard("skip", max_rollbacks=3, checkpoint_on_stop=False, diagnose=False),
+        nanwatch.RankCurves(["val_loss"], max_rank_runs=4),
+        nanwatch.BatchSplitCheck(min_batch_size=2),
+        nanwatch.DivergenceMonitor("skip", max_skip_share=0.5),
+        nanwatch.ReplicaCheck(every_n_steps=20),
+        nanwatch.DeviceCheck(every_n_steps=30),
+        nanwatch.HangWatchdog(800),
+        nanwatch.SyncBatchNorm(),
+    ]
+    assert [(type(each), each.settings) for each in stored] == [(type(each), each.settings) for each in expected]
 
 
-def test_a_former_path_gives_the_same_class():
-    from lightning_nanwatch.parity.report import ParityError as former
-
-    assert former is ParityError
+def test_a_callback_pickles_only_its_options():
+    watch = NanWatch("skip")
+    watch.load_state_dict({"skips": 3})
+    assert vars(pickle.loads(pickle.dumps(watch))) == {"settings": watch.settings}

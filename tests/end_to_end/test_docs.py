@@ -11,9 +11,8 @@ import yaml
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch, __all__
-from lightning_nanwatch.callbacks.registry import severities
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.incident import KINDS, Incident
 from tests.support.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
 from tests.support.ranks import ROOT, launch, run_ranks
 
@@ -104,4 +103,4 @@ def test_every_page_option_kind_and_field_is_documented():
     assert all(f"::: lightning_nanwatch.{name}\n" in (ROOT / "docs/api.md").read_text() for name in __all__)
     options, incidents = (ROOT / "docs/callbacks.md").read_text(), (ROOT / "docs/incidents.md").read_text()
     assert all(f"| `{name}` |" in options for name in inspect.signature(NanWatch).parameters)
-    assert all(f"`{name}`" in incidents for name in [*severities(), *Incident("hang").to_dict()])
+    assert all(f"`{name}`" in incidents for name in [*KINDS, *Incident("hang").to_dict()])

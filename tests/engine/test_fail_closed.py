@@ -1,7 +1,7 @@
 """When the pack's own measuring or judging fails, a healthy run goes on and a bad update is still refused."""
 
 import os
-from contextlib import nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -15,22 +15,28 @@ from tests.support.ranks import launch
 #: Each is made to raise. The run may be stopped in place of a skip only where judging itself fails.
 MEASURING = [
     "capture.gradient_tap.total_norm",
-    "capture.step_watcher.StepWatcher.reduced_norm",
-    "capture.step_watcher.loss_of",
+    "capture.recorder.Recorder.gradient_norm",
+    "capture.recorder.loss_of",
     "capture.buffers.Buffers.measure",
     "capture.weights.Weights.measure",
     "comm.exchange.Exchange._write",
     "utils.tensors._plain_norm",
     "checks.nonfinite.steps.examine_step",
-    "checks.nonfinite.steps.judge_step",
-    "checks.nonfinite.diagnosis.Diagnosis.explain",
     "checks.divergence.spikes.SpikeWarnings.judge",
 ]
-JUDGING = ["checks.nonfinite.steps.StepJudge.judge", "checks.nonfinite.steps.StepJudge.is_clean"]
+ON_RANK_0 = ["checks.nonfinite.steps.judge_step"]  # Rank 0 judges what the others have examined.
+JUDGING = ["checks.nonfinite.steps.StepJudge.judge", "checks.nonfinite.guard.is_clean"]
 
 
-def broken(name):
-    return mock.patch(f"lightning_nanwatch.{name}", side_effect=ArithmeticError("out of order"))
+@contextmanager
+def broken(name, is_victim):
+    """Make this function raise, and fail unless the run has come to it."""
+    if not is_victim:
+        yield
+        return
+    with mock.patch(f"lightning_nanwatch.{name}", side_effect=ArithmeticError("out of order")) as function:
+        yield
+    assert function.called, f"{name} was never reached"
 
 
 def model_for(manual):
@@ -39,20 +45,21 @@ def model_for(manual):
 
 @pytest.mark.parametrize(("victims", "manual"), [([0, 1], False), ([1], False), ([0], False), ([0, 1], True)])
 def test_a_failure_in_measuring_changes_no_decision(tmp_path, victims, manual):
+    names = [*MEASURING, "checks.nonfinite.diagnosis.Diagnosis.explain", *ON_RANK_0 * (0 in victims)]
+
     def job(rank):
         del os.environ[STRICT]
-        data, wrong = spoiled(rank, 1), []
+        data = spoiled(rank, 1)
         never = fit(tmp_path, model_for(manual), data[:3] + data[4:], []).state
-        for name in MEASURING:
-            with broken(name) if rank in victims else nullcontext():
+        for name in names:
+            with broken(name, rank == 0 if name in ON_RANK_0 else rank in victims):
                 outcome = fit(tmp_path / name, model_for(manual), data, [NanWatch("skip", diagnose=False)])
-            wrong += [] if outcome.error is None and same(outcome.state, never) else [name]
-        return wrong
+            assert outcome.error is None and same(outcome.state, never), name
 
     exits = launch(job, timeout=120)
-    assert [(each.error, each.value) for each in exits] == [(None, [])] * 2
+    assert [each.error for each in exits] == [None, None]
     assert "could not measure a step" in exits[victims[0]].output
-    for name in MEASURING:
+    for name in names:
         found = [(each.kind, each.step, each.action, 1 in each.ranks) for each in alarms(tmp_path / name)]
         assert found == [("nonfinite", 3, "skip", True)], name
 
@@ -62,7 +69,7 @@ def test_a_failure_in_measuring_changes_no_decision(tmp_path, victims, manual):
 def test_a_failure_in_judging_stops_only_a_bad_update(tmp_path, name, victims):
     def job(rank):
         del os.environ[STRICT]
-        with broken(name) if rank in victims else nullcontext():
+        with broken(name, rank in victims):
             return fit(tmp_path, Net(), batches(rank)), fit(tmp_path, Net(), spoiled(rank, 1), [NanWatch("skip")])
 
     for each in launch(job, timeout=40):
@@ -74,15 +81,15 @@ def test_a_failure_in_judging_stops_only_a_bad_update(tmp_path, name, victims):
 @pytest.mark.parametrize(
     ("name", "warning", "is_guarded"),
     [
-        ("capture.step_watcher.Buffers", "This run is not guarded, and nothing is checked.", False),
-        ("checks.nonfinite.guard.UpdateJudge", "This run is not guarded against NaN and Inf.", False),
-        ("checks.device.reduction_audit.signs", "could not set up DeviceCheck", True),
+        ("capture.view.Buffers", "This run is not guarded, and nothing is checked.", False),
+        ("checks.nonfinite.guard.StepJudge", "This run is not guarded against NaN and Inf.", False),
+        ("checks.device.reduction_audit.signs", "could not set up ReductionAudit", True),
     ],
 )
 def test_a_part_that_cannot_be_set_up_on_one_rank_is_named_and_left_out_on_all(tmp_path, name, warning, is_guarded):
     def job(rank):
         del os.environ[STRICT]
-        with broken(name) if rank == 1 else nullcontext():
+        with broken(name, rank == 1):
             return fit(tmp_path, Net(), spoiled(rank, 1), [NanWatch("skip")])
 
     exits = launch(job, timeout=30)

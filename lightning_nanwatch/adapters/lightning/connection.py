@@ -4,7 +4,7 @@ Lightning's own methods are wrapped because its callback hooks do not reach ever
 skips them, a resumed epoch has no start, and a spawned rank never sees ``on_exception``.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,28 +13,29 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.lightning.data import TrainerData, evaluation_loop
 from lightning_nanwatch.adapters.lightning.loop import TrainerLoop
-from lightning_nanwatch.checks.exception.outside import report_outside
+from lightning_nanwatch.adapters.lightning.outside import report_outside
 from lightning_nanwatch.comm.channel import can_reach_ranks
-from lightning_nanwatch.engine.session import CheckSpec, Session
-from lightning_nanwatch.engine.settings import Settings
+from lightning_nanwatch.engine.session import Plan, Session
 from lightning_nanwatch.records.folders import new_run
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.records.options import Options
+from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.utils.patches import Patches
-
-#: This is called once any checkpoint has been restored, and returns the settings and the checks of the run.
-Plan = Callable[[], tuple[Settings, Sequence[CheckSpec]]]
 
 
 class Connection:
     """Create it in a callback's ``setup``, and close ``patches`` in its ``teardown``.
 
     ``session`` exists while the trainer's loop runs, which is from when the strategy has been set up and a checkpoint
-    restored until just before they are torn down.
+    restored until just before they are torn down. ``tally`` is called at its start.
     """
 
-    def __init__(self, trainer: Trainer, callback: object, plan: Plan) -> None:
-        self._trainer, self._callback, self._plan = trainer, callback, plan
+    def __init__(self, trainer: Trainer, callback: object, plan: Plan, tally: Callable[[], Tally]) -> None:
+        self._trainer = trainer
+        self._callback = callback
+        self._plan = plan
+        self._tally = tally
         self.session: Session | None = None
         self.has_run = self.has_failed = False  # These say whether the loop has returned, or has raised.
         self.patches = Patches()
@@ -47,22 +48,28 @@ class Connection:
         original(*args)
 
     def _run(self, run: Callable[[], object]) -> object:
-        trainer, (settings, specs) = self._trainer, self._plan()
+        trainer = self._trainer
         with Patches() as patches:
             loop = TrainerLoop(trainer, self._callback, self._data, patches, self.patches)
-            self.session = session = Session(loop, settings, patches)
+            self.session = session = Session(loop, self._plan, patches, self._tally())
             patches.callback(setattr, self, "session", None)
             if (evaluation := evaluation_loop(trainer)) is not None:
                 patches.wrap(evaluation, "run", lambda run: session.evaluation(run, trainer.sanity_checking))
                 for step in ("validation_step", "test_step"):
                     patches.wrap(trainer.strategy, step, session.evaluation_step)
             self.has_failed = True
-            result = session.run_loop(run, specs, self._connect_steps)
-            self.has_run, self.has_failed = True, False
+            result = session.run_loop(run, partial(self._connect_steps, session, loop))
+            self.has_run = True
+            self.has_failed = False
             return result
 
-    def _connect_steps(self, session: Session) -> None:
-        trainer, patches, watcher = self._trainer, session.context.patches, session.context.watcher
+    def _connect_steps(self, session: Session, loop: TrainerLoop) -> None:
+        trainer = self._trainer
+        patches = session.context.patches
+        recorder = session.recorder
+
+        def training_step(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+            return recorder.forward(loop.begin_batch(), original, *args, **kwargs)
 
         def epoch(run: Callable[..., None], *args: Any) -> None:
             session.epoch(partial(run, *args), trainer.current_epoch)
@@ -73,21 +80,21 @@ class Connection:
         patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
         patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
         with session.group.errors.tolerated("time the loaders", "The wait for data is not measured."):
-            patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", watcher.data_wait.start)
-            patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", watcher.data_wait.stop)
-        patches.wrap(trainer.strategy, "training_step", watcher.training_step)
-        patches.wrap(trainer.strategy, "backward", watcher.backward)
+            patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", recorder.data_wait.start)
+            patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", recorder.data_wait.stop)
+        patches.wrap(trainer.strategy, "training_step", training_step)
+        patches.wrap(trainer.strategy, "backward", recorder.backward)
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
         if hasattr(trainer.precision_plugin, "_clip_gradients"):
             patches.wrap(trainer.precision_plugin, "_clip_gradients", clip)
 
 
-def explain_outside_loop(trainer: Trainer, error: BaseException, settings: Settings, has_run: bool) -> None:
+def explain_outside_loop(trainer: Trainer, error: BaseException, options: Options, has_run: bool) -> None:
     """Report an exception that no session has seen."""
-    if can_reach_ranks() and isinstance(error, Exception) and "exception" not in settings.rules.silence:
+    if can_reach_ranks() and isinstance(error, Exception) and "exception" not in options.silence:
         # The other ranks would not answer a broadcast of the logger's folder now.
-        folder = new_run(str(trainer.default_root_dir)).given(settings.dirpath, False).incidents
-        reporter = Reporter(folder, False, settings.on_incident if trainer.is_global_zero else None)
+        folder = new_run(str(trainer.default_root_dir)).given(options.dirpath, False).incidents
+        reporter = Reporter(folder, False, options.on_incident if trainer.is_global_zero else None)
         incident = Incident(
             "exception", stage="train" if has_run else "setup", step=trainer.global_step, epoch=trainer.current_epoch
         )

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 from lightning_nanwatch.adapters.lightning.step_style import overrides
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
+from lightning_nanwatch.capture.loop import Data
+from lightning_nanwatch.engine.capabilities import Epochs
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.patches import Patches
@@ -23,11 +25,12 @@ def evaluation_loop(trainer: Trainer) -> Any:
     return loops.get(trainer.state.fn or "")
 
 
-class TrainerData:
-    """Implements ``Data``. Create it before the trainer asks for its loaders."""
+class TrainerData(Data, Epochs):
+    """Create it before the trainer asks for its loaders."""
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer, self._indices = trainer, DrawnIndices(patches)
+        self._trainer = trainer
+        self.indices = DrawnIndices(patches)
         self._reordered: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._arrived: list[tuple[int, int]] = []
         self._hooks_rewrite_batches = False
@@ -38,8 +41,8 @@ class TrainerData:
     def _follow_loaders(self, patches: Patches) -> None:
         trainer = self._trainer
         for loop in {trainer.fit_loop.epoch_loop, evaluation_loop(trainer)}:
-            patches.after(loop, "_on_before_fetch", self._indices.before_fetch)
-            patches.after(loop, "_on_after_fetch", self._indices.after_fetch)
+            patches.after(loop, "_on_before_fetch", self.indices.before_fetch)
+            patches.after(loop, "_on_after_fetch", self.indices.after_fetch)
         patches.wrap(trainer.strategy, "process_dataloader", self._process)
         patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
         owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
@@ -68,7 +71,7 @@ class TrainerData:
         return prepared
 
     def _process(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        self._indices.follow(loader := original(*args, **kwargs))
+        self.indices.follow(loader := original(*args, **kwargs))
         return loader
 
     @property
@@ -94,22 +97,16 @@ class TrainerData:
         fetcher = self._trainer.fit_loop._data_fetcher
         if fetcher is None or fetcher.length is None:  # Without a length, Lightning reads one batch ahead.
             return {}
-        return {path: indices for path, loader in self.loaders.items() if (indices := self._indices.latest(loader))}
+        return {path: indices for path, loader in self.loaders.items() if (indices := self.indices.latest(loader))}
 
-    def drawn_in_evaluation(self, dataloader_idx: int) -> tuple[Any, list[int]]:
-        loop = evaluation_loop(self._trainer)
-        combined, fetcher = loop._combined_loader, loop._data_fetcher
-        is_alone = len(combined.flattened) == 1 or combined._mode == "sequential"
-        loader = combined.flattened[dataloader_idx]
-        return loader, self._indices.latest(loader) if is_alone and fetcher.length is not None else []
-
-    def evaluation_loaders(self) -> list[tuple[Any, float]]:
-        loop = evaluation_loop(self._trainer)
-        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
-        return list(zip(loaders, loop.max_batches, strict=False))
+    def reason_to_end(self) -> str:
+        trainer = self._trainer
+        if trainer.should_stop and trainer.fit_loop._can_stop_early:
+            return "should_stop"
+        return "max_steps" if 0 <= trainer.max_steps <= trainer.global_step else "data"
 
     def worker_seed(self, loader: object) -> int | None:
-        return self._indices.worker_seed(loader)
+        return self.indices.worker_seed(loader)
 
     def reordered_sampler(self, loader: object) -> str | None:
         return self._reordered.get(loader) if isinstance(loader, DataLoader) else None

@@ -6,13 +6,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import Metric
 
 from lightning_nanwatch.adapters.lightning.data import evaluation_loop
 from lightning_nanwatch.adapters.lightning.loggers import destinations, folders_for
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
-from lightning_nanwatch.engine.loop import EpochResult, LogListener
+from lightning_nanwatch.capture.events import EvaluationEnded, EvaluationStarted, on_event
+from lightning_nanwatch.capture.loop import LoggedValues
+from lightning_nanwatch.engine.capabilities import Dashboards, Metrics
 from lightning_nanwatch.records.folders import Folders, in_log_folder, is_run_folder
 from lightning_nanwatch.reporting.delivery import Destination
 from lightning_nanwatch.utils.metric_state import SavedMetric
@@ -22,29 +24,46 @@ from lightning_nanwatch.utils.patches import Patches
 _FOLDERS: WeakKeyDictionary[Trainer, Any] = WeakKeyDictionary()
 
 
-class TrainerLogging:
-    """Implements ``Logging``. Creating it is collective, because rank 0 broadcasts the folders."""
+def folders_of(trainer: Trainer, own_folder: bool) -> Folders:
+    """This is collective, because rank 0 broadcasts them."""
+    if trainer not in _FOLDERS:
+        is_first = trainer.is_global_zero or own_folder
+        chosen = folders_for(trainer.loggers, str(trainer.default_root_dir)) if is_first else None
+        _FOLDERS[trainer] = trainer.strategy.broadcast(chosen)
+    folders: Folders = _FOLDERS[trainer]
+    if trainer.loggers and not is_run_folder(folders.incidents):
+        del _FOLDERS[trainer]  # The user may give the trainer another logger before its next run.
+    if own_folder:
+        return in_log_folder(os.path.join(folders.curves, f"process_{trainer.global_rank}"), True)
+    return folders
 
-    def __init__(self, trainer: Trainer, patches: Patches, own_folder: bool) -> None:
-        self._trainer, self._patches = trainer, patches
-        if trainer not in _FOLDERS:
-            is_first = trainer.is_global_zero or own_folder
-            folders = folders_for(trainer.loggers, str(trainer.default_root_dir)) if is_first else None
-            _FOLDERS[trainer] = trainer.strategy.broadcast(folders)
-        self.folders: Folders = _FOLDERS[trainer]
-        if trainer.loggers and not is_run_folder(self.folders.incidents):
-            del _FOLDERS[trainer]  # The user may give the trainer another logger before its next run.
-        if own_folder:
-            self.folders = in_log_folder(os.path.join(self.folders.curves, f"process_{trainer.global_rank}"), True)
-        self.is_on = not (trainer.fast_dev_run or trainer.predicting)  # type: ignore[attr-defined]
+
+class TrainerDashboards(Dashboards):
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer = trainer
+        self._patches = patches
+
+    def other_loggers(self) -> list[Destination]:
+        return destinations(self._trainer.loggers, self._patches)
+
+    def step(self) -> int:
+        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    def is_due(self) -> bool:
+        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return every > 0 and (self.step() + 1) % every == 0
+
+
+class TrainerLogging(LoggedValues, Metrics):
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer = trainer
+        self._patches = patches
+
         self._metrics: list[Metric] | None = None
         self._saved: dict[int, SavedMetric] = {}
         self._shown: list[dict[str, Any]] = []
         self._before_evaluation: dict[int, int] = {}
         self._is_taking_back = False
-
-    def other_loggers(self) -> list[Destination]:
-        return destinations(self._trainer.loggers, self._patches)
 
     def mark(self) -> None:
         connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
@@ -82,42 +101,21 @@ class TrainerLogging:
             self._is_taking_back = False
         original()
 
-    def before_evaluation(self) -> None:
+    @on_event
+    def _count_updates(self, event: EvaluationStarted) -> None:
         self._before_evaluation = {id(each): each.update_count for each in self._metrics or ()}
 
-    def after_evaluation(self) -> None:
+    @on_event
+    def _keep_evaluation(self, event: EvaluationEnded) -> None:
+        """Keep what the evaluation has done to metrics, even if it came in the middle of a step that is dropped."""
         for metric in self._metrics or ():
             if metric.update_count != self._before_evaluation.get(id(metric)):
                 self._saved[id(metric)] = SavedMetric(metric)
 
-    def step(self) -> int:
-        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
-
-    def is_due(self) -> bool:
-        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        return every > 0 and (self.step() + 1) % every == 0
-
-    def listen(self, listener: LogListener, in_training: bool) -> None:
+    def listen(self, listener: Callable[[str, Any, int | None], None], in_training: bool) -> None:
         def log(original: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
             listener(name, value, options.get("batch_size"))
             original(hook, name, value, **options)
 
         if (loop := self._trainer.fit_loop.epoch_loop if in_training else evaluation_loop(self._trainer)) is not None:
             self._patches.wrap(loop._results, "log", log)
-
-    def epoch_results(self) -> dict[str, EpochResult]:
-        trainer, values, found = self._trainer, self.results(), {}
-        readers = [(type(each).__name__, getattr(each, "monitor", None)) for each in callbacks_of(trainer)]
-        readers += [(type(each.scheduler).__name__, each.monitor) for each in trainer.lr_scheduler_configs]
-        for meta in (each.meta for each in evaluation_loop(trainer)._results.values() if each.meta.on_epoch):
-            has_suffix = meta.add_dataloader_idx and meta.dataloader_idx is not None
-            suffix = f"/dataloader_idx_{meta.dataloader_idx}" if has_suffix else ""
-            keys = [name + suffix for name in (meta.forked_name(False), meta.name)]
-            if keys[0] in values:
-                acting = [name for name, monitor in readers if monitor in keys and trainer.state.fn == "fit"]
-                found[keys[0]] = EpochResult(float(values[keys[0]]), meta.fx.endswith("epoch_end"), acting)
-        return found
-
-    def results(self) -> dict[str, Tensor]:
-        results = self._trainer._logger_connector._callback_metrics  # The public property may sync the ranks.
-        return {name: value for name, value in results.items() if isinstance(value, Tensor)}

@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
 #: The lengths that a step may ask its trainer for, which a replay bundle therefore keeps.
@@ -46,8 +47,10 @@ def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-class TrainingStep:
-    """Implements ``StepFunction`` for a module that is attached to a trainer."""
+class TrainingStep(StepFunction):
+    """The module must be attached to a trainer."""
+
+    model: LightningModule
 
     def __init__(self, model: LightningModule) -> None:
         self.model = model
@@ -104,7 +107,7 @@ class TrainingStep:
 
 
 class EvaluationStep(TrainingStep):
-    """Implements ``StepFunction`` for ``validation_step`` or ``test_step``."""
+    """Reruns ``validation_step`` or ``test_step``."""
 
     def __init__(self, model: LightningModule, failing: Callable[[dict[str, Any], Any], list[Tensor]]) -> None:
         super().__init__(model)

@@ -1,39 +1,44 @@
 """How a ``Trainer`` takes its optimizer steps, and which of the user's hooks take part."""
 
-from collections.abc import Callable, Sequence
+import inspect
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_nanwatch.capture.training import StepStyle
+from lightning_nanwatch.adapters.lightning.step_function import callbacks_of, unwrap
+from lightning_nanwatch.capture.loop import StepStyle
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """Whether this method is the user's and not Lightning's."""
-    home = getattr(getattr(owner, hook), "__module__", None) or "lightning."
+    """Whether this method is the user's and not Lightning's. It looks through the pack's own wrappers."""
+    home = getattr(inspect.unwrap(getattr(owner, hook)), "__module__", None) or "lightning."
     return not home.startswith(("lightning.", "pytorch_lightning."))
 
 
-def step_style(trainer: Trainer, callbacks_now: Callable[[], Sequence[object]]) -> StepStyle:
-    model, plugin, callbacks = trainer.lightning_module, trainer.precision_plugin, list(callbacks_now())
-    hooks = [(each, hook) for each in (model, *callbacks) for hook in ("on_after_backward", "on_before_optimizer_step")]
-    hooks += [(model, "configure_gradient_clipping"), (model, "backward")]
-    hooks += [(each, hook) for each in (plugin, trainer.strategy) for hook in ("backward", "post_backward")]
+def step_style(trainer: Trainer) -> StepStyle:
+    model = trainer.lightning_module
+    plugin = trainer.precision_plugin
+    owners = (model, *callbacks_of(trainer))
+    in_backward = [(each, "on_after_backward") for each in owners] + [(model, "backward")]
+    in_backward += [(each, hook) for each in (plugin, trainer.strategy) for hook in ("backward", "post_backward")]
+    later = [(each, "on_before_optimizer_step") for each in owners] + [(model, "configure_gradient_clipping")]
     steps_itself = any(overrides(owner, "optimizer_step") for owner in (model, plugin, trainer.strategy))
+    # Lightning makes a mock optimizer if `configure_optimizers` returns None.
+    has_optimizer = any(type(each).__name__ != "_MockOptimizer" for each in trainer.optimizers)
     by_value = trainer.gradient_clip_val is not None and trainer.gradient_clip_algorithm == "value"
     scaler = getattr(plugin, "scaler", None)
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
     return StepStyle(
         automatic=model.automatic_optimization,
-        user_steps=not model.automatic_optimization or steps_itself,
-        # Lightning makes a mock optimizer if `configure_optimizers` returns None.
-        has_optimizer=any(type(each).__name__ != "_MockOptimizer" for each in trainer.optimizers),
-        gradient_hooks=[f"{type(owner).__name__}.{hook}" for owner, hook in hooks if overrides(owner, hook)],
+        user_steps=steps_itself or not (model.automatic_optimization and has_optimizer),
+        has_optimizer=has_optimizer,
+        gradient_hooks=[f"{type(each).__name__}.{hook}" for each, hook in in_backward + later if overrides(each, hook)],
+        hooks_in_backward=any(overrides(*each) for each in in_backward),
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
         scaler=scaler,
         loss_scale=partial(_deepspeed_scale, trainer.strategy) if scaler is None else scaler._get_scale_async,
-        has_new_hooks=lambda: callbacks_now() != callbacks,
+        unwrap=unwrap,
     )
 
 

@@ -1,8 +1,8 @@
 """Lists what cannot work under some strategies. The rest of the pack runs as usual."""
 
-from lightning.pytorch import Trainer
+from typing import Any
 
-from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.capture.loop import Support
 from lightning_nanwatch.engine.support import NO_REPLAY, support_of
 
 _BY_STRATEGY = {
@@ -29,7 +29,7 @@ _ALONE = Support(
 )
 
 
-def support_for(trainer: Trainer, connected: bool) -> Support:
+def support_for(trainer: Any, connected: bool) -> Support:
     if trainer.world_size > 1 and not connected:
         return _ALONE
     return support_under(trainer.strategy) or support_of(trainer.lightning_module)

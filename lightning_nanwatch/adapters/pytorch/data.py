@@ -1,6 +1,5 @@
 """Finds out which ``DataLoader`` a step's batch came from, by watching every loader while the guard is open."""
 
-import math
 import time
 import weakref
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch.utils.data import DataLoader, dataloader
 
 from lightning_nanwatch.capture.drawn_indices import latest_indices, recording_iterator
+from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.patches import Patches
@@ -36,17 +36,16 @@ def _memory(batch: object) -> tuple[int, int]:
     return 0, 0
 
 
-class PlainData:
-    """Implements ``Data``. A batch has indices only while its loader gives exactly one batch for each step."""
+class PlainData(Data):
+    """A batch has indices only while its loader gives exactly one batch for each step."""
 
-    batches_per_epoch, batches_per_step = math.inf, 1
+    may_reorder = False
 
     def __init__(self, patches: Patches) -> None:
         self._fetches: dict[int, _Fetch] = {}
         self._owners: WeakKeyDictionary[Any, Callable[[], DataLoader | None]] = WeakKeyDictionary()
         self._current: _Fetch | None = None
         self._read_ahead: WeakSet[DataLoader] = WeakSet()
-        self.may_reorder = False
         self.on_fetch: Callable[[], None] = lambda: None
         self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
         with self._noting:
@@ -113,18 +112,3 @@ class PlainData:
 
     def drawn(self) -> dict[str, list[int]]:
         return {"": self._current.indices} if self._current and self._current.indices and self.loaders else {}
-
-    def drawn_in_evaluation(self, dataloader_idx: int) -> tuple[Any, list[int]]:
-        return None, []
-
-    def evaluation_loaders(self) -> list[tuple[Any, float]]:
-        return []
-
-    def worker_seed(self, loader: object) -> int | None:
-        return None
-
-    def reordered_sampler(self, loader: object) -> str | None:
-        return None
-
-    def inner_indices(self, sampler: object) -> list[Any] | None:
-        return None

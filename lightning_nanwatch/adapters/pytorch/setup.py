@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.training import Support
+from lightning_nanwatch.capture.loop import Support
 
 _AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 

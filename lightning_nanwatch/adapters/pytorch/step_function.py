@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_for
 from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -29,8 +30,8 @@ def loss_in(output: Any) -> Tensor:
     return loss
 
 
-class PlainStep:
-    """Implements ``StepFunction``. ``function`` and ``autocast`` are those of the latest step."""
+class PlainStep(StepFunction):
+    """``function`` and ``autocast`` are those of the latest step."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self._setup, self._device, self.model = setup, device, setup.model

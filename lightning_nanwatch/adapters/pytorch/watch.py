@@ -12,6 +12,8 @@ from lightning_nanwatch.adapters.pytorch.data import PlainData
 from lightning_nanwatch.adapters.pytorch.loop import PlainLoop
 from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_now
 from lightning_nanwatch.adapters.pytorch.step_function import loss_in
+from lightning_nanwatch.capture.loop import BatchPlace
+from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.engine.session import Session
 
 T = TypeVar("T")
@@ -21,10 +23,18 @@ class Watch:
     """What ``guard`` gives to its block. Every rank must make the same calls."""
 
     def __init__(self, session: Session, loop: PlainLoop, setup: Setup, data: PlainData) -> None:
-        self._session, self._loop, self._setup, self._data = session, loop, setup, data
-        self._epoch, self._batches, self._is_open = 0, 0, True
+        self._session = session
+        self._loop = loop
+        self._setup = setup
+        self._data = data
+        self._epoch = 0
+        self._batches = 0
+        self._is_open = True
 
-    def _connect(self, session: Session) -> None:
+    def _connect(self) -> None:
+        session = self._session
+        session.recorder.timeline.phase = Phase.BATCH  # All of the user's loop belongs to its latest batch.
+
         self._data.on_fetch = lambda: session.group.progress.enter("between steps")  # A long evaluation is no hang.
         if self._setup.scaler is not None:
             session.context.patches.wrap(self._setup.scaler, "step", self._scaler_step)
@@ -56,25 +66,26 @@ class Watch:
         if not self._session.is_watching():
             self._backward(forward(batch, *args))
             return outputs[0]
-        watcher = self._session.context.watcher
-        self._begin_batch(batch)
-        self._session.batch(lambda: watcher.backward(self._backward, watcher.training_step(forward, batch, *args)))
-        watcher.in_batch = True  # The update belongs to this batch too.
+        recorder = self._session.recorder
+        place = self._begin_batch(batch)
+        self._session.batch(lambda: recorder.backward(self._backward, recorder.forward(place, forward, batch, *args)))
         return outputs[0]
 
-    def _begin_batch(self, batch: Any) -> None:
-        loop, data, watcher = self._loop, self._data, self._session.context.watcher
-        with self._session.group.errors.tolerated("find a batch's loader"):
-            data.begin(batch)
-        if data.starts_epoch and self._batches:
-            self._session.end_epoch()
-            self._epoch, self._batches = self._epoch + 1, 0
-        loop.global_step += watcher.step is not None and watcher.step.decided
+    def _begin_batch(self, batch: Any) -> BatchPlace:
+        session = self._session
+        with session.group.errors.tolerated("find a batch's loader"):
+            self._data.begin(batch)
+        if self._data.starts_epoch and self._batches:
+            session.end_epoch()
+            self._epoch += 1
+            self._batches = 0
+        step = session.recorder.view.step
+        self._loop.global_step += step is not None and step.decided
         if not self._batches:
-            self._session.begin_epoch(self._epoch)
-        loop.batch_idx, loop.is_last = self._batches, data.ends_epoch
-        watcher.data_wait.add(data.seconds)
+            session.begin_epoch(self._epoch)
+        session.recorder.data_wait.add(self._data.seconds)
         self._batches += 1
+        return BatchPlace(self._batches - 1, self._data.ends_epoch)
 
     def _backward(self, loss: Tensor) -> None:
         with torch.autocast(self._loop.device.type, enabled=False) if self._loop.function.autocast else nullcontext():
@@ -91,13 +102,13 @@ class Watch:
         if not (self._is_open and self._session.is_watching()):
             return True
         optimizer, scaler = self._setup.optimizer, self._setup.scaler
-        if self._session.context.watcher.step is None and self._session.group.rank == 0:
+        if self._session.recorder.view.step is None and self._session.group.rank == 0:
             text = "`ok` was called before any `step`. Only a backward pass that `step` runs is traced to its rank."
             self._session.group.errors.warn_once("no step", text)
         if self._session.gate.ask(optimizer):
             return True
         optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler would warn that it stepped first.
-        self._session.context.watcher.release_batches()
+        self._session.recorder.release_batches()
         if scaler is not None:  # After this, the scaler works whether or not `update` is called for this step.
             scaler._per_optimizer_states.pop(id(optimizer), None)
             no_overflow = torch.zeros((), device=self._loop.device)

@@ -1,20 +1,36 @@
 """Sends each rank's values to rank 0, in the table during training and through the mailbox otherwise."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import (
+    BatchEnded,
+    BatchStarted,
+    EpochEnded,
+    EpochStarted,
+    EvaluationBatchEnded,
+    EvaluationBatchesEnded,
+    EvaluationBatchStarted,
+    EvaluationEnded,
+    EvaluationStarted,
+    IncidentWritten,
+    LoopEnded,
+    TableArrived,
+    on_event,
+)
+from lightning_nanwatch.capture.loop import LoggedValues
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.curves.metrics import Means
 from lightning_nanwatch.checks.curves.tracked import Tracked
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Check, Context
-from lightning_nanwatch.records.finding import Finding
-from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.engine.capabilities import Dashboards
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.reporting.curves import Curves, Point, Values
@@ -33,18 +49,24 @@ def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
 
 
 class CurveCollector(Check):
-    judges_every_table = True
+    requires = (Dashboards,)
 
-    def __init__(self, context: Context, names: tuple[str, ...], max_rank_runs: int) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        group, model, self._names = self.group, self.loop.model, names
+        group = self.group
+        model = self.loop.model
+        self._names = names = context.options.track
+        self._dashboards = self.loop.get(Dashboards)
         self._manual = not self.loop.style.automatic
+
         values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
         self.columns = (*values, *(f"has {name}" for name in values))
-        self._training, self._evaluation = Tracked(names, model), Tracked(names, model)
+        self._training = Tracked(names, model)
+        self._evaluation = Tracked(names, model)
         self._losses = Means()
         self._logged_losses: dict[str, Tensor] = {}
-        self._weight, self._loader = 1, 0
+        self._weight = 1
+        self._loader = 0
         self._returned: Tensor | None = None
         self._awaiting_loss: Point | None = None
         # This is the latest point with its step, its series and the number of exchanges that it covers.
@@ -56,12 +78,15 @@ class CurveCollector(Check):
         self._unsent: tuple[int, Point] | None = None  # This is the latest point, with the loggers' step for it.
         if group.rank == 0:
             folders = self.responder.folders
-            self._curves = Curves(folders.curves, group.world_size, max_rank_runs, not (folders.is_asked_for or names))
+            self._curves = Curves(
+                folders.curves, group.world_size, context.options.max_rank_runs, not (folders.is_asked_for or names)
+            )
             with group.errors.tolerated("connect to the other loggers"):
-                self._others = list(map(Delivery, self.loop.logging.other_loggers()))
-        self.loop.logging.listen(self._logged_in_evaluation, in_training=False)
-        if names and self.loop.stage == "fit":
-            self.loop.logging.listen(self._logged_in_training, in_training=True)
+                self._others = list(map(Delivery, self._dashboards.other_loggers()))
+        if (logged := self.loop.find(LoggedValues)) is not None:
+            logged.listen(self._logged_in_evaluation, in_training=False)
+            if names and self.loop.stage == "fit":
+                logged.listen(self._logged_in_training, in_training=True)
 
     def _logged_in_training(self, name: str, value: object, size: int | None) -> None:
         self._training.logged(name, value, size or self._weight)
@@ -75,43 +100,45 @@ class CurveCollector(Check):
     def _suffix(self) -> str:
         return f"/dataloader_idx_{self._loader}" if self._loader else ""
 
-    @override
-    def epoch_start(self) -> None:
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
         self._training.begin()
 
-    @override
-    def batch_start(self, step: Step) -> None:
-        self._weight = step.micro_batches[-1].size or 1
+    @on_event
+    def _batch_start(self, event: BatchStarted) -> None:
+        self._weight = event.step.micro_batches[-1].size or 1
 
-    @override
-    def batch_end(self, step: Step, loss: Tensor | None) -> None:
-        self._returned = loss if self._manual else None
+    @on_event
+    def _batch_end(self, event: BatchEnded) -> None:
+        self._returned = event.loss if self._manual else None
 
     @override
     def measure(self, step: Step, row: Row) -> None:
         values = {}
         if self._names:
-            tracked = self._training.step_values(with_metrics=self.loop.logging.is_due())
+            tracked = self._training.step_values(with_metrics=self._dashboards.is_due())
             values = {f"logged/{name}": value for name, value in tracked.items() if name in self._names}
         if self._returned is not None:
-            values["returned"], self._returned = self._returned, None
+            values["returned"] = self._returned
+            self._returned = None
         for name, value in values.items():
-            row[name], row[f"has {name}"] = value.to(self.group.device, non_blocking=True), 1
+            row[name] = value.to(self.group.device, non_blocking=True)
+            row[f"has {name}"] = 1
 
-    @override
-    def judge(self, step: Step, table: Table) -> Iterable[Finding]:
-        self._draw(step, table)
+    @on_event
+    def _add_point(self, event: TableArrived) -> None:
+        if not event.table.low("dropped"):
+            self._draw(event.step, event.table)
         for other in self._others:
             other.send()
-        return ()
 
-    @override
-    def recorded(self, incident: Incident) -> None:
+    @on_event
+    def _recorded(self, event: IncidentWritten) -> None:
         if self._curves is not None:
-            self._curves.add_incident(incident)
-        self._pass_on_latest(even_if_unwanted=incident.severity != "note")
+            self._curves.add_incident(event.incident)
+        self._pass_on_latest(even_if_unwanted=event.incident.severity != "note")
         for other in self._others:
-            other.report(incident)
+            other.report(event.incident)
 
     def _draw(self, step: Step, table: Table) -> None:
         if self._curves is None:
@@ -124,13 +151,13 @@ class CurveCollector(Check):
         self._amend_loss(values.pop("returned", None))
         if self._latest is not None and self._merge(step, values, suffix, *self._latest):
             return
-        point = Point(step.number, values, self.loop.logging.is_due())
+        point = Point(step.number, values, self._dashboards.is_due())
         self._latest = (step, step.series, point, 1) if self._manual else None
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
         if self._others:
             self._pass_on_latest()
-            self._unsent = self.loop.logging.step(), point
+            self._unsent = self._dashboards.step(), point
             if point.wanted and not self._manual:  # Under manual optimization the point may still be added to.
                 self._pass_on_latest()
 
@@ -156,7 +183,8 @@ class CurveCollector(Check):
         loss = "train_loss" + suffix
         values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
         values |= {tag: point.values[tag] + values[tag] for tag in ("step_time" + suffix, "data_wait" + suffix)}
-        point.values, self._latest = point.values | values, (step, series, point, count + 1)
+        point.values = point.values | values
+        self._latest = step, series, point, count + 1
         self._awaiting_loss = self._awaiting_loss if suffix else point
         return True
 
@@ -166,8 +194,8 @@ class CurveCollector(Check):
             self._awaiting_loss.values = self._awaiting_loss.values | {"train_loss": returned}
             self._awaiting_loss = None
 
-    @override
-    def epoch_end(self) -> None:
+    @on_event
+    def _epoch_end(self, event: EpochEnded) -> None:
         if self._names:
             self._post(_EPOCH, self._epoch_results)
 
@@ -175,39 +203,42 @@ class CurveCollector(Check):
         self._training.read_metrics()
         return {f"logged/{name}_epoch": value for name, value in self._training.take().items()}
 
-    @override
-    def loop_end(self, deadline: float) -> None:
+    @on_event
+    def _loop_end(self, event: LoopEnded) -> None:
         if (returned := self._returned) is not None:
             self._post(_LAST_LOSS, lambda: {"returned": float(returned)})
 
-    @override
-    def evaluation_start(self) -> None:
+    @on_event
+    def _evaluation_start(self, event: EvaluationStarted) -> None:
         self._evaluation.begin()
 
-    @override
-    def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
-        self._weight, self._loader, self._logged_losses = 1, dataloader_idx, {}
+    @on_event
+    def _evaluation_batch_start(self, event: EvaluationBatchStarted) -> None:
+        self._weight = 1
+        self._loader = event.dataloader_idx
+        self._logged_losses = {}
         with suppress(UnreadableBatchError):
-            leaves(batch)
-            self._weight = batch_size(batch) or 1
+            leaves(event.batch)
+            self._weight = batch_size(event.batch) or 1
 
-    @override
-    def evaluation_batch_end(self, output: object, batch: object) -> None:
+    @on_event
+    def _evaluation_batch_end(self, event: EvaluationBatchEnded) -> None:
         """Record the batch's loss: an output or logged value that is named like one, or else a scalar output."""
-        named = self._logged_losses | (dict(output) if isinstance(output, Mapping) else {})
+        named = self._logged_losses | (dict(event.output) if isinstance(event.output, Mapping) else {})
         found = [value for key, value in named.items() if _LOSS_KEY.fullmatch(str(key))]
-        for loss in [*found, output, *self._logged_losses.values()]:
+        for loss in [*found, event.output, *self._logged_losses.values()]:
             if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
                 tag = "test_loss" if self.loop.stage == "test" else "val_loss"
                 return self._losses.add(tag + self._suffix, loss, self._weight)
 
-    @override
-    def evaluation_batches_end(self) -> None:
-        self._weight, self._loader = 1, 0
+    @on_event
+    def _evaluation_batches_end(self, event: EvaluationBatchesEnded) -> None:
+        self._weight = 1
+        self._loader = 0
         self._evaluation.read_metrics()
 
-    @override
-    def evaluation_end(self) -> None:
+    @on_event
+    def _evaluation_end(self, event: EvaluationEnded) -> None:
         def results() -> dict[str, float]:
             found = self._losses.take() | {f"logged/{name}": v for name, v in self._evaluation.take().items()}
             return {} if self.group.progress.is_sanity_check else found
@@ -215,7 +246,7 @@ class CurveCollector(Check):
         self._post(_EVALUATION, results)
 
     def _post(self, topic: str, results: Callable[[], dict[str, float]]) -> None:
-        self.group.mailbox.post(topic, lambda: (self.loop.logging.step(), results()))
+        self.group.mailbox.post(topic, lambda: (self._dashboards.step(), results()))
 
     def _write_results(self, seen: dict[int, tuple[int, dict[str, float]]], places: dict[int, Progress]) -> None:
         """Write one point for each step, since ranks whose epochs differ in length post at different steps."""

@@ -7,10 +7,15 @@ from typing_extensions import override
 
 from lightning_nanwatch.batchnorm.layers import unsynced_layers
 from lightning_nanwatch.capture.drawn_indices import stream_batch_size
+from lightning_nanwatch.capture.events import EpochStarted, Failed, on_event
+from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.data_split import judge_batches, judge_samplers
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.capabilities import Epochs
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.finding import Finding, findings
 from lightning_nanwatch.records.table import Table
@@ -23,12 +28,15 @@ _SAMPLED, _PERIOD = 6, 500
 
 
 class BatchCheck(Check):
+    requires = (View, Data, Epochs)
     columns = ("data", "structure", "random", "smallest")
     switches = ("hashed",)
 
-    def __init__(self, context: Context, min_batch_size: int) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._minimum, self._shard_ranks = min_batch_size, self.group.shard_ranks()
+        self._minimum = context.options.min_batch_size
+        self._shard_ranks = self.group.shard_ranks()
+        self._data = self.loop.get(Data)
         self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
         self._steps = self._mismatches = self._tiny_steps = 0
@@ -36,8 +44,8 @@ class BatchCheck(Check):
         self._knows_sizes: bool | None = None
         self._unsynced: list[str] = []
 
-    @override
-    def epoch_start(self) -> None:
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
         self._steps = 0
 
     def _structure(self, step: Step) -> set[str]:
@@ -47,7 +55,7 @@ class BatchCheck(Check):
     def measure(self, step: Step, row: Row) -> None:
         batch = step.micro_batches[-1].batch
         row["smallest"] = min([micro.size for micro in step.micro_batches])
-        loaders = self.loop.data.loaders
+        loaders = self._data.loaders
         turn = self._steps % _PERIOD // _SAMPLED  # Several loaders take turns.
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
@@ -102,7 +110,7 @@ class BatchCheck(Check):
     def _log_split(self, table: Table) -> None:
         self._has_logged_split = True
         members = self.group.members
-        lengths = self.group.gather("the loaders' lengths", lambda: self.loop.data.batches_per_epoch)
+        lengths = self.group.gather("the loaders' lengths", lambda: self.loop.get(Epochs).batches_per_epoch)
         if self.group.rank == 0:
             sizes = [round(float(size)) for size in table["batch_size"]]
             several_hosts = len({member.host for member in members}) > 1
@@ -112,16 +120,15 @@ class BatchCheck(Check):
                     sizes,
                     [lengths.get(each.rank, float("inf")) for each in members],
                     sum({each.shard: sizes[each.rank] for each in members}.values()),
-                    self.loop.data.batches_per_step,
+                    self.loop.get(Epochs).batches_per_step,
                 )
             )
 
-    @override
-    def failed(self, error: BaseException) -> None:
+    @on_event
+    def _explain_refusal(self, event: Failed) -> Iterator[Finding]:
         """Report a batch that BatchNorm has refused as too small, since that step never reaches the exchange."""
-        step = self.context.watcher.step
-        refused = isinstance(error, ValueError) and "more than 1 value per channel" in str(error)
-        if refused and step is not None and (layers := unsynced_layers(self.loop.model)):
+        step = self.view.step
+        is_refused = isinstance(event.error, ValueError) and "more than 1 value per channel" in str(event.error)
+        if is_refused and step is not None and (layers := unsynced_layers(self.loop.model)):
             sizes = {self.group.rank: step.micro_batches[-1].size or 1}
-            self.responder.tell(judge_batches.small_batch(sizes, layers[0]))
-            self.context.failure_is_explained = True
+            yield Finding(judge_batches.small_batch(sizes, layers[0]))

@@ -5,13 +5,17 @@ from collections.abc import Sized
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
-from lightning_nanwatch.capture.step import MicroBatch, Step
+from lightning_nanwatch.capture.events import BatchStarted, EpochEnded, EpochStarted, on_event
+from lightning_nanwatch.capture.loop import Data
+from lightning_nanwatch.capture.step import MicroBatch
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.data_split import sampler_facts
 from lightning_nanwatch.checks.data_split.judge_datasets import Labels, different_labels
 from lightning_nanwatch.checks.data_split.sample_hashes import Column, fields_of, row_hashes
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.capabilities import Epochs
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.utils.batches import leaves
@@ -25,6 +29,9 @@ _MOST_FIELDS = 8
 class LabelCheck(Check):
     """Reports ``split_mismatch``. It keeps a few numbers of the batches that the loop has fetched anyway."""
 
+    requires = (View, Data, Epochs)
+    needs_peers = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._strides: dict[str, int] = {}
@@ -32,18 +39,18 @@ class LabelCheck(Check):
         self._labels: dict[str, Labels] = {}
         self._post = self.responder.topic("the labels", _judge)
 
-    @override
-    def epoch_start(self) -> None:
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
         wanted = _INDICES_PER_RANK * self.group.world_size
         self._strides = {}
-        for path, loader in self.loop.data.loaders.items() if self.group.progress.passes <= _EPOCHS else ():
+        for path, loader in self.loop.get(Data).loaders.items() if self.group.progress.passes <= _EPOCHS else ():
             # Lightning's wrapper around a sampler of the user's is a DistributedSampler too.
             if sampler_facts.distributed_sampler(loader) and isinstance(getattr(loader, "dataset", None), Sized):
                 self._strides[path] = len(loader.dataset) // wanted + 1
 
-    @override
-    def batch_start(self, step: Step) -> None:
-        micro = step.micro_batches[-1]
+    @on_event
+    def _batch_start(self, event: BatchStarted) -> None:
+        micro = event.step.micro_batches[-1]
         for prefix, stride in self._strides.items():
             drawn = micro.drawn.get(prefix, [])
             if followed := {position: index for position, index in enumerate(drawn) if index % stride == 0}:
@@ -71,8 +78,8 @@ class LabelCheck(Check):
                 texts = {index: os.path.basename(redact(str(leaf[at])[:4096]))[-80:] for at, index in followed.items()}
                 self._labels[path] += texts.items()
 
-    @override
-    def epoch_end(self) -> None:
+    @on_event
+    def _epoch_end(self, event: EpochEnded) -> None:
         passes = self.group.progress.passes
         if passes > _EPOCHS:
             return

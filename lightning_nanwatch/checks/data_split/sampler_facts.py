@@ -20,8 +20,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_nanwatch.capture.training import Data
 from lightning_nanwatch.checks.data_split.judge_samplers import Contents, Split
+from lightning_nanwatch.engine.capabilities import Epochs
 from lightning_nanwatch.replay.samples.dataset_index import underlying
 from lightning_nanwatch.utils.batches import leaves
 from lightning_nanwatch.utils.fingerprint import text_hash
@@ -139,7 +139,7 @@ def _contents(dataset: Any) -> Contents:
     return Contents(length, hashes, text_hash(repr(plain)))
 
 
-def split_of(loader: object, data: Data) -> Split | None:
+def split_of(loader: object, epochs: Epochs) -> Split | None:
     """Describe how a ``DataLoader`` over a map-style dataset chooses its samples. Other loaders give None."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
@@ -153,7 +153,7 @@ def split_of(loader: object, data: Data) -> Split | None:
     picked = None
     if isinstance(dataset, Subset):
         picked = [underlying(dataset, int(index))[1] for index in np.linspace(0, len(dataset) - 1, 256)]
-    listed = data.inner_indices(sampler)
+    listed = epochs.inner_indices(sampler)
     if listed and not with_replacement and isinstance(listed[0], int) and len(set(listed)) == len(listed):
         picked = [*(picked or []), len(listed), sum(listed)]
     plain = type(loader.batch_sampler).__name__ in ("BatchSampler", "NoneType")
@@ -166,5 +166,5 @@ def split_of(loader: object, data: Data) -> Split | None:
         sampler.seed if sampler is not None and sampler.shuffle else None,
         with_replacement or _oversamples(dataset),
         plain and whole and len(dataset) == len(base),
-        data.reordered_sampler(loader),
+        epochs.reordered_sampler(loader),
     )

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import BatchStarted, EpochEnded, EpochStarted, EvaluationEnded, on_event
+from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.data_split import judge_samplers, sampler_facts
 from lightning_nanwatch.checks.data_split.judge_samplers import Split
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.capabilities import Epochs, Evaluation
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding, findings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
@@ -24,6 +29,7 @@ _ORDER = 32  # Two epochs' orders are compared by this many indices.
 class SamplerCheck(Check):
     """Reports ``split_mismatch``, ``repeated_order``, and ``duplicate_data`` in indices or between workers."""
 
+    requires = (View, Data, Epochs)
     switches = ("workers_repeat",)
 
     def __init__(self, context: Context) -> None:
@@ -32,7 +38,8 @@ class SamplerCheck(Check):
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
         self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
-        self._workers, self._stream = 0, ""
+        self._workers = 0
+        self._stream = ""
         self._hashes: list[Tensor] = []
         self._collects_indices = self.group.world_size > 1
         self._post_indices = self.responder.topic("the indices drawn", self._judge_splits)
@@ -40,18 +47,18 @@ class SamplerCheck(Check):
 
     @property
     def _loaders(self) -> dict[str, Any]:
-        return self.loop.data.loaders
+        return self.loop.get(Data).loaders
 
-    @override
-    def epoch_start(self) -> None:
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
         self._order = []
         if self.group.progress.passes == 1:
             streams = [(sampler_facts.stream_workers(loader), path) for path, loader in self._loaders.items()]
             self._workers, self._stream = max(streams, default=(0, ""))
 
-    @override
-    def batch_start(self, step: Step) -> None:
-        micro = step.micro_batches[-1]
+    @on_event
+    def _batch_start(self, event: BatchStarted) -> None:
+        micro = event.step.micro_batches[-1]
         if self._workers > 1 and micro.batch is not None:
             self._hashes.append(batch_hash(micro.batch, self.group.device, self._stream))
         for path, indices in micro.drawn.items():
@@ -63,9 +70,10 @@ class SamplerCheck(Check):
     @override
     def measure(self, step: Step, row: Row) -> None:
         if len(self._hashes) >= self._workers + 2:
-            hashes, workers, self._hashes, self._workers = self._hashes, self._workers, [], 0
-            values = torch.stack(hashes).tolist()  # This host sync happens once in a run.
-            row["workers_repeat"] = judge_samplers.workers_repeat(values, workers)
+            values = torch.stack(self._hashes).tolist()  # This host sync happens once in a run.
+            row["workers_repeat"] = judge_samplers.workers_repeat(values, self._workers)
+            self._hashes = []
+            self._workers = 0
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
@@ -81,11 +89,12 @@ class SamplerCheck(Check):
         """Post the indices that this rank has drawn. This happens once, in the first epoch or at its end."""
         if self._collects_indices and self._steps != 1:
             self._post_indices(self._splits)
-        self._collects_indices, self._drawn = False, {}
+        self._collects_indices = False
+        self._drawn = {}
 
     def _splits(self) -> dict[str, tuple[Split, list[int]]]:
         """Return each loader's sampler settings, and the indices that it has drawn so far."""
-        splits = {path: sampler_facts.split_of(loader, self.loop.data) for path, loader in self._loaders.items()}
+        splits = {path: sampler_facts.split_of(loader, self.loop.get(Epochs)) for path, loader in self._loaders.items()}
         return {
             path: (split, sampler_facts.compared_indices(self._loaders[path].dataset, self._drawn.get(path, [])))
             for path, split in splits.items()
@@ -104,37 +113,41 @@ class SamplerCheck(Check):
                 return found
         return None
 
-    @override
-    def epoch_end(self) -> None:
+    @on_event
+    def _epoch_end(self, event: EpochEnded) -> None:
         self._compare_indices()
         if self.group.progress.passes <= 3:
             self._post_order(self._repeats)
 
     def _repeats(self) -> bool:
         shuffles = [each for each in map(sampler_facts.shuffle_epoch, self._loaders.values()) if each is not None]
-        before, self._last_epoch = self._last_epoch, (shuffles, self._order[:_ORDER])
+        order = self._order[:_ORDER]
+        before = self._last_epoch
+        self._last_epoch = shuffles, order
         if before is None or not set(before[0]) & set(shuffles):
             return False
-        several, order = len(self._loaders) > 1, self._order[:_ORDER]
-        return several or not order or (order == before[1] and order != sorted(order))
+        return len(self._loaders) > 1 or not order or (order == before[1] and order != sorted(order))
 
 
 class EvaluationPadding(Check):
     """Reports ``padded_eval``, from the first evaluation that is not the sanity check."""
+
+    requires = (Evaluation,)
+    needs_peers = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._looked = False
         self._post = self.responder.topic("the padding", self._judge_padding)
 
-    @override
-    def evaluation_end(self) -> None:
+    @on_event
+    def _evaluation_end(self, event: EvaluationEnded) -> None:
         if not (self._looked or self.group.progress.is_sanity_check):
             self._looked = True
             self._post(self._padding)
 
     def _padding(self) -> tuple[int, int] | None:
-        found = (sampler_facts.padding(*each) for each in self.loop.data.evaluation_loaders())
+        found = (sampler_facts.padding(*each) for each in self.loop.get(Evaluation).loaders())
         return next(filter(None, found), None)
 
     def _judge_padding(self, seen: dict[int, tuple[int, int] | None]) -> Incident | None:

@@ -5,13 +5,16 @@ import zlib
 from functools import partial
 
 from torch.utils.data import DataLoader, IterableDataset
-from typing_extensions import override
 
 from lightning_nanwatch.capture.drawn_indices import stream_batch_size
-from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.events import BatchStarted, EpochEnded, EpochStarted, on_event
+from lightning_nanwatch.capture.loop import Data
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.data_split.judge_datasets import same_stream
 from lightning_nanwatch.checks.data_split.sample_hashes import Column, fields_of, row_hashes
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.capabilities import Epochs
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.incident import Incident
 
 _SAMPLES = 1 << 16  # Each rank hashes this many first samples, in at most `_BATCHES` batches.
@@ -27,6 +30,9 @@ def _is_stream(loader: object) -> bool:
 class StreamCheck(Check):
     """Reports ``duplicate_data``, once, from the beginning of the first epoch."""
 
+    requires = (View, Data, Epochs)
+    needs_peers = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._sizes: dict[str, int] = {}  # This has each stream's batch size, or 0 if its loader states none.
@@ -34,18 +40,18 @@ class StreamCheck(Check):
         self._batches = 0
         self._post = self.responder.topic("the streams", self._judge)
 
-    @override
-    def epoch_start(self) -> None:
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
         if self.group.progress.passes == 1:
-            loaders = self.loop.data.loaders.items()
+            loaders = self.loop.get(Data).loaders.items()
             self._sizes = {path: stream_batch_size(loader) for path, loader in loaders if _is_stream(loader)}
 
-    @override
-    def batch_start(self, step: Step) -> None:
+    @on_event
+    def _batch_start(self, event: BatchStarted) -> None:
         if not self._sizes:
             return
         for prefix, size in self._sizes.items():
-            micro = step.micro_batches[-1]
+            micro = event.step.micro_batches[-1]
             fields = fields_of(micro.batch, size or micro.size, prefix)
             if prefix not in self._columns:
                 largest = sorted(fields, key=lambda path: -fields[path].numel())[:_MOST_FIELDS]
@@ -57,14 +63,17 @@ class StreamCheck(Check):
         self._batches += 1
         is_full = any(each.is_full for columns in self._columns.values() for each in columns.values())
         if self._batches == _BATCHES or is_full:
-            self.epoch_end()
+            self._compare()
 
-    @override
-    def epoch_end(self) -> None:
-        if self._sizes:
-            columns, self._columns, self._sizes = self._columns, {}, {}
-            if not self.responder.is_known("duplicate_data"):
-                self._post(partial(self._read, columns))
+    @on_event
+    def _epoch_end(self, event: EpochEnded) -> None:
+        self._compare()
+
+    def _compare(self) -> None:
+        if self._sizes and not self.responder.is_known("duplicate_data"):
+            self._post(partial(self._read, self._columns))
+        self._columns = {}
+        self._sizes = {}
 
     def _read(self, columns: dict[str, dict[str, Column]]) -> dict[str, list[float]]:
         """With many ranks, each keeps the same share of all hashes, so that a sample is kept everywhere or nowhere."""

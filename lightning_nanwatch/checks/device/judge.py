@@ -31,7 +31,8 @@ def looks_odd(table: Table, local: float) -> bool:
     Args:
         local: The largest norm of the gradients that went into that reduction.
     """
-    low, high = table.low("reduced_norm"), table.high("reduced_norm")
+    low = table.low("applied_norm")
+    high = table.high("applied_norm")
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import FindingsDue, on_event
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.update import Action
 from lightning_nanwatch.checks.divergence.explain import examine_outlier, perhaps_by_design, unexplained
-from lightning_nanwatch.checks.divergence.outliers import LOSS, RankOutliers
+from lightning_nanwatch.checks.divergence.outliers import LOSS, Outlier, RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
 from lightning_nanwatch.checks.divergence.sentinels import Sentinels, sentinel_spike
 from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, UNTESTED_REMEDY, SpikeExaminer, with_seen
@@ -16,9 +18,8 @@ from lightning_nanwatch.checks.divergence.spikes import Spike, Spikes, SpikeWarn
 from lightning_nanwatch.doctor import device_probes
 from lightning_nanwatch.doctor.results import ProbeResult
 from lightning_nanwatch.doctor.verdicts import device_incident
-from lightning_nanwatch.engine.check import Check, Context
-from lightning_nanwatch.engine.decision import Action, Response
-from lightning_nanwatch.engine.settings import Diagnose
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
@@ -31,24 +32,23 @@ class _SpikeFinding(Finding):
     spike: Spike | None = None
 
 
+@dataclass(frozen=True)
+class _OutlierFinding(Finding):
+    outlier: Outlier | None = None
+
+
 class DivergenceCheck(Check):
-    def __init__(
-        self,
-        context: Context,
-        on_spike: str,
-        diagnose: Diagnose,
-        diagnosis_timeout: float,
-        max_consecutive_skips: int,
-        max_skip_share: float,
-    ) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._action = action = context.action_for("loss_spike", on_spike)
-        self.response = Response("on_spike", action, max_consecutive_skips, max_skip_share)
-        self._diagnosis = replace(context.settings.diagnosis, enabled=diagnose, seconds=diagnosis_timeout)
+        self.response = context.response("loss_spike", "on_spike")
+        self._action = self.response.action
         self._diagnoses_left = _MOST_DIAGNOSES
-        self._examiner = SpikeExaminer(context, diagnosis_timeout)
-        resumed, compare_norms = self.loop.global_step > 0, not self.loop.support.sharded
-        limit = min(2, context.settings.rollback.retries) if action is Action.ROLL_BACK else max_consecutive_skips
+        self._examiner = SpikeExaminer(context)
+        resumed = self.loop.global_step > 0
+        compare_norms = not self.loop.support.sharded
+        max_consecutive_skips = context.options.max_consecutive_skips
+        limit = min(2, context.options.max_rollbacks) if self._action is Action.ROLL_BACK else max_consecutive_skips
+
         self._outliers: dict[int, RankOutliers] = defaultdict(
             lambda: RankOutliers(self.group.world_size, compare_norms)
         )
@@ -73,18 +73,17 @@ class DivergenceCheck(Check):
                 self._discard_drafts()
             if is_on_all:
                 return
-        if (
-            not step.dropped
-            and self.responder.wants("rank_outlier")
-            and (outlier := self._outliers[step.series].judge(table))
-        ):
-            if all(rank in self._reported for rank in outlier.ranks):
-                for key in {self._reported[rank] for rank in outlier.ranks}:
-                    self.responder.has_seen(key)
-                return
-            self._outlier, key = outlier, ("rank_outlier", len(self._reported))
-            self._reported = dict.fromkeys(outlier.ranks, key) | self._reported
-            yield Finding(outlier.incident(), key, needs_diagnosis=True)
+        if step.dropped or not self.responder.wants("rank_outlier"):
+            return
+        if (outlier := self._outliers[step.series].judge(table)) is None:
+            return
+        if all(rank in self._reported for rank in outlier.ranks):
+            for key in {self._reported[rank] for rank in outlier.ranks}:
+                self.responder.has_seen(key)
+            return
+        key = ("rank_outlier", len(self._reported))
+        self._reported = dict.fromkeys(outlier.ranks, key) | self._reported
+        yield _OutlierFinding(outlier.incident(), key, needs_diagnosis=True, outlier=outlier)
 
     def _judge_all_ranks(self, step: Step, table: Table) -> Generator[Finding, None, bool]:
         """Return whether the step is a spike on all ranks. The first of a series may be one sample's."""
@@ -163,14 +162,14 @@ class DivergenceCheck(Check):
 
     def _examine(self, step: Step, spike: Spike, incident: Incident, has_failed: bool) -> Incident:
         is_on_all = len(incident.ranks) > len(spike.ranks)  # No one rank's batch explains that.
-        if self._diagnosis.reruns(has_failed) and not is_on_all:
+        if self.context.reruns(has_failed) and not is_on_all:
             incident = self._examiner.search(step, spike, incident)
         else:
             incident = with_seen(incident, self._examiner.look(step, spike.ranks))
-            incident = incident.with_evidence(reason=None if is_on_all else self._diagnosis.why_no_rerun)
+            incident = incident.with_evidence(reason=None if is_on_all else self.context.why_no_rerun)
         indices = {each["index"] for each in incident.samples} - {None}
-        self._repeats_a_record = bool(indices) and indices <= self.context.failed_indices
-        self.context.failed_indices |= indices
+        self._repeats_a_record = bool(indices) and indices <= self.context.damage.failed_indices
+        self.context.damage.failed_indices |= indices
         return incident
 
     def _warning(self, incident: Incident) -> Finding:
@@ -186,11 +185,11 @@ class DivergenceCheck(Check):
         held += [judge.held for judge in self._warnings.values() if judge.held is not None]
         self._examiner.keep_drafts({each.step for each in held})
 
-    @override
-    def release_findings(self) -> None:
+    @on_event
+    def _release(self, event: FindingsDue) -> Iterator[Finding]:
         held = [each for judge in self._rank_spikes.values() for each in judge.release(everything=True)]
         held += [each for judge in self._warnings.values() if (each := judge.release())]
-        self.submit(*map(self._warning, held))
+        yield from [self._warning(each) for each in held]
         self._discard_drafts()
 
     @override
@@ -199,15 +198,16 @@ class DivergenceCheck(Check):
         if isinstance(finding, _SpikeFinding) and finding.spike is not None:
             incident = self._examine(step, finding.spike, finding.incident, has_failed)
             return self._examiner.with_bundle(step, finding.spike, incident, stops=action is Action.STOP)
-        outlier = self._outlier
-        if not self._diagnosis.reruns(has_failed):
+        assert isinstance(finding, _OutlierFinding) and finding.outlier is not None
+        outlier = finding.outlier
+        if not self.context.reruns(has_failed):
             advice = '; diagnose="always" runs it on other ranks, to tell its data from its device'
-            incident = unexplained(outlier, self._diagnosis.why_no_rerun + advice)
+            incident = unexplained(outlier, self.context.why_no_rerun + advice)
         elif self._diagnoses_left == 0:
             incident = unexplained(outlier, f"only a run's first {_MOST_DIAGNOSES} outliers are rerun")
         else:
             self._diagnoses_left -= 1
-            incident = examine_outlier(self.context, step, outlier, self._diagnosis.seconds)
+            incident = examine_outlier(self.context, step, outlier)
         self._reported = dict.fromkeys(incident.ranks, finding.key) | self._reported
         return perhaps_by_design(incident, self._device_failure(incident.ranks)) if outlier.from_start else incident
 

@@ -5,17 +5,16 @@ random state. If they get the same numbers, the cause is the data. If only the o
 """
 
 import math
-import time
 from dataclasses import dataclass, replace
 
 from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.divergence.outliers import NORM, Outlier
-from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks
 from lightning_nanwatch.replay.peer_replay import MOST_PEERS, case_of, obstacle, rerun_on_peers
-from lightning_nanwatch.replay.replayer import Replayer, Result
+from lightning_nanwatch.replay.replayer import Result
 from lightning_nanwatch.replay.verdict import OTHER_DATA, RNN_DROPOUT
 
 _ROUNDING = 0.05  # Two healthy devices may differ by this share, with 16-bit floats and unordered sums.
@@ -29,27 +28,30 @@ class Rerun:
     doubt: str | None = None
 
 
-def examine_outlier(context: Context, step: Step, outlier: Outlier, seconds: float) -> Incident:
+def examine_outlier(context: Context, step: Step, outlier: Outlier) -> Incident:
     """Return the outlier's incident with its cause. This is collective."""
-    group, watcher, suspect, apart = context.group, context.watcher, outlier.ranks[0], set(outlier.ranks)
-    replayer = Replayer(context.loop.step_function, group.device, time.monotonic() + seconds)
-    case = case_of(watcher, step, -1)
+    group = context.group
+    view = context.view
+    suspect = outlier.ranks[0]
+    replayer = context.replayer()
+
+    case = case_of(view, step, -1)
 
     def rerun() -> Rerun:
-        if reason := obstacle(watcher, step.micro_batches[-1]):
+        if reason := obstacle(view, step.micro_batches[-1]):
             return Rerun(Result("threw", error=reason))
         result = replayer.run(case)
-        return Rerun(result, _doubt(watcher, step, outlier, result))
+        return Rerun(result, _doubt(view, step, outlier, result))
 
-    with watcher.paused_for("diagnosis"):
+    with view.rerunning():
         reruns = replayer.gather(group, "the outlier's rerun", [suspect], rerun)
         own = reruns.get(suspect) or Rerun(Result("threw", error="no answer"))
-        others = [rank for rank in range(group.world_size) if rank not in apart][:MOST_PEERS]
+        others = [rank for rank in range(group.world_size) if rank not in outlier.ranks][:MOST_PEERS]
         peers = {} if own.result.status == "threw" else rerun_on_peers(group, replayer, suspect, case, others)
     return conclude(outlier, own, peers, group.world_size)
 
 
-def _doubt(watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -> str | None:
+def _doubt(view: View, step: Step, outlier: Outlier, result: Result) -> str | None:
     if step.updates or step.moved_midway:
         return "an optimizer had already moved the weights within this batch"
     if step.micro_batches[-1].overwritten:
@@ -58,7 +60,7 @@ def _doubt(watcher: StepWatcher, step: Step, outlier: Outlier, result: Result) -
         return "the step gave no loss"
     if not _close(was := float(unpacked(step.losses[-1])), result.loss):
         return f"the step's loss was {was:.4g}"
-    comparable = len(step.micro_batches) == 1 and len(watcher.training.optimizers) == 1
+    comparable = len(step.micro_batches) == 1 and len(view.loop.optimizers) == 1
     if outlier.quantity == NORM and comparable and not math.isclose(outlier.own, result.grad_norm, rel_tol=0.3):
         return f"the step's gradient norm was {outlier.own:.4g}"
     return None

@@ -1,6 +1,5 @@
 """Finds out what it can about a spike while its batch is still there, and keeps its bundle until it is reported."""
 
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO
@@ -9,7 +8,7 @@ from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.divergence.outliers import COLUMNS
 from lightning_nanwatch.checks.divergence.spikes import Spike
 from lightning_nanwatch.engine.bundles import Recording
-from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.replay.peer_replay import case_of, obstacle
 from lightning_nanwatch.replay.replayer import Replayer
@@ -56,11 +55,10 @@ def with_seen(incident: Incident, seen: dict[int, Seen]) -> Incident:
 class SpikeExaminer:
     """The methods that take a step are collective."""
 
-    def __init__(self, context: Context, seconds: float) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._group = context.group
-        self._watcher = context.watcher
-        self._seconds = seconds
+        self._view = context.view
         self._searches = 0
         self._drafts: dict[int | None, IO[bytes]] = {}  # Rank 0 keeps these by the step of their spike.
         self._allowance = float(_MOST_DRAFTS)
@@ -73,7 +71,7 @@ class SpikeExaminer:
 
     def _look(self, step: Step) -> Seen | None:
         index = _worst(step)
-        micro, case = step.micro_batches[index], case_of(self._watcher, step, index)
+        micro, case = step.micro_batches[index], case_of(self._view, step, index)
         if micro.batch is None:
             return None
         sighting = wild_samples(case, micro.output)
@@ -89,8 +87,8 @@ class SpikeExaminer:
     def search(self, step: Step, spike: Spike, incident: Incident) -> Incident:
         """Rerun the batch, and return the incident with its samples or with the reason why it has none."""
         self._searches += 1
-        replayer = Replayer(self._context.loop.step_function, self._group.device, time.monotonic() + self._seconds)
-        with self._watcher.paused_for("diagnosis"):
+        replayer = self._context.replayer()
+        with self._view.rerunning():
             rerun = partial(self._search, replayer, step, spike)
             searches = replayer.gather(self._group, "the spike's samples", spike.ranks, rerun)
         if not searches:
@@ -110,8 +108,8 @@ class SpikeExaminer:
 
     def _search(self, replayer: Replayer, step: Step, spike: Spike) -> tuple[int, SpikeSearch]:
         index = _worst(step)
-        micro, case = step.micro_batches[index], case_of(self._watcher, step, index)
-        if reason := obstacle(self._watcher, micro):
+        micro, case = step.micro_batches[index], case_of(self._view, step, index)
+        if reason := obstacle(self._view, micro):
             return micro.batch_idx, SpikeSearch(reason)
         names, thorough = self._context.names(may_load=True), self._searches <= _MOST_SEARCHES
         size = spike.size * len(step.micro_batches)
@@ -122,10 +120,10 @@ class SpikeExaminer:
         def record() -> Recording | None:
             index = _worst(step)
             micro = step.micro_batches[index]
-            if obstacle(self._watcher, micro):
+            if obstacle(self._view, micro):
                 return None
             return self._context.bundles.record(
-                case_of(self._watcher, step, index),
+                case_of(self._view, step, index),
                 self._context.names(may_load=False).certain_indices(micro),
                 quantity=COLUMNS[spike.quantity],
                 size=spike.size * len(step.micro_batches),
@@ -142,7 +140,7 @@ class SpikeExaminer:
         def write(_: object) -> Incident | None:
             if recording is None:
                 return None
-            return bundles.write(recording, incident, self._watcher.weights.untouched(), stops)
+            return bundles.write(recording, incident, self._view.weights.untouched(), stops)
 
         return self._group.agree("the spike's bundle", lambda: None, write) or incident
 
@@ -155,7 +153,7 @@ class SpikeExaminer:
             return
         self._allowance -= 1
         recording = self._fetch(step, spike, incident, has_failed=False)
-        if recording and (draft := self._context.bundles.draft(recording, incident, self._watcher.weights.untouched())):
+        if recording and (draft := self._context.bundles.draft(recording, incident, self._view.weights.untouched())):
             self._drafts[incident.step] = draft
 
     def with_draft(self, incident: Incident) -> Incident:

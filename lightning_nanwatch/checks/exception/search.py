@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader
 
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.exception.judge import Raised, exception
-from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.engine.capabilities import Evaluation
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
@@ -63,16 +64,18 @@ def in_loader(context: Context, raised: Raised, loader: DataLoader | None, indic
     """Load the batch's records one by one, to see which of them raise."""
     if loader is None or not indices:
         return _unexplained(raised, [], "the loader does not show which records it was reading")
-    rank, settings = context.group.rank, context.settings.diagnosis
+    rank = context.group.rank
     samples = [Sample(rank, at, index, under_subset(loader.dataset, index)) for at, index in enumerate(indices)]
     guilty = []
-    if settings.reruns(has_failed=True):
-        with suppress(RuntimeError), reloading(loader, indices, settings.seconds) as again:
+    if context.reruns(has_failed=True):
+        with suppress(RuntimeError), reloading(loader, indices, context.options.diagnosis_timeout) as again:
             sites = again.run(_sites_of_errors)
             guilty = [sample for sample, site in zip(samples, sites, strict=True) if site == raised.site]
     if not guilty or 1 < len(guilty) == len(indices):
         candidates = [replace(each, is_candidate=True) for each in samples[:MOST_SAMPLES_PER_RANK]]
-        reason = "no one record explains it" if settings.enabled else "diagnose=False, so no record was loaded again"
+        reason = (
+            "no one record explains it" if context.options.diagnose else "diagnose=False, so no record was loaded again"
+        )
         return _unexplained(raised, candidates, reason)
     evidence = Evidence(
         batch=f"the loader was fetching dataset indices {listed(indices, MOST_SAMPLES_PER_RANK)}",
@@ -89,9 +92,9 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
         return _after_device_error(context, raised, micro, is_training)
     if reason := _why_not_rerun(context, error, micro):
         return _whole_batch(context, raised, micro, reason)
-    case = case_for(loop, micro, context.watcher.buffers.saved if is_training else {})
+    case = case_for(loop, micro, context.view.buffers.saved if is_training else {})
 
-    replayer = context.replayer(None if is_training else loop.evaluation_function(lambda *_: []))
+    replayer = context.replayer(None if is_training else loop.get(Evaluation).step_function(lambda *_: []))
     whole = replayer.run(case)
     if whole.status != "threw" or (raised.place == "forward" and whole.raised_at != raised.site):
         return replace(raised, evidence=Evidence(reason="a rerun of this batch does not raise it"))
@@ -118,15 +121,15 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
         raised = replace(raised, evidence=evidence)
     raised = replace(raised, samples=samples)
 
-    return _with_bundle(context, raised, micro, case, context.watcher.weights.untouched()) if is_training else raised
+    return _with_bundle(context, raised, micro, case, context.view.weights.untouched()) if is_training else raised
 
 
 def _why_not_rerun(context: Context, error: BaseException, micro: MicroBatch) -> str | None:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return "a step that ran out of memory is not rerun"
-    if not context.settings.diagnosis.enabled:
-        return context.settings.diagnosis.why_no_rerun
-    if not context.settings.diagnosis.reruns(isinstance(error, _REVEALING)):
+    if not context.reruns(has_failed=True):
+        return context.why_no_rerun
+    if not context.reruns(isinstance(error, _REVEALING)):
         return "only a step that raises an IndexError or a RuntimeError is rerun"
     if context.loop.support.sharded:
         return "a sharded model cannot be rerun on one rank alone"
@@ -142,9 +145,8 @@ def _after_device_error(context: Context, raised: Raised, micro: MicroBatch, is_
     raised = _whole_batch(context, raised, micro, reason)
     remedy = "run this batch on the CPU, which names the bad value, or set CUDA_LAUNCH_BLOCKING=1 to get the line"
     raised = replace(raised, evidence=replace(raised.evidence, remedy=remedy))
-    settings = context.settings.diagnosis
-    if drawn and is_training and micro.random is not None and settings.reruns(has_failed=True):
-        with suppress(RuntimeError), reloading(micro.loaders[""], drawn, settings.seconds) as again:
+    if drawn and is_training and micro.random is not None and context.reruns(has_failed=True):
+        with suppress(RuntimeError), reloading(micro.loaders[""], drawn, context.options.diagnosis_timeout) as again:
             case = Case(again.run(Records.collated), micro.arguments, micro.size, micro.random, {})
             return _with_bundle(context, raised, micro, case, None)
     return raised

@@ -16,7 +16,8 @@ from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
     Examined,
     judge_evaluation,
 )
-from lightning_nanwatch.engine.check import Context
+from lightning_nanwatch.engine.capabilities import Evaluation
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.replay.peer_replay import case_for, isolate_cause
 from lightning_nanwatch.replay.replayer import Case
 from lightning_nanwatch.replay.samples.sightings import Sighting, nonfinite_samples, wild_samples
@@ -82,12 +83,12 @@ def examine(
     failing: Callable[[dict[str, Any], Any], list[Tensor]],
 ) -> Examined:
     """Examine an evaluation's batch on this rank alone. ``failing`` picks the tensors to trace in a rerun."""
-    settings, loop = context.settings, context.loop
+    loop = context.loop
     case = case_for(loop, micro, {})
-    if loop.support.sharded or not settings.diagnosis.reruns(has_failed="nonfinite" in settings.rules.fatal):
+    if loop.support.sharded or not context.reruns(has_failed="nonfinite" in context.options.fatal):
         examined = _look(context, micro, case, faults)
     else:
-        replayer = context.replayer(loop.evaluation_function(failing), loss_suffices=True)
+        replayer = context.replayer(loop.get(Evaluation).step_function(failing), loss_suffices=True)
         own = replace(replayer.run(case), modules=[])
         doubt = "an evaluation's batches are not copied, so the step may have changed this one"
         tried = Experiments(context.group.rank, own, case.size, doubt)
@@ -101,7 +102,7 @@ def _look(context: Context, micro: MicroBatch, case: Case, faults: list[Evaluati
     positions = sighting.positions if sighting else [0] if case.size == 1 else []
     samples = context.names(may_load=False).at(micro, case, positions)
     is_sharded = context.loop.support.sharded
-    reason = "a sharded model is not rerun here" if is_sharded else context.settings.diagnosis.why_no_rerun
+    reason = "a sharded model is not rerun here" if is_sharded else context.why_no_rerun
     return Examined(samples, sighting.words if sighting else None, reason)
 
 
@@ -125,6 +126,6 @@ def _with_bundle(
     assert incident is not None
     case = replace(case, state={name: each for name, each in model.named_buffers() if has_values(each)})
     recording = bundles.record(case, context.names(may_load=False).certain_indices(micro))
-    base = context.watcher.weights.untouched() if context.loop.stage == "fit" else set()
+    base = context.view.weights.untouched() if context.loop.stage == "fit" else set()
     written = bundles.write(recording, incident, base, has_failed=False)
     return replace(examined, bundle=written.bundle, replay=written.evidence.replay)

@@ -7,41 +7,44 @@ from dataclasses import replace
 from torch import Tensor
 
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.update import Action
 from lightning_nanwatch.checks.nonfinite.judge import Failure
 from lightning_nanwatch.checks.nonfinite.spoiled import nonfinite_inputs
 from lightning_nanwatch.doctor.link_test import failed_link_test
 from lightning_nanwatch.engine.bundles import Recording
-from lightning_nanwatch.engine.check import Context
-from lightning_nanwatch.engine.decision import Action
-from lightning_nanwatch.engine.settings import DiagnosisSettings
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay import verdict
 from lightning_nanwatch.replay.peer_replay import SHARDED, PeerReplay
 from lightning_nanwatch.replay.samples.names import with_samples
+from lightning_nanwatch.replay.step_function import StepFunction
 
 THOROUGH = 3  # This many incidents of a run are diagnosed in full, besides the one that stops it.
 
 
 class Diagnosis:
-    def __init__(self, context: Context, settings: DiagnosisSettings) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._loop, self._group, self._watcher = context.loop, context.group, context.watcher
-        self._settings = settings
+        self._loop = context.loop
+        self._group = context.group
+        self._view = context.view
+
         # Diagnoses that a rank makes alone are counted separately, so that the shared count is equal on all ranks.
         self._counts: Counter[bool] = Counter()
 
     def explain(self, step: Step, failure: Failure, action: Action) -> Incident:
         """Return the failure's incident with its cause. This is collective."""
-        loop, group, watcher, incident = self._loop, self._group, self._watcher, failure.incident
-
-        if incident.origin == "reduction" and loop.support.sees_gradients:
-            user_code = group.first("the gradients' hooks", watcher.tap.user_code_in_between)
+        group = self._group
+        view = self._view
+        incident = failure.incident
+        if incident.origin == "reduction" and self._loop.support.sees_gradients:
+            user_code = group.first("the gradients' hooks", view.tap.user_code_in_between)
             link = failed_link_test(group) if user_code else None
             found = link.evidence.found if link else None
             return verdict.failed_reduction(incident, failure.largest_norm, user_code, found)
         has_failed = action is not Action.APPLY
-        reruns = self._settings.reruns(has_failed)
+        reruns = self._context.reruns(has_failed)
         if incident.origin == "parameter" and failure.failed_at:
             return self._explain_weights(step, failure, reruns)
         if incident.evidence.reason is not None:
@@ -52,13 +55,13 @@ class Diagnosis:
         thorough = action is Action.STOP or self._counts[group.is_alone] <= THOROUGH
         replay = self._replay(step, incident, failure, thorough)
         if reruns:
-            with watcher.paused_for("diagnosis"):
+            with view.rerunning():
                 incident = replay.diagnose()
             if incident.cause in ("computation", "precision"):
-                incident = verdict.with_weights(incident, group.first("the weights", watcher.weights.largest) or 0)
+                incident = verdict.with_weights(incident, group.first("the weights", view.weights.largest) or 0)
         else:
-            incident = self._observed(step, verdict.undiagnosed(incident, self._settings.why_no_rerun))
-        self._context.failed_indices |= {each["index"] for each in incident.samples if each["index"] is not None}
+            incident = self._observed(step, verdict.undiagnosed(incident, self._context.why_no_rerun))
+        self._context.damage.failed_indices |= {each["index"] for each in incident.samples if each["index"] is not None}
         return self._with_bundle(incident, replay, has_failed)
 
     def _replay(
@@ -66,7 +69,7 @@ class Diagnosis:
     ) -> PeerReplay:
         replayer, names = self._context.replayer(loss_suffices=failure.is_harmless), self._context.names(may_load=True)
         return PeerReplay(
-            self._group, self._watcher, replayer, names, step, incident, failure.failed_at, thorough, weights
+            self._group, self._view, replayer, names, step, incident, failure.failed_at, thorough, weights
         )
 
     def _observed(self, step: Step, incident: Incident, ranks: Container[int] = ()) -> Incident:
@@ -83,14 +86,14 @@ class Diagnosis:
         incident = failure.incident
         if not reruns or self._loop.support.sharded or self._why_not_rerun(failure):
             return self._observed(step, incident, failure.failed_at)
-        broken = self._watcher.weights.damage()
+        broken = self._view.weights.damage()
         finite = {
             name: each.detach().nan_to_num(0, 0, 0)
             for name, each in self._loop.model.named_parameters()
             if name in broken
         }
         suspected = replace(incident, ranks=sorted(failure.failed_at), cause="unknown", evidence=Evidence())
-        with self._watcher.paused_for("diagnosis"):
+        with self._view.rerunning():
             found = self._replay(step, suspected, failure, True, finite).diagnose()
         return found.with_evidence(reached=incident.evidence.origin) if found.cause == "data" else incident
 
@@ -98,6 +101,8 @@ class Diagnosis:
         if not failure.failed_at:
             hooks = " or ".join(self._loop.style.gradient_hooks) or "the code after the backward pass"
             return f"the gradients were finite until {hooks} ran"
+        if self._loop.find(StepFunction) is None:
+            return self._context.why_no_rerun
         if not self._loop.support.can_replay or (self._loop.support.sharded and self._group.is_alone):
             return SHARDED
         if self._group.is_alone and self._group.rank not in failure.incident.ranks:
@@ -115,7 +120,7 @@ class Diagnosis:
         def write(_: object) -> Incident | None:
             if recording is None:
                 return None
-            return bundles.write(recording, incident, self._watcher.weights.untouched(), has_failed)
+            return bundles.write(recording, incident, self._view.weights.untouched(), has_failed)
 
         recording = bundles.fetch(replay.source_rank, record, has_failed)
         return self._group.agree("the replay bundle", lambda: None, write) or incident

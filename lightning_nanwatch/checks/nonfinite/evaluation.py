@@ -10,9 +10,16 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
-from typing_extensions import override
 
 from lightning_nanwatch.capture.buffers import Buffers
+from lightning_nanwatch.capture.events import (
+    EvaluationBatchEnded,
+    EvaluationBatchesEnded,
+    EvaluationBatchStarted,
+    EvaluationEnded,
+    on_event,
+)
+from lightning_nanwatch.capture.loop import LoggedValues
 from lightning_nanwatch.checks.nonfinite.bad_batch import FirstBadBatch, examine
 from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
     EvaluationFault,
@@ -20,7 +27,9 @@ from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
     Examined,
     judge_evaluation,
 )
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.capabilities import Evaluation
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
 
@@ -66,13 +75,15 @@ def failing_tensors(key: str, logged: dict[str, Any], output: object) -> list[Te
 
 
 class EvaluationCheck(Check):
+    requires = (Evaluation, LoggedValues)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._device = self.loop.device
         self._post = self.responder.topic(
             "the evaluation", judge_evaluation, lambda each: (each.stage, each.path, *each.ranks[:8])
         )
-        self.loop.logging.listen(self._logged, in_training=False)
+        self.loop.get(LoggedValues).listen(self._logged, in_training=False)
         self._pending: list[tuple[EvaluationFault, Tensor]] = []
         self._faults: dict[tuple[str, int], EvaluationFault] = {}
         self._metrics: set[str] = set()
@@ -82,14 +93,17 @@ class EvaluationCheck(Check):
         self._batches_examined = 0
         self._examined: Examined | None = None
 
-    @override
-    def evaluation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int) -> None:
-        self._where, self._values = (batch_idx, dataloader_idx), []
+    @on_event
+    def _evaluation_batch_start(self, event: EvaluationBatchStarted) -> None:
+        self._where = event.batch_idx, event.dataloader_idx
+        self._values = []
 
-    @override
-    def evaluation_batches_end(self) -> None:
+    @on_event
+    def _evaluation_batches_end(self, event: EvaluationBatchesEnded) -> None:
         """Examine the first bad batch now, while the model is still in evaluation mode."""
-        self._where, first_bad, self._first_bad = (None, 0), self._first_bad, FirstBadBatch()
+        self._where = None, 0
+        first_bad = self._first_bad
+        self._first_bad = FirstBadBatch()
         self._read()
         if self._faults and (micro := first_bad.take()) is not None:
             self._batches_examined += 1
@@ -98,8 +112,8 @@ class EvaluationCheck(Check):
             self._examined = examine(self.context, micro, faults, partial(failing_tensors, faults[0].key))
             self.group.progress.enter("evaluation")
 
-    @override
-    def evaluation_end(self) -> None:
+    @on_event
+    def _evaluation_end(self, event: EvaluationEnded) -> None:
         self._post(self._take)
 
     def _logged(self, name: str, value: object, batch_size: int | None) -> None:
@@ -117,12 +131,13 @@ class EvaluationCheck(Check):
             if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
                 self._note(f"logged metric {key!r}", value.sum())
 
-    @override
-    def evaluation_batch_end(self, output: object, batch: object) -> None:
+    @on_event
+    def _evaluation_batch_end(self, event: EvaluationBatchEnded) -> None:
         """Check the outputs, except any that resembles a batch tensor with a NaN, as targets with no label have."""
-        outputs = _float_tensors(torch.tensor(output) if isinstance(output, float) else output)
-        given = [tensor for _, tensor in _float_tensors(batch)] if any(t.ndim for _, t in outputs) else []
-        micro, rows = self.context.evaluation_batch, {}
+        outputs = _float_tensors(torch.tensor(event.output) if isinstance(event.output, float) else event.output)
+        given = [tensor for _, tensor in _float_tensors(event.batch)] if any(t.ndim for _, t in outputs) else []
+        micro = event.kept
+        rows = {}
         for path, tensor in filter(lambda each: each[1].numel(), outputs):
             largest = tensor  # The maximum ignores the -Inf of a masked logit.
             if micro is not None and tensor.ndim and len(tensor) == micro.size:
@@ -150,8 +165,11 @@ class EvaluationCheck(Check):
             self._faults[fault.key, fault.dataloader_idx] = replace(first, count=first.count + 1) if first else fault
 
     def _take(self) -> EvaluationResult:
-        self._computed(self.loop.logging.results())
+        self._computed(self.loop.get(Evaluation).results())
         self._read()
-        faults, examined = list(self._faults.values()), self._examined
-        self._faults, self._examined, self._values = {}, None, []
+        faults = list(self._faults.values())
+        examined = self._examined
+        self._faults = {}
+        self._examined = None
+        self._values = []
         return EvaluationResult(faults, Buffers(self.loop.model, self._device).damage() if faults else {}, examined)

@@ -1,73 +1,200 @@
-"""The check that sees every update. It passes each of the engine's calls to the part that handles it."""
+"""The check that judges every update.
 
-from collections.abc import Iterable
+A table that is not clean tells all ranks to examine the step together. After a clean one, each rank still checks its
+own gradients. A rank that then finds a failure waits a few seconds for the others, and acts alone if they do not come.
+"""
 
-from torch import Tensor
-from torch.optim import Optimizer
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import (
+    BatchEnded,
+    EpochEnded,
+    EvaluationStarted,
+    RunStarted,
+    UpdatedByHand,
+    on_event,
+)
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.update import Action, Update
 from lightning_nanwatch.checks.nonfinite.diagnosis import Diagnosis
-from lightning_nanwatch.checks.nonfinite.examine import examine_plainly
-from lightning_nanwatch.checks.nonfinite.judge import Failure, unjudged_step
-from lightning_nanwatch.checks.nonfinite.last_checkpoint import leave_checkpoint
-from lightning_nanwatch.checks.nonfinite.settings import GuardSettings
-from lightning_nanwatch.checks.nonfinite.state import StateJudge
-from lightning_nanwatch.checks.nonfinite.steps import StepJudge
-from lightning_nanwatch.checks.nonfinite.unseen_updates import UnseenUpdates
-from lightning_nanwatch.checks.nonfinite.updates import UpdateJudge
-from lightning_nanwatch.engine.check import Context, Guard
-from lightning_nanwatch.engine.decision import Action, Response
+from lightning_nanwatch.checks.nonfinite.examine import examine_plainly, named_gradients
+from lightning_nanwatch.checks.nonfinite.judge import Failure, from_table, side_update, unjudged_step
+from lightning_nanwatch.checks.nonfinite.pending import Backup, Pending
+from lightning_nanwatch.checks.nonfinite.steps import StepJudge, is_clean
+from lightning_nanwatch.engine.check import Guard
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident, listed
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.utils.tensors import nonfinite_kinds
 
-_UNGUARDED = "Such an update cannot be skipped, so a non-finite gradient stops the run."
+_BY_HAND = "the weights are updated with no optimizer step, so an update cannot be left out"
+_UNSEEN = "these gradients reached the weights by another way than an optimizer's `step` that reads `.grad`"
+_APART = "the other ranks have not stopped at this update, so leaving it out here would make their weights differ"
 
 
 class NonfiniteGuard(Guard):
-    def __init__(self, context: Context, settings: GuardSettings) -> None:
+    if_left_out = "This run is not guarded against NaN and Inf."
+
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        action, self._tally = context.action_for("nonfinite", settings.on_nonfinite), context.settings.tally
-        limits = settings.max_consecutive_skips, settings.max_skip_share
-        self.response = Response("on_nonfinite", action, *limits, self._tally)
-        self._settings, self._watcher, self._has_started = settings, context.watcher, False
-        checkpoints = self.loop.guard_checkpoints(self.group, self.responder.folder, self._before_checkpoint)
-        self._steps = StepJudge(context, action, checkpoints)
-        self._updates = UpdateJudge(context, self._steps)
-        self._state = StateJudge(self, self._steps)
-        self._diagnosis = Diagnosis(context, settings.diagnosis)
-        self._unseen = UnseenUpdates(self.loop.model, self.loop.device)
+        self.response = context.response("nonfinite", "on_nonfinite", context.tally)
+        self._action = self.response.action
+        self._damage = context.damage
+        self._steps = StepJudge(context, self._action)
+        self._diagnosis = Diagnosis(context)
+        self._pending: Pending | None = None
+        self._backup: Backup | None = None
+        if context.options.watch_layers:
+            self.view.watch_layers(self.group.errors, context.patches)
 
-    @override
-    def start(self) -> None:
-        self._has_started = True
-        if self.group.rank == 0 and (names := self._watcher.weights.unreadable()):
+    @on_event
+    def _name_what_is_unguarded(self, event: RunStarted | UpdatedByHand) -> None:
+        if self.group.rank != 0:
+            return
+        warn_once = self.group.errors.warn_once
+        effect = "Such an update cannot be skipped, so a non-finite gradient stops the run."
+        if isinstance(event, UpdatedByHand):
+            return warn_once("by hand", f"this model's weights change with no call of an optimizer's `step`. {effect}")
+        if names := self.view.weights.unreadable():
             text = f"the values of {listed(names, 3)} cannot be read, so they train unguarded. The rest is checked."
-            self.group.errors.warn_once("unreadable", text)
+            warn_once("unreadable", text)
         if not (self.loop.style.has_optimizer or any(each.param_groups for each in self.loop.all_optimizers())):
-            self._say_unguarded("this model has no optimizer, so any update of its weights is made by hand")
+            warn_once("by hand", f"this model has no optimizer, so any update of its weights is made by hand. {effect}")
 
-    def _say_unguarded(self, reason: str) -> None:
-        if self.group.rank == 0:
-            self.group.errors.warn_once("by hand", f"{reason}. {_UNGUARDED}")
+    @property
+    @override
+    def has_open_failure(self) -> bool:
+        return self._pending is not None
 
     @override
-    def judge(self, step: Step, table: Table) -> Iterable[Finding]:
-        return self._steps.judge(step, table) if step.is_due else self._updates.judge_backward(step, table)
+    def judge_update(self, update: Update) -> Iterator[Finding]:
+        if update.is_side:
+            yield from self._judge_side(update)
+        elif (yield from self._undo_unguarded_update(update.step, is_due=update.is_due)):
+            return
+        elif update.is_shared and not is_clean(update.table):
+            yield from self._steps.judge(update) if update.is_due else self._note_failure(update)
+        else:
+            if update.is_shared:  # Any earlier damage has gone.
+                self.responder.forget(self._damage.ongoing)
+                self._damage.ongoing = None
+                self._pending = None
+            if update.is_due and not self._is_sound(update):
+                yield from self._judge_own(update)
 
-    @override
-    def judge_own_update(self, step: Step, table: Table) -> Iterable[Finding]:
-        return self._updates.judge_own(step, table)
+    def _note_failure(self, update: Update) -> Iterator[Finding]:
+        """Examine a step whose update is not due yet. This is collective."""
+        if self._steps.is_overflow(update) or self._damage.ongoing:
+            return
+        earlier = self._pending
+        self._pending = None
+        failure = yield from self._steps.examine(update)
+        if failure is None or failure.harm is Harm.NONE:
+            yield from self._steps.findings(update.step, failure)
+        elif failure.harm is Harm.STATE or update.table.high("by_hand"):  # The user's code can no longer avert it.
+            yield from self._steps.findings(update.step, replace(failure, obstacle=_BY_HAND))
+        else:
+            self._pending = earlier or Pending(failure, update.step, self.group.progress.exchanges)
+            if self._backup is None and self._action is not Action.APPLY:
+                self._backup = Backup.take(self.context, self._pending)
 
-    @override
-    def judge_averaged_gradients(self, step: Step) -> Iterable[Finding]:
-        return self._updates.judge_averaged(step)
+    def _is_sound(self, update: Update) -> bool:
+        table = update.table
+        if self._pending is not None or not update.step.sound:
+            return False
+        if update.is_shared:
+            return True
+        # A NaN loss that a table has found harmless has been reported, and does not concern the update.
+        if not table.finite("buffers", "weights") or not (update.step.tables or table.finite("loss")):
+            return False
+        return not (table.high("unmeasured") and examine_plainly(self.view, update).shows_damage)
 
-    @override
-    def judge_side_update(self, optimizer: Optimizer) -> Iterable[Finding]:
-        return self._updates.judge_side(optimizer)
+    def _judge_own(self, update: Update) -> Iterator[Finding]:
+        """This rank's update is not sound, and the other ranks may not know."""
+        if self._damage.ongoing:
+            self.responder.has_seen(self._damage.ongoing)
+        elif update.is_shared and update.scaler_follows and self.loop.support.sharded:
+            self.context.tally.overflows += 1  # A sum has overflowed in this rank's shard, and the scaler tells all.
+        else:
+            with self.group.together_if_possible("update"):
+                yield from self._judge_alone(update) if self.group.is_alone else self._judge_together(update)
+
+    def _judge_together(self, update: Update) -> Iterator[Finding]:
+        pending = self._pending
+        self._pending = None
+        is_same_step = pending is None or pending.step is update.step
+        if not update.is_shared:
+            seen = self.group.gather("the rows", lambda: (update.table.values[0], is_same_step))
+            rows = np.stack([seen[rank][0] for rank in self.group.present])
+            update = update._replace(table=Table(update.table.columns, rows))
+            is_same_step = all(each for _, each in seen.values())
+        if pending is None or is_same_step:
+            yield from self._steps.judge(update)
+        elif (yield from self._steps.examine(update)):
+            yield from self._steps.findings(update.step, pending.seen_from(None))
+
+    def _judge_alone(self, update: Update) -> Iterator[Finding]:
+        step = update.step
+        pending = self._pending
+        may_be_overflow = update.scaler_follows and update.table.finite("loss", "buffers", "weights")
+        if pending is None and may_be_overflow and not update.is_shared:
+            return
+        failure = yield from self._steps.examine(update)
+        if pending is None:
+            if failure is not None and step.averaged and not self.view.updates.are_local:
+                state = "this rank has not made the update; a rank whose gradients are finite has made it"
+                failure = replace(failure, obstacle=_APART, state=state if update.is_shared else None)
+            yield from self._steps.findings(step, failure)
+        elif (failure is not None and failure.harm is not Harm.NONE) or pending.failure.incident.origin == "buffer":
+            # The first rank that refuses an update reports the failure, and the others only leave theirs out.
+            is_first = self.group.claim(f"report {pending.exchange}")
+            yield from self._steps.findings(step, replace(pending.seen_from(step), is_duplicate=not is_first))
+
+    def _judge_side(self, update: Update) -> Iterator[Finding]:
+        group = self.group
+        view = self.view
+        assert update.optimizer is not None
+        if not (gradients := nonfinite_kinds(named_gradients(view, update.optimizer).items())):
+            return
+        is_in_step_with_peers = not (update.is_in_backward or view.updates.are_local)
+        is_shared = is_in_step_with_peers and view.ownership.updates_shared(update.optimizer)
+        waits = is_shared and self._action is not Action.APPLY
+        with group.together_if_possible("side update") if waits else group.alone():
+            obstacle = _APART if is_shared and group.is_alone else None
+            if update.is_in_backward:
+                obstacle = "this optimizer steps during the backward pass"
+            incident = side_update(type(update.optimizer).__name__, gradients, group.present)
+            yield Finding(incident, "side update", Harm.UPDATE, "this update was not made", obstacle)
+
+    @on_event
+    def _look_at_weights(self, event: BatchEnded | EpochEnded | EvaluationStarted) -> Iterable[Finding]:
+        step = self.view.step
+        return () if step is None or self._backup is None else self._undo_unguarded_update(step, is_due=False)
+
+    def _undo_unguarded_update(self, step: Step, is_due: bool) -> Generator[Finding, None, bool]:
+        """If a failure that was noted has reached the weights all the same, put them back and return True."""
+        backup = self._backup
+        if backup is None:
+            return False
+        if not self.view.weights.damage():
+            if backup.update_times != self.view.updates.times and not is_due:
+                self._backup = None  # An update has been judged since, and has left the weights finite.
+            return False
+        self._backup = None
+        self._pending = None
+        backup.snapshot.restore()
+        state = "the update was made and then undone: weights and optimizer state are as before it"
+        with self.group.together_if_possible("unguarded update"):
+            yield from self._steps.findings(
+                step, replace(backup.pending.seen_from(step), obstacle=_UNSEEN, state=state)
+            )
+        return True
 
     @override
     def explain(self, finding: Finding, step: Step, action: Action) -> Incident:
@@ -76,61 +203,23 @@ class NonfiniteGuard(Guard):
         incident = self._steps.spoiled.with_history(incident, has_failed=action is not Action.APPLY)
         is_software = incident.cause not in ("device", "link", "state") and not incident.evidence.weights
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
-        if self._steps.action is Action.STOP and can_skip and is_software:
+        if self._action is Action.STOP and can_skip and is_software:
             remedy = incident.evidence.remedy or "fix the cause"
             return incident.with_evidence(remedy=f'{remedy}, or pass on_nonfinite="skip"')
         return incident
 
     @override
-    def last_resort(self, step: Step, table: Table | None) -> Incident | None:
-        if self._steps.action is Action.APPLY or (table is not None and table.high("scale") and table.finite("loss")):
+    def last_resort(self, update: Update) -> Incident | None:
+        table = update.table
+        if self._action is Action.APPLY or (update.scaler_follows and table.finite("loss")):
             return None
         with self.group.errors.tolerated("check a step's gradients", "The run is stopped."):
-            if not examine_plainly(self._watcher, step).shows_damage and (table is None or table.finite("weights")):
+            if not examine_plainly(self.view, update).shows_damage and table.finite("weights"):
                 return None
-        is_shared = table is not None and table.world_size > 1
-        return unjudged_step(table, self.group.present if is_shared else [self.group.rank])
-
-    @override
-    def no_update_yet(self) -> None:
-        if self._unseen.after_batch():
-            self._watcher.updates_by_hand = self._watcher.exchanges_at_backward = True
-            self._watcher.overlaps = False
-            self._say_unguarded("this model's weights change with no call of an optimizer's `step`")
-            if (step := self._watcher.step) is not None:
-                step.decided = True
-            self._state.check()
-
-    @override
-    def before_stop(self, incident: Incident) -> Incident:
-        return leave_checkpoint(self.context, incident) if self._settings.checkpoint_on_stop else incident
-
-    def _before_checkpoint(self) -> None:
-        if self._has_started:
-            self._state.before_checkpoint()
-
-    @override
-    def batch_end(self, step: Step, loss: Tensor | None) -> None:
-        for finding in self._updates.undo_unguarded_update(step):
-            self.submit(finding, step=step)
-
-    @override
-    def evaluation_start(self) -> None:
-        if not self.group.progress.is_sanity_check:
-            self.epoch_end()
-
-    @override
-    def epoch_end(self) -> None:
-        if self._watcher.step is not None:
-            self.batch_end(self._watcher.step, None)
-        self._state.between_loops()
-
-    @override
-    def loop_end(self, deadline: float) -> None:
-        self._state.loop_end()
+        everyone = list(range(self.group.world_size))
+        return unjudged_step(from_table(table, everyone).incident.ranks if update.is_shared else [self.group.rank])
 
     @override
     def close(self, error: BaseException | None) -> None:
-        self._state.close(error)
-        if self._tally.overflows and self.group.rank == 0:
-            logger.info(f"NanWatch: the GradScaler left out {self._tally.overflows} steps on overflow.")
+        if self.context.tally.overflows and self.group.rank == 0:
+            logger.info(f"NanWatch: the GradScaler left out {self.context.tally.overflows} steps on overflow.")

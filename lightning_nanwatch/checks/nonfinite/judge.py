@@ -214,20 +214,19 @@ def _origin(
 
 
 def _failed_reduction(examined: dict[int, Examination]) -> Failure:
-    ranks = sorted(rank for rank, each in examined.items() if each.gradients)
-    is_local = len(examined) == 1 or all(examined[rank].reduced_finite for rank in ranks)
-    return spoiled_later(ranks, examined[ranks[0]].gradients, in_reduction=not is_local)
-
-
-def spoiled_later(ranks: list[int], gradients: dict[str, str], in_reduction: bool) -> Failure:
     """Report gradients that were finite when each rank had computed its own."""
-    where = "the all-reduce: each rank's own was finite"
-    where = where if in_reduction else "code between the backward pass and the optimizer"
+    ranks = sorted(rank for rank, each in examined.items() if each.gradients)
+    is_local = all(examined[rank].reduced_finite for rank in ranks)
+    gradients = examined[ranks[0]].gradients
+    where = (
+        "code between the backward pass and the optimizer" if is_local else "the all-reduce: each rank's own was finite"
+    )
+
     incident = Incident(
         "nonfinite",
         f"{_kind(gradients)} gradient",
         ranks,
-        origin="reduction" if in_reduction else "backward",
+        origin="backward" if is_local else "reduction",
         path=next(iter(gradients)),
         evidence=Evidence(origin=where, reached=f"the gradient of {_some(gradients)}"),
     )
@@ -281,12 +280,11 @@ def from_table(table: Table, present: list[int]) -> Failure:
     return Failure(incident, harm=Harm.UPDATE if table.finite("weights") else Harm.STATE)
 
 
-def unjudged_step(table: Table | None, present: list[int]) -> Incident:
+def unjudged_step(ranks: list[int]) -> Incident:
     """Report a step that is not known to be finite, because the checks themselves raised an exception."""
     evidence = Evidence(
         reason="NanWatch failed while it judged this step, as the warning above says",
         limit="not skipped: the ranks could not agree on it",
         state="this update was not made",
     )
-    ranks = present if table is None else from_table(table, present).incident.ranks
     return Incident("nonfinite", "Non-finite step", ranks, "error", evidence=evidence)

@@ -20,7 +20,7 @@ def is_ordinary_overflow(table: Table, compressed: bool, sharded: bool) -> bool:
         compressed: A communication hook may narrow the gradients, so finite ones can overflow on the way.
         sharded: FSDP reduces in float16, and a sum that overflows there reaches only the rank with that shard.
     """
-    if not (table["scale"] > 0).all() or not table.finite("loss", "buffers", "weights"):
+    if table.high("unmeasured") or not table.finite("loss", "buffers", "weights"):
         return False
     return sharded or not table.finite("grad_norm") or (compressed and not np.isfinite(table["reduced_norm"]).any())
 

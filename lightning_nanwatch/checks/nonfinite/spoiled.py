@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.checks.nonfinite.judge import judge_spoiled
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.replay.peer_replay import case_of
@@ -37,14 +37,14 @@ def _together(by_rank: _ByRank) -> dict[str, str]:
     return {name: kind for each in by_rank.values() for name, kind in each.items()}
 
 
-def _key(note: Incident) -> tuple[str, str | None]:
+def note_key(note: Incident) -> tuple[str, str | None]:
     return "spoiled buffer", note.path
 
 
 def nonfinite_inputs(context: Context, step: Step) -> list[Sample]:
     """This rank's samples that hold a NaN or an Inf, in the first micro-batch that has any. Nothing is rerun."""
     for index, micro in enumerate(step.micro_batches):
-        case = case_of(context.watcher, step, index)
+        case = case_of(context.view, step, index)
         if (sighting := nonfinite_samples(replace(case, batch=micro.remains))) is not None:
             return context.names(may_load=False).at(micro, case, sighting.positions, [sighting.path])
     return []
@@ -53,41 +53,24 @@ def nonfinite_inputs(context: Context, step: Step) -> list[Sample]:
 class SpoiledBuffers:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._buffers = context.watcher.buffers
-        self._takes_notes = "nonfinite" not in context.settings.rules.fatal  # Even a note would stop such a run.
-        self._post = context.responder.topic("the buffers", judge_spoiled, _key)
-        self._unposted: dict[str, str] = {}
         self._notes: dict[str, Incident] = {}  # These say which step has spoiled a buffer.
 
-    def excuse(self, step: Step, spoiled: Spoiled, has_failed: bool) -> None:
+    def excuse(self, step: Step, spoiled: Spoiled, has_failed: bool) -> list[Finding]:
         """Note what a step's examination has found. A failed step's buffers are put back. This is collective."""
-        self._buffers.excuse(_together(spoiled.before))
+        context = self._context
+        context.view.buffers.excuse(_together(spoiled.before))
         if has_failed:
-            return
-        if note := judge_spoiled(spoiled.before):
-            self._submit(note)
+            return []
         if note := judge_spoiled(spoiled.after, "in this step"):
-            found = self._context.group.gather("the batches", lambda: nonfinite_inputs(self._context, step))
+            found = context.group.gather("the batches", lambda: nonfinite_inputs(context, step))
             samples = [sample for each in found.values() for sample in each]
             ranks = sorted({each.rank for each in samples}) or note.ranks
             note = with_samples(replace(note, ranks=ranks, step=step.number), samples, ranks[0])
-            self._buffers.excuse(names := _together(spoiled.after))
+            context.view.buffers.excuse(names := _together(spoiled.after))
             self._notes |= dict.fromkeys(names, note)
-            self._submit(note)
-
-    def _submit(self, note: Incident) -> None:
-        if self._takes_notes:
-            Check(self._context).submit(Finding(note, _key(note)))
-
-    def excuse_alone(self, found: dict[str, str]) -> None:
-        """Note what this rank has found between steps."""
-        self._buffers.excuse(found)
-        self._unposted |= found
-
-    def post(self) -> None:
-        found, self._unposted = self._unposted, {}
-        if self._takes_notes:
-            self._post(lambda: found)
+        if "nonfinite" in context.options.fatal:  # Even a note would stop such a run.
+            return []
+        return [Finding(each, note_key(each)) for each in (judge_spoiled(spoiled.before), note) if each is not None]
 
     def with_history(self, incident: Incident, has_failed: bool) -> Incident:
         """If a rerun has traced a failure to a buffer, add the step that spoiled it. A failed step also undoes that."""
@@ -97,7 +80,7 @@ class SpoiledBuffers:
         samples = [sample | {"step": note.step} for sample in note.samples]
         words = f"at step {note.step}, this held a non-finite value:\n{note.evidence.sample}" if samples else None
         incident = replace(incident, ranks=note.ranks, samples=samples).with_evidence(found=found, sample=words)
-        names = self._buffers.go_back_to_sound() if has_failed else []
+        names = self._context.view.buffers.go_back_to_sound() if has_failed else []
         return incident.with_evidence(
             buffers=f"{listed(names, 3)} put back as before step {note.step}" if names else None
         )

@@ -3,7 +3,7 @@
 import math
 import re
 
-from lightning_nanwatch.engine.loop import EpochResult
+from lightning_nanwatch.engine.capabilities import EpochResult
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
 from lightning_nanwatch.utils.fingerprint import tensor_hashes
@@ -25,24 +25,24 @@ class Buffer:
     is_statistic: bool  # It grows at each step or begins at infinity, as a history or a best score does.
 
 
-def compared_buffers(watcher: StepWatcher) -> dict[str, Tensor]:
+def compared_buffers(view: View) -> dict[str, Tensor]:
     """The copies from the start of the step, which is before DDP's broadcast and after any reduction of the user's."""
-    model, ddp = watcher.training.model, watcher.tap.ddp
+    model, ddp = view.loop.model, view.tap.ddp
     ignored = ddp.parameters_to_ignore if ddp is not None else set()
     observers = tuple(f"{name}." for name, layer in model.named_modules() if hasattr(layer, "calculate_qparams"))
     return {
         name: copy
-        for name, copy in watcher.buffers.saved.items()
+        for name, copy in view.buffers.saved.items()
         if not (_STATISTICS.search(name) or name.startswith(observers) or {name, f".{name}"} & ignored)
     }
 
 
-def describe_buffers(watcher: StepWatcher, is_within_epoch: bool) -> dict[str, Buffer]:
+def describe_buffers(view: View, is_within_epoch: bool) -> dict[str, Buffer]:
     """``is_within_epoch`` says that only training steps have run since DDP last made the buffers alike."""
     saved, device, current = (
-        compared_buffers(watcher),
-        watcher.training.device,
-        dict(watcher.training.model.named_buffers()),
+        compared_buffers(view),
+        view.loop.device,
+        dict(view.loop.model.named_buffers()),
     )
     before, now = (tensor_hashes([each.get(name, saved[name]) for name in saved], device) for each in (saved, current))
     return {
@@ -52,7 +52,7 @@ def describe_buffers(watcher: StepWatcher, is_within_epoch: bool) -> dict[str, B
             tuple(copy.shape),
             is_within_epoch or old != new,
             nonfinite_kind(copy),
-            current.get(name, copy).shape != copy.shape or watcher.buffers.may_be_infinite(name),
+            current.get(name, copy).shape != copy.shape or view.buffers.may_be_infinite(name),
         )
         for (name, copy), old, new in zip(saved.items(), before, now, strict=True)
     }

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import EpochEnded, FetchStarted, TableArrived, on_event
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.checks.replicas import buffers
 from lightning_nanwatch.checks.replicas.judge import Replica, replica_drift, state_apart
 from lightning_nanwatch.checks.replicas.measure import (
@@ -18,54 +20,62 @@ from lightning_nanwatch.checks.replicas.measure import (
     replicated_parameters,
 )
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import EXACT, Table
 from lightning_nanwatch.records.user_code import calling_line
 
+_INTERVAL = 200
 _FIRST_COMPARISON = 2  # The weights are first compared after this many updates.
 _BUFFER_STEPS = (0, 2, 21)  # The buffers are compared at these steps too. Some are first written after a few steps.
 _BUFFERS = ("replica_drift", "buffers")
 
 
 class ReplicaComparison(Check):
+    needs_peers = True
+    kind = "replica_drift"
     columns = ("weights_high", "weights_low", "buffers_hash", "rates")
 
-    def __init__(self, context: Context, interval: int) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._watcher, self._interval, self._steps = context.watcher, interval, 0
+        self._interval = context.options.every_n_steps or _INTERVAL
+        self._steps = 0
         self._rates_differed = self._reported = False
-        self._is_broadcast = self._watcher.tap.ddp is not None and self._watcher.tap.ddp.broadcast_buffers
+        self._is_broadcast = self.view.tap.ddp is not None and self.view.tap.ddp.broadcast_buffers
         self._unseen_backward: tuple[str, int] | None = None
         self._batches = 0
         self._post = self.responder.topic("the replicas", replica_drift)
-        if self._watcher.tap.ddp is not None:
+        if self.view.tap.ddp is not None:
             context.patches.wrap(torch.autograd, "backward", self._backward)
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not self._watcher.in_backward and self._unseen_backward is None and self._watcher.active():
+        is_unseen = self.view.phase not in (Phase.BACKWARD, Phase.RERUN) and self.loop.is_active()
+        if is_unseen and self._unseen_backward is None:
             self._unseen_backward = calling_line() if self.group.progress.phase != "diagnosis" else None
         original(*args, **kwargs)
 
     def _describe(self) -> Replica:
-        return describe(self._watcher, self._unseen_backward)
+        return describe(self.view, self._unseen_backward)
 
-    @override
-    def fetch(self) -> None:
+    @on_event
+    def _fetch(self, event: FetchStarted) -> None:
         self._batches += 1
         if self._batches == _FIRST_COMPARISON + 1 and not self.group.progress.exchanges:
-            self.epoch_end()  # No table has come, as when DDP sees none of the backward passes.
+            self._post_replica()  # No table has come, as when DDP sees none of the backward passes.
 
     @override
     def measure(self, step: Step, row: Row) -> None:
-        watcher, steps, device = self._watcher, self._steps, self.loop.device
-        row["rates"] = hash(tuple(learning_rates(watcher))) % EXACT
+        view = self.view
+        steps = self._steps
+        device = self.loop.device
+        row["rates"] = hash(tuple(learning_rates(view))) % EXACT
         if steps == _FIRST_COMPARISON or steps % self._interval == 0:
-            total = checksum((replicated_parameters if steps else optimizer_state)(watcher).values(), device)
+            total = checksum((replicated_parameters if steps else optimizer_state)(view).values(), device)
             row["weights_high"], row["weights_low"] = (total >> 16).float(), (total & 0xFFFF).float()
-        if (steps in _BUFFER_STEPS or steps % self._interval == 0) and watcher.buffers.exist:
-            row["buffers_hash"] = (checksum(buffers.compared_buffers(watcher).values(), device) & EXACT - 1).float()
+        if (steps in _BUFFER_STEPS or steps % self._interval == 0) and view.buffers.exist:
+            row["buffers_hash"] = (checksum(buffers.compared_buffers(view).values(), device) & EXACT - 1).float()
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
@@ -77,18 +87,21 @@ class ReplicaComparison(Check):
         if not table.agrees("buffers_hash") and not self.responder.has_seen(_BUFFERS):
             yield from self._compare_buffers(step)
 
-    @override
-    def exchanged(self, step: Step, table: Table) -> None:
+    @on_event
+    def _compare_first_buffers(self, event: TableArrived) -> Iterator[Finding]:
         """Look at the first step's buffers before it is judged, since they may be what makes it fail."""
-        if self.group.progress.exchanges == 1 and not self._is_broadcast and not table.agrees("buffers_hash"):
-            look = partial(buffers.describe_buffers, self._watcher, False)
+        if self.group.progress.exchanges == 1 and not self._is_broadcast and not event.table.agrees("buffers_hash"):
+            look = partial(buffers.describe_buffers, self.view, False)
             if incident := self.group.agree("the buffers", look, buffers.apart_from_start):
-                self.responder.buffer_bad_from_start = incident.evidence.buffer
-                self.submit(Finding(incident, _BUFFERS))
+                self.context.damage.bad_from_start = incident.evidence.buffer
+                yield Finding(incident, _BUFFERS)
 
-    @override
-    def epoch_end(self) -> None:
-        if not self.context.awaits_rollback:
+    @on_event
+    def _epoch_end(self, event: EpochEnded) -> None:
+        self._post_replica()
+
+    def _post_replica(self) -> None:
+        if not self.context.damage.awaits_rollback:
             self._post(self._describe, round=self.group.progress.point)
 
     def _compare_exactly(self, judge: Callable[[dict[int, Replica]], Incident | None]) -> Iterator[Finding]:
@@ -99,7 +112,7 @@ class ReplicaComparison(Check):
             yield Finding(incident)
 
     def _compare_buffers(self, step: Step) -> Iterator[Finding]:
-        look = partial(buffers.describe_buffers, self._watcher, step.micro_batches[0].batch_idx > 0)
+        look = partial(buffers.describe_buffers, self.view, step.micro_batches[0].batch_idx > 0)
         judge = partial(buffers.updated_locally, is_broadcast=self._is_broadcast)
         if self._steps > 1 and (incident := self.group.agree("the buffers", look, judge)):
             yield Finding(incident, _BUFFERS)

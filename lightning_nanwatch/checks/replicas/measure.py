@@ -6,43 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.capture.step_watcher import StepWatcher
+from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import state_holder
 from lightning_nanwatch.checks.replicas.judge import Replica
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
 from lightning_nanwatch.utils.tensors import has_values, is_sharded
 
 
-def learning_rates(watcher: StepWatcher) -> list[float]:
+def learning_rates(view: View) -> list[float]:
     """Return the shared weights' learning rates, except those on an accelerator, which would need a host sync."""
-    optimizers = watcher.training.optimizers
-    shared = filter(watcher.ownership.updates_shared, optimizers) if optimizers[1:] else optimizers
+    optimizers = view.loop.optimizers
+    shared = filter(view.ownership.updates_shared, optimizers) if optimizers[1:] else optimizers
     rates = [group.get("lr") for optimizer in shared for group in optimizer.param_groups]
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
 
-def _uses_local_sgd(watcher: StepWatcher) -> bool:
-    names = [watcher.tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in watcher.training.optimizers)]
+def _uses_local_sgd(view: View) -> bool:
+    names = [view.tap.comm_hook or "", *(type(optimizer).__name__ for optimizer in view.loop.optimizers)]
     return any("localsgd" in name.lower() for name in names)
 
 
-def replicated_parameters(watcher: StepWatcher) -> dict[str, Tensor]:
-    if watcher.tap.ddp is None or watcher.training.support.sharded or _uses_local_sgd(watcher):
+def replicated_parameters(view: View) -> dict[str, Tensor]:
+    if view.tap.ddp is None or view.loop.support.sharded or _uses_local_sgd(view):
         return {}
-    ignored = watcher.tap.ddp.parameters_to_ignore
+    ignored = view.tap.ddp.parameters_to_ignore
     return {
         name: parameter
-        for name, parameter in watcher.training.model.named_parameters()
+        for name, parameter in view.loop.model.named_parameters()
         if has_values(parameter) and not {name, f".{name}"} & ignored
     }
 
 
-def optimizer_state(watcher: StepWatcher) -> dict[tuple[str, str], Tensor]:
+def optimizer_state(view: View) -> dict[tuple[str, str], Tensor]:
     """The state for the replicated parameters. An optimizer that shards its state keeps it in an inner one."""
-    names = {id(parameter): name for name, parameter in replicated_parameters(watcher).items()}
+    names = {id(parameter): name for name, parameter in replicated_parameters(view).items()}
     return {
         (key, names[id(parameter)]): torch.as_tensor(value)
-        for optimizer in watcher.training.optimizers
+        for optimizer in view.loop.optimizers
         for parameter, state in (
             getattr(optimizer, "state", {}).items() if state_holder(optimizer) is optimizer else ()
         )
@@ -62,20 +62,20 @@ def _hashes(named: dict[Any, Tensor], device: torch.device) -> dict[Any, int]:
     return dict(zip(named, tensor_hashes(named.values(), device), strict=True))
 
 
-def describe(watcher: StepWatcher, unseen_backward: tuple[str, int] | None) -> Replica:
-    training, named = watcher.training, replicated_parameters(watcher)
-    averaged = set(map(id, watcher.tap.averaged_parameters))
-    groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
+def describe(view: View, unseen_backward: tuple[str, int] | None) -> Replica:
+    loop, named = view.loop, replicated_parameters(view)
+    averaged = set(map(id, view.tap.averaged_parameters))
+    groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
     return Replica(
-        _hashes(named, training.device),
-        learning_rates(watcher),
+        _hashes(named, loop.device),
+        learning_rates(view),
         [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged],
-        watcher.update_times,
-        watcher.steps_locally,
-        state=_hashes(optimizer_state(watcher), training.device),
+        view.updates.times,
+        view.updates.are_local,
+        state=_hashes(optimizer_state(view), loop.device),
         state_follows_weights=any(g.get("weight_decay") and not g.get("decoupled_weight_decay") for g in groups),
         options={key: str([g.get(key) for g in groups]) for key in ("weight_decay", "betas", "momentum", "eps")},
         frozen=[name for name, each in named.items() if not each.requires_grad],
-        gradient_hooks=training.style.gradient_hooks,
+        gradient_hooks=list(loop.style.gradient_hooks),
         unseen_backward=unseen_backward,
     )

@@ -5,18 +5,29 @@ from collections.abc import Iterable
 
 from typing_extensions import override
 
-from lightning_nanwatch.capture import collective_tap
+from lightning_nanwatch.capture.events import (
+    BatchStarted,
+    CollectiveComing,
+    EpochEnded,
+    EvaluationStarted,
+    FetchStarted,
+    on_event,
+)
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.stopwatch import Stopwatch
+from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.checks.straggler.judge import Stragglers
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.utils.batches import tensors_of
 
 
 class StragglerCheck(Check):
+    needs_peers = True
+    kind = "straggler"
     columns = (
         "between",  # These are the seconds from the last exchange to the next fetch, as for the update and for logging.
         "until_collective",  # These are the seconds from the start of the step to its first collective, if it has one.
@@ -28,35 +39,34 @@ class StragglerCheck(Check):
         self._stragglers = Stragglers(on_accelerator=self.loop.device.type != "cpu")
         self._exchanged_at: float | None = None
         self._between = 0.0
-        self._stopwatch, self._has_collectives = Stopwatch(self.loop.device), False
-        context.patches.enter_context(collective_tap.before_each(self._before_collective))
+        self._stopwatch = Stopwatch(self.loop.device)
+        self._has_collectives = False
 
-    def _before_collective(self, *_: object) -> None:
-        if self.context.watcher.in_forward:
+    @on_event
+    def _stop_at_collective(self, event: CollectiveComing) -> None:
+        if self.view.phase is Phase.FORWARD:
             self._has_collectives = True
             self._stopwatch.stop()
 
-    @override
-    def batch_start(self, step: Step) -> None:
+    @on_event
+    def _batch_start(self, event: BatchStarted) -> None:
         if self._has_collectives:
             self._stopwatch.start()
 
-    @override
-    def fetch(self) -> None:
+    @on_event
+    def _fetch(self, event: FetchStarted) -> None:
         if self._exchanged_at is not None:
-            self._between, self._exchanged_at = time.perf_counter() - self._exchanged_at, None
+            self._between = time.perf_counter() - self._exchanged_at
+            self._exchanged_at = None
 
-    @override
-    def epoch_end(self) -> None:
-        self._exchanged_at = None
-
-    @override
-    def evaluation_start(self) -> None:
+    @on_event
+    def _leave_out(self, event: EpochEnded | EvaluationStarted) -> None:
         self._exchanged_at = None
 
     @override
     def measure(self, step: Step, row: Row) -> None:
-        row["between"], self._between = self._between, 0.0
+        row["between"] = self._between
+        self._between = 0.0
         row["until_collective"] = self._stopwatch.read() if self._has_collectives else 0.0
         if self._stragglers.needs_sizes:
             row["values"] = sum([each.numel() for micro in step.micro_batches for _, each in tensors_of(micro.batch)])

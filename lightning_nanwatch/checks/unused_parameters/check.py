@@ -5,7 +5,7 @@ so the run is stopped. If all are alike, DDP raises an error of its own at the n
 """
 
 import re
-import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from lightning_nanwatch.capture.events import BackwardEnded, BackwardStarted, Failed, on_event
 from lightning_nanwatch.capture.optimizers import reduced_parameters
-from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.unused_parameters.judge import Missing, unused_parameters
-from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
-from lightning_nanwatch.engine.check import Check, Context
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
+from lightning_nanwatch.liveness import peers
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 
@@ -25,29 +26,43 @@ _INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d
 
 
 class UnusedParameters(Check):
-    def __init__(self, context: Context, ddp: DistributedDataParallel) -> None:
+    kind = "unused_parameters"
+
+    @classmethod
+    @override
+    def applies(cls, context: Context) -> bool:
+        return super().applies(context) and context.view.tap.ddp is not None
+
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._ddp, self._tap, self._parameters = ddp, context.watcher.tap, reduced_parameters(ddp)
-        context.patches.callback(delattr, self, "_ddp")
-        self._made, self._had_gradients = 0, False
+        self._tap = self.view.tap
+        self._parameters = reduced_parameters(self._ddp)
+        self._made = 0
+        self._had_gradients = False
         self._pending: Incident | None = None
 
-    @override
-    def backward_start(self, step: Step) -> None:
+    @property
+    def _ddp(self) -> DistributedDataParallel:
+        assert self._tap.ddp is not None
+        return self._tap.ddp
+
+    @on_event
+    def _count_collectives(self, event: BackwardStarted) -> None:
         self._made = self.group.collectives_made(self._ddp.process_group)
 
-    @override
-    def backward_end(self, step: Step, loss: Tensor) -> None:
+    @on_event
+    def _look(self, event: BackwardEnded) -> Iterator[Finding]:
         if not self._tap.synchronises:
             return
         if (error := self._tap.unfinished_reduction()) is not None:
             indices = [int(each) for found in _INDICES.findall(error) for each in found.split()]
             names = list(self._parameters)
-            self._compare([names[each] for each in indices if each < len(names)] or self._not_reached(loss))
+            missing = [names[each] for each in indices if each < len(names)]
+            yield from self._compare(missing or self._not_reached(event.loss))
         elif self._made != self.group.collectives_made(self._ddp.process_group):
             self._had_gradients = True
-        elif self.loop.style.automatic and len(names := self._not_reached(loss)) == len(self._parameters):
-            self._compare(names)
+        elif self.loop.style.automatic and len(names := self._not_reached(event.loss)) == len(self._parameters):
+            yield from self._compare(names)
 
     def _not_reached(self, loss: Tensor) -> list[str]:
         """The parameters to which the loss's graph does not lead."""
@@ -60,13 +75,16 @@ class UnusedParameters(Check):
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
         return [name for name, each in self._parameters.items() if id(each) not in reached]
 
-    def _compare(self, names: list[str]) -> None:
-        group, progress = self.group, self.group.progress
+    def _compare(self, names: list[str]) -> Iterator[Finding]:
+        group = self.group
+        progress = group.progress
         frozen = [name for name in names if not self._parameters[name].requires_grad]
         own = Missing(names, len(names) == len(self._parameters), frozen, self._had_gradients, group.collectives_made())
         key = f"missing gradients/{progress.position}"
         group.gather_available(key, own, seconds=0)
-        is_stuck = self._wait_for_peers(key, own)
+        # The next collective would make this rank wait for the others anyway.
+        is_among_all = self._ddp.process_group.size() == group.world_size
+        is_stuck = is_among_all and peers.is_a_peer_ahead(group, key, own.collectives)
         missing = group.gather_available(key, own, seconds=1 if is_stuck else 0)
         incident = unused_parameters(
             missing, group.world_size, self._ddp.find_unused_parameters, self._ddp.static_graph
@@ -74,43 +92,14 @@ class UnusedParameters(Check):
         incident = replace(incident, step=progress.step, epoch=progress.epoch, batch_idx=progress.batch_idx)
         if is_stuck or len({each.collectives for each in missing.values()}) > 1:
             if not group.claim("unused parameters"):
-                self._wait_for_report()
+                group.wait_for_report()
             with group.alone():
-                self.submit(Finding(incident))
+                yield Finding(incident)
         elif not own.is_everything:
             self._pending = incident
 
-    def _wait_for_peers(self, key: str, own: Missing) -> bool:
-        """Wait until all ranks have posted, or return True once one has launched an all-reduce that this rank has not.
-
-        The next collective would make this rank wait for the others anyway.
-        """
-        group, keys = self.group, [f"{key}/{rank}" for rank in range(self.group.world_size)]
-        next_read, is_stuck = time.monotonic() + group.heartbeat.interval, False
-
-        def settled() -> bool:
-            nonlocal next_read, is_stuck
-            if time.monotonic() > next_read:
-                next_read = time.monotonic() + group.heartbeat.interval
-                peers = group.channel.peek_ranks("progress")
-                is_stuck = any(each is not None and each.collectives > own.collectives for each in peers)
-            if group.channel.store.check(keys):  # This is read last, because a rank may post and go on at once.
-                is_stuck = False
-                return True
-            return is_stuck
-
-        if self._ddp.process_group.size() == group.world_size:
-            group.channel.wait(settled, group.timeout)
-        return is_stuck
-
-    @override
-    def failed(self, error: BaseException) -> None:
-        if self._pending is not None and "Expected to have finished reduction" in str(error):
-            self.context.failure_is_explained = True
+    @on_event
+    def _explain(self, event: Failed) -> Iterator[Finding]:
+        if self._pending is not None and "Expected to have finished reduction" in str(event.error):
             self.group.gather_available("reducer's error", True)  # Each rank gets to raise DDP's own error.
-            if self.group.claim("unused parameters"):
-                self.responder.tell(self._pending)
-            self._wait_for_report()
-
-    def _wait_for_report(self) -> None:
-        self.group.channel.wait(lambda: self.group.heartbeat.over, BRIEF_WAIT, interruptible=False)
+            yield Finding(self._pending, is_duplicate=not self.group.claim("unused parameters"))

@@ -63,7 +63,5 @@ def run(arguments: list[str]) -> int:
 def _syncs(settings: dict[str, Any]) -> bool:
     from lightning_nanwatch import NanWatch, SyncBatchNorm
 
-    parts = [
-        part for each in settings["callbacks"] for part in (each._parts() if isinstance(each, NanWatch) else [each])
-    ]
-    return bool(settings.get("sync_batchnorm")) or any(isinstance(part, SyncBatchNorm) for part in parts)
+    ours = [each for each in settings["callbacks"] if isinstance(each, (NanWatch, SyncBatchNorm))]
+    return bool(settings.get("sync_batchnorm")) or any(each.syncs_batchnorm for each in ours)

@@ -1,8 +1,10 @@
 """``guard`` around a loop of the user's own."""
 
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch import NanWatchError, guard, replay_bundle
 from tests.support.models import NAN, alarms, curve, finite, same, state_of, the_alarm
-from tests.support.ranks import launch, run_ranks
+from tests.support.ranks import launch, run_python, run_ranks
 from tests.support.records import in_order, line_of, named, records
 
 ZERO = torch.zeros(6)
@@ -87,32 +89,109 @@ def train(style, data, folder=None, asks=True, **options):
     return state_of(model)
 
 
-@pytest.mark.parametrize("style", ["one device", "ddp", "accumulation", "scaler", "fsdp2", "fabric", "fabric 16"])
-def test_a_healthy_run_is_untouched_and_a_bad_step_is_named_and_skipped(tmp_path, style):
+STYLES = ["one device", "ddp", "accumulation", "scaler", "fsdp2", "fabric", "fabric 16"]
+
+
+@dataclass
+class Runs:
+    """The final state of each run in one style, on each rank. A run's incidents are in the folder of its name."""
+
+    style: str
+    folder: Path
+    states: list[dict]
+    failed_step: int
+
+    def end_alike(self, first, second):
+        return all(same(each[first], each[second]) for each in self.states)
+
+
+@pytest.fixture(scope="module", params=STYLES)
+def runs(request, tmp_path_factory):
+    style = request.param
+    folder = tmp_path_factory.mktemp("guard")
     world = 1 if style == "one device" else 2
+    window = 2 if style == "accumulation" else 1
     bad = 37 // world // 8
 
     def job(rank):
-        healthy, faulty = in_order(records(), rank, world), in_order(records(x={37: ZERO}), rank, world)
-        assert same(train(style, healthy), train(style, healthy, tmp_path / "healthy"))
-        never = train(style, [b for at, b in enumerate(healthy) if at not in (bad, bad + (style == "accumulation"))])
-        assert same(never, train(style, faulty, tmp_path / "skip", on_nonfinite="skip"))
-        assert same(never, train(style, faulty, tmp_path / "unasked", False, on_nonfinite="skip"))
-        with pytest.raises(NanWatchError):
-            train(style, faulty, tmp_path / "raise", False)
+        healthy = in_order(records(), rank, world)
+        faulty = in_order(records(x={37: ZERO}), rank, world)
+        states = {
+            "bare": train(style, healthy),
+            "healthy": train(style, healthy, folder / "healthy"),
+            "never": train(style, [batch for at, batch in enumerate(healthy) if not bad <= at < bad + window]),
+            "skip": train(style, faulty, folder / "skip", on_nonfinite="skip"),
+            "unasked": train(style, faulty, folder / "unasked", asks=False, on_nonfinite="skip"),
+        }
+        with suppress(NanWatchError):
+            states["raise"] = train(style, faulty, folder / "raise", asks=False)
+        return states
 
-    run_ranks(job, world)
-    assert not alarms(tmp_path / "healthy") and curve(tmp_path / "healthy", f"rank_{world - 1}", "nanwatch/train_loss")
-    for name in ("skip", "unasked", "raise"):
-        incident = the_alarm(tmp_path / name)
-        assert (incident.ranks, incident.step) == ([world - 1], bad // (1 + (style == "accumulation")))
-        assert (named(incident), incident.cause) == ([(37, "scan_37.npy")], "computation")
-        assert incident.source == line_of("the division", __file__)
-    if style == "ddp":
-        bundle = tmp_path / "raise" / incident.bundle
-        assert run_ranks(lambda _: replay_bundle(bundle, network(), compute_loss=compute_loss).outcome, 1) == [
-            "reproduced"
-        ]
+    return Runs(style, folder, run_ranks(job, world), bad // window)
+
+
+def test_a_healthy_run_is_untouched(runs):
+    assert runs.end_alike("bare", "healthy") and not alarms(runs.folder / "healthy")
+
+
+def test_the_last_rank_has_a_curve(runs):
+    assert curve(runs.folder / "healthy", f"rank_{len(runs.states) - 1}", "nanwatch/train_loss")
+
+
+@pytest.mark.parametrize("name", ["skip", "unasked"])
+def test_a_skip_is_exact_whether_or_not_the_loop_asks(runs, name):
+    assert runs.end_alike("never", name)
+
+
+def test_a_stop_raises_on_every_rank(runs):
+    assert not any("raise" in each for each in runs.states)
+
+
+@pytest.mark.parametrize("name", ["skip", "unasked", "raise"])
+def test_a_bad_step_gets_its_rank_sample_and_line(runs, name):
+    incident = the_alarm(runs.folder / name)
+    assert (incident.ranks, incident.step) == ([len(runs.states) - 1], runs.failed_step)
+    assert (named(incident), incident.cause) == ([(37, "scan_37.npy")], "computation")
+    assert incident.source == line_of("the division", __file__)
+
+
+def test_a_bundle_replays(tmp_path):
+    run_ranks(lambda rank: train("ddp", in_order(records(x={37: ZERO}), rank), tmp_path, on_nonfinite="skip"))
+    bundle = tmp_path / the_alarm(tmp_path).bundle
+    (report,) = run_ranks(lambda _: replay_bundle(bundle, network(), compute_loss=compute_loss), 1)
+    assert report.outcome == "reproduced"
+
+
+def test_accumulating_without_no_sync_gives_one_point_for_each_update(tmp_path):
+    def job(rank):
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        losses = []
+        with guard(model, optimizer, dirpath=tmp_path) as watch:
+            for index, batch in enumerate(in_order(records(), rank)):
+                losses.append(watch.step(compute_loss, batch).item())
+                if index % 2 and watch.ok():
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return losses
+
+    losses = run_ranks(job)[1]
+    means = [(first + second) / 2 for first, second in zip(losses[::2], losses[1::2], strict=True)]
+    assert list(curve(tmp_path, "rank_1", "nanwatch/train_loss").values()) == pytest.approx(means)
+
+
+def test_it_imports_no_lightning(tmp_path):
+    script = """
+import sys, torch
+from lightning_nanwatch import guard
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with guard(model, optimizer, "skip", "logs") as watch:
+    watch.step(lambda model, batch: model(batch).mean(), torch.full((4, 2), torch.nan))
+    print(watch.ok(), {"lightning", "pytorch_lightning", "lightning_fabric"} & sys.modules.keys())
+"""
+    assert run_python("-c", script, cwd=tmp_path).stdout == "False set()\n"
 
 
 def stalling(rank):
@@ -150,18 +229,35 @@ def test_a_backward_pass_of_the_users_own_is_guarded_too(tmp_path):
     assert run_ranks(job, 1) == [True]
 
 
-def test_misuse_gets_a_clear_error(tmp_path, monkeypatch):
+@pytest.fixture
+def pair(tmp_path, monkeypatch):
+    """A model and its optimizer, in a folder that must stay empty."""
     monkeypatch.chdir(tmp_path)
-    optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
-    with pytest.raises(ValueError, match="one torch optimizer"), guard(model, [optimizer]):
+    model = network()
+    yield model, torch.optim.SGD(model.parameters(), 0.1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_several_optimizers_are_refused(pair):
+    with pytest.raises(ValueError, match="one torch optimizer"), guard(pair[0], [pair[1]]):
         pass
-    with pytest.raises(ValueError, match="needs a Trainer"), guard(model, optimizer, sync_batchnorm=True):
+
+
+def test_an_option_that_needs_a_trainer_is_refused(pair):
+    with pytest.raises(ValueError, match="needs a Trainer"), guard(*pair, sync_batchnorm=True):
         pass
-    with guard(model, optimizer) as watch, pytest.raises(TypeError, match="must return the loss"):
+
+
+def test_a_function_that_returns_no_loss_is_refused(pair):
+    with guard(*pair) as watch, pytest.raises(TypeError, match="must return the loss"):
         watch.step(lambda *_: None, torch.ones(2, 6))
+
+
+def test_a_step_after_the_block_is_refused(pair):
+    with guard(*pair) as watch:
+        pass
     with pytest.raises(RuntimeError, match="has been closed"):
         watch.step(compute_loss, {})
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_process_group_that_meets_in_a_file(tmp_path):

@@ -1,0 +1,150 @@
+"""What the pack must know about a training loop. ``engine/capabilities.py`` has what else it may offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.comm.rank_group import Placement
+from lightning_nanwatch.records.folders import Folders
+from lightning_nanwatch.records.purpose import Purpose
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Support:
+    """What the pack can do under a strategy. ``reduced`` says in one line what is missing, if anything is."""
+
+    reduced: str | None = None
+    sharded: bool = False
+    sees_gradients: bool = True  # The optimizer finds the reduced gradients in `.grad`.
+    can_replay: bool = True
+    can_undo: bool = True  # A step can be dropped, and the model's state can be put back.
+
+
+@dataclass(frozen=True)
+class StepStyle:
+    """How the loop takes an optimizer step."""
+
+    automatic: bool = True  # The loop runs the backward pass on the loss that the user's step returns.
+    user_steps: bool = False  # The user's code chooses when to step, so the ranks may do it at different times.
+    has_optimizer: bool = True
+    gradient_hooks: Sequence[str] = ()  # These parts of the user's code can change gradients after the backward pass.
+    hooks_in_backward: bool = False  # One of them runs before the loop's backward call returns.
+    clips_first: bool = False  # Clipping may repair the gradients, so the update is judged after it.
+    scaler: GradScaler | None = None
+    loss_scale: Callable[[], Tensor | float | None] = lambda: None  # This is None unless overflows are left out.
+    unwrap: Callable[[Optimizer], Optimizer] = lambda optimizer: optimizer  # This looks through the loop's proxy.
+
+
+class BatchPlace(NamedTuple):
+    """Where a training batch stands in its epoch."""
+
+    batch_idx: int
+    is_last: bool = False
+    is_accumulated: bool = False  # It is known that no update follows this batch.
+    cuts_window_short: bool = False  # An update follows only because the epoch ends, and not on every rank.
+
+
+class Loop(ABC):
+    """A training loop, for the length of one run.
+
+    Args:
+        wrapped_model: DDP's wrapper, or else the model.
+        capabilities: What else the loop offers. A check that requires another is left out.
+    """
+
+    stage = "fit"  # The others are "validate", "test" and "predict".
+    first_epoch = 0
+    support = Support()
+    style = StepStyle()
+
+    def __init__(
+        self,
+        model: nn.Module,
+        wrapped_model: nn.Module,
+        placement: Placement,
+        folders: Folders,
+        capabilities: Iterable[object] = (),
+    ) -> None:
+        self.model = model
+        self.wrapped_model = wrapped_model
+        self.placement = placement
+        self.device = placement.device
+        self.folders = folders
+        self.capabilities = list(capabilities)
+
+    @property
+    @abstractmethod
+    def global_step(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers that the loop itself steps."""
+
+    def all_optimizers(self) -> list[Optimizer]:
+        """The same, with those that a wrapping optimizer or the user's code holds."""
+        return find_optimizers(self.optimizers, (), self.style.unwrap)
+
+    def is_active(self) -> bool:
+        """False while the loop takes trial steps, which are no part of the run."""
+        return True
+
+    def find(self, kind: Callable[..., T]) -> T | None:
+        """The capability of this class, if the loop has one."""
+        return next((each for each in self.capabilities if isinstance(each, kind)), None)  # type: ignore[arg-type,return-value]
+
+    def get(self, kind: Callable[..., T]) -> T:
+        """The same, for a capability that is known to be there."""
+        found = self.find(kind)
+        assert found is not None, f"the loop has no {kind}"
+        return found
+
+
+class Data(ABC):
+    """The capability to say where a training batch came from.
+
+    A batch that comes from several loaders has a path, such as ``"['a']"``, for each one's part.
+    """
+
+    @property
+    @abstractmethod
+    def loaders(self) -> dict[str, Any]:
+        """Each training loader, by its path."""
+
+    @property
+    @abstractmethod
+    def may_reorder(self) -> bool:
+        """Whether the user's code handles a batch between the loader and the step."""
+
+    @abstractmethod
+    def drawn(self) -> dict[str, list[int]]:
+        """The dataset indices of the batch that was just fetched, for each loader where they are certain."""
+
+
+class Framework(ABC):
+    """The capability to explain what the loop's own code does between the ranks."""
+
+    @abstractmethod
+    def purpose_reader(self, code: CodeType) -> Callable[[FrameType], Purpose] | None:
+        """If this is a function of the loop that makes collectives, return what reads their purpose from its frame."""
+
+    @abstractmethod
+    def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
+        """Whether the loop has had SIGTERM, or has its handler for it among these functions of the stack."""
+
+
+class LoggedValues(ABC):
+    """The capability to show the values that the user's code logs."""
+
+    @abstractmethod
+    def listen(self, listener: Callable[[str, Any, int | None], None], in_training: bool) -> None:
+        """Pass on the name, value and batch size of all that is logged in training, or in evaluation, unsynced."""

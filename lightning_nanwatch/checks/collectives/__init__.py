@@ -1,0 +1,1 @@
+"""Finds collectives that have met by accident, with no hang."""

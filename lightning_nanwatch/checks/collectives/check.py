@@ -1,0 +1,101 @@
+"""Finds collectives that met by accident. They have the same size, so nothing hangs, and their values are mixed."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from lightning_nanwatch.capture.events import EpochStarted, EvaluationEnded, LoopEnded, TableArrived, on_event
+from lightning_nanwatch.engine.check import Check
+from lightning_nanwatch.engine.context import Context
+from lightning_nanwatch.liveness.alignment import Difference, any_conflict
+from lightning_nanwatch.liveness.calls import Call, swapped
+from lightning_nanwatch.liveness.history import History
+from lightning_nanwatch.records.incident import Incident, odd_ones_out
+
+_FIRST_STEPS, _PERIOD = (1, 3, 10), 200
+
+
+class CrossedCalls(Check):
+    """Each rank posts its latest calls from time to time, and goes on."""
+
+    requires = ()
+    needs_peers = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._history = self.loop.find(History)  # A rank without one still posts, so that no round stays open.
+        self._exchanges = 0
+        self._post = self.responder.topic("the collectives", crossed_calls, lambda each: (each.kind, each.source))
+
+    def _compare(self, occasion: str) -> None:
+        calls = [] if self._history is None else self._history.take_unusual()
+        self._post(lambda: calls, round=(occasion, self.group.progress.position))
+
+    @on_event
+    def _exchanged(self, event: TableArrived) -> None:
+        self._exchanges += 1
+        if self._exchanges in _FIRST_STEPS or self._exchanges % _PERIOD == 0:
+            self._compare(f"exchange {self._exchanges}")
+
+    @on_event
+    def _epoch_start(self, event: EpochStarted) -> None:
+        if self.group.progress.passes > 1:  # The hooks that end an epoch have run by now.
+            self._compare("epoch")
+
+    @on_event
+    def _evaluation_end(self, event: EvaluationEnded) -> None:
+        self._compare("evaluation")
+
+    @on_event
+    def _loop_end(self, event: LoopEnded) -> None:
+        self._compare("end")
+
+
+def crossed_calls(posted: dict[int, list[tuple[int, int, Call]]]) -> Incident | None:
+    """Judge each rank's list of turns, steps and calls."""
+    by_step: dict[int, dict[int, dict[int, Call]]] = {}
+    step_of: dict[int, int] = {}
+    for rank, own in posted.items():
+        for turn, step, call in own:
+            turns = by_step.setdefault(step_of.setdefault(turn, step), {})
+            turns.setdefault(turn, {})[rank] = call
+    for step, turns in sorted(by_step.items()):
+        if found := _in_one_step([calls for _, calls in sorted(turns.items())], step):
+            return found
+    return None
+
+
+def _in_one_step(turns: list[dict[int, Call]], step: int) -> Incident | None:
+    differing = [calls for calls in turns if len(set(map(_identity, calls.values()))) > 1]
+    for calls in differing:
+        first = next(iter(calls))
+        other = next(rank for rank in calls if _identity(calls[rank]) != _identity(calls[first]))
+        pair = calls[first], calls[other]
+        if any_conflict(dict.fromkeys(calls.values())):
+            subjects = {call.subject for call in pair}
+            is_named = len(subjects - {None}) == 2
+            what = f"{pair[0].subject} was combined with {pair[1].subject}" if is_named else "these calls have met"
+            return _incident(calls, what, step)
+        for each in differing:
+            if first in each and other in each and (which := swapped(pair, (each[first], each[other]))):
+                return _incident(calls, f"{which} have met", step)
+    return None
+
+
+def _identity(call: Call) -> Hashable:
+    return call, tuple(call.strings.items())
+
+
+def _incident(calls: dict[int, Call], what: str, step: int) -> Incident:
+    ranks = odd_ones_out({rank: call.subject or (call.places, call.label) for rank, call in calls.items()})
+    ranks = ranks or odd_ones_out({rank: _identity(call) for rank, call in calls.items()})
+    difference = Difference(dict(calls), ranks, step)
+    evidence = difference.evidence("make these calls in the same order on every rank")
+    return Incident(
+        "collective_mismatch",
+        "Different collectives have mixed their values",
+        ranks,
+        "warning",
+        step=step,
+        source=difference.source,
+        evidence=replace(evidence, found=f"{what}, so the results of both are wrong"),
+    )

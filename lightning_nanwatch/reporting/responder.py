@@ -1,0 +1,198 @@
+"""Completing an incident and getting it to rank 0's reporter, from all ranks together or from one rank alone."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from lightning_nanwatch.comm import shutdown
+from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.folders import Folders
+from lightning_nanwatch.records.incident import KINDS, Incident, NanWatchError, record_key
+from lightning_nanwatch.records.options import Options
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.reporting.message import render
+from lightning_nanwatch.reporting.reporter import Reporter
+
+_NOTES_WAIT = 600.0  # Notes are shown when the run ends, or this many seconds after the first of them.
+_MOST_DEVICES = 64  # No more devices than this are listed in one incident.
+
+
+class Responder:
+    """The engine and the watchdog report through this. Checks only ask it, and set up a ``topic``."""
+
+    def __init__(self, group: RankGroup, options: Options, folders: Folders, asks_for_curves: bool) -> None:
+        self._group = group
+        self._options = options
+        self.folders = folders.given(options.dirpath, asks_for_curves)
+        self.folder = self.folders.incidents
+        self.reporter = (
+            Reporter(self.folder, self.folders.is_asked_for, options.on_incident) if group.rank == 0 else None
+        )
+        self.exit_is_explained = False  # A check has said why this rank is leaving on an exception.
+
+        # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
+        self._known_to_all: set[Hashable] = set()
+        self._known_alone: set[Hashable] = set()
+        self._failed_at: dict[Hashable, int] = {}
+        #: An incident of a fatal kind from the mailbox. The ranks stop on it at their next exchange, or at the end.
+        self.pending_stop: Incident | None = None
+        #: With a single rank nothing has to wait for an exchange, so this is called after every post.
+        self.stop_on_pending: Callable[[], None] = lambda: None
+        group.heartbeat.record = self._record_posted
+        if self.reporter is not None:
+            group.heartbeat.tasks.append(partial(self.reporter.show_notes, _NOTES_WAIT))
+
+    @property
+    def _known(self) -> set[Hashable]:
+        return self._known_alone if self._group.is_alone else self._known_to_all
+
+    def complete(self, incident: Incident, progress: Progress | None = None) -> Incident:
+        """Fill in when and where it happened, unless the check has said so, and write the message."""
+        group = self._group
+        progress = progress or group.progress
+        members = [group.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
+        incident = replace(
+            incident.redacted(),
+            severity=incident.severity or KINDS[incident.kind],
+            stage=incident.stage or progress.stage,
+            step=progress.step if incident.step is None else incident.step,
+            epoch=progress.epoch if incident.epoch is None else incident.epoch,
+            batch_idx=progress.batch_idx if incident.batch_idx is None else incident.batch_idx,
+            world_size=group.world_size,
+            devices=[{"rank": each.rank, "host": each.host, "device": each.device} for each in members],
+            action="raise" if incident.kind in self._options.fatal else incident.action,
+        )
+        return replace(incident, message=render(incident))
+
+    def wants(self, kind: str) -> bool:
+        """False if the user has silenced this kind of incident."""
+        return kind not in self._options.silence
+
+    def has_seen(self, key: Hashable) -> bool:
+        """Return whether a finding with this key has been reported, and if so count it once more."""
+        if key in self._known and self.reporter is not None:
+            self.reporter.repeat(key)
+        return key in self._known
+
+    def is_known(self, key: Hashable) -> bool:
+        """The same, without counting it."""
+        return key in self._known
+
+    def forget(self, key: Hashable) -> None:
+        self._known.discard(key)
+
+    def first_finding(self, incident: Incident) -> None:
+        """Put what is known so far on disk. The next report of its kind replaces it."""
+        if self.reporter is not None and not self._group.is_alone:
+            self.reporter.first_finding(self.complete(incident))
+
+    def report(self, incident: Incident, key: Hashable = None) -> None:
+        """Record an incident, and raise if its action is to. Every rank that is present calls this."""
+        if key is not None:
+            if self.has_seen(key):
+                return
+            self._known.add(key)
+        incident = self.complete(self._noting_repeats(incident))
+
+        if self._group.is_alone:
+            (self.abort if incident.action == "raise" else self.tell)(incident)
+            return
+        if self.reporter is not None:
+            self.reporter.record(incident, key)
+        if incident.action == "raise":
+            raise NanWatchError(incident)
+
+    def _noting_repeats(self, incident: Incident) -> Incident:
+        """Say so if a record of this incident has made an earlier step fail."""
+        step = self._group.progress.step
+        records = set(map(record_key, incident.samples)) - {None}
+        first_steps = {self._failed_at.setdefault(record, step) for record in records}
+        return incident.with_evidence(failed_before=tuple(sorted(first_steps - {step})[:3]))
+
+    def topic(
+        self,
+        label: str,
+        judge: Callable[[dict[int, Any]], Incident | None],
+        key: Callable[[Incident], Hashable] = attrgetter("kind"),
+    ) -> Callable[..., None]:
+        """Set up a comparison between the ranks for which none of them waits.
+
+        Args:
+            judge: Makes an incident, or None, from what each rank saw. It may run on another thread.
+            key: Incidents with the same key are reported once, and counted after that.
+
+        Returns:
+            The function with which a rank posts what it sees. Its arguments are those of ``Mailbox.post``.
+        """
+
+        def judge_round(seen: dict[int, Any], places: dict[int, Progress]) -> None:
+            if (incident := judge(seen)) is None or not self.wants(incident.kind):
+                return
+            incident = self.complete(incident, places[min(places.keys() & incident.ranks or places)])
+            if incident.action == "raise":
+                self.pending_stop = self.pending_stop or incident
+            else:
+                self._any_reporter().record(incident, key(incident))
+
+        def post(look: Callable[[], Any], round: Hashable = None) -> None:
+            self._group.mailbox.post(label, look, round)
+            if self._group.world_size == 1:
+                self.stop_on_pending()
+
+        self._group.mailbox.subscribe(label, judge_round)
+        return post
+
+    def tell(self, incident: Incident, rank_0_listens: bool = True) -> Incident | None:
+        """Report from one rank alone, on any thread, while the others may be anywhere.
+
+        Returns:
+            The incident as it was written, if this rank has written it.
+        """
+        if not self.wants(incident.kind):
+            return None
+        incident = self.complete(incident)
+        if here := self.reporter is not None or not (rank_0_listens and self._group.heartbeat.rank_0_listens):
+            self._record_posted(incident)
+        shutdown.announce(self._group, incident, written=here)
+        return incident if here else None
+
+    def explain_exit(self, finding: Finding) -> None:
+        """Report why this rank is leaving on an exception."""
+        if finding.is_provisional:
+            return self.first_finding(finding.incident)
+        self.exit_is_explained = True
+        if finding.is_duplicate:
+            self._group.wait_for_report()
+        else:
+            self.tell(finding.incident)
+
+    def revise(self, old: Incident, new: Incident) -> None:
+        """Replace an incident that this rank has written."""
+        self._any_reporter().revise(old, replace(new, message=render(new)))
+
+    def _any_reporter(self) -> Reporter:
+        return self.reporter or Reporter(self.folder, self.folders.is_asked_for)
+
+    def abort(self, incident: Incident) -> None:
+        """Stop the run from one rank alone."""
+        if not self.wants(incident.kind):
+            return
+        incident = self.complete(replace(incident, action="raise"))
+        if here := not self._group.heartbeat.rank_0_listens and self._group.claim("stop"):
+            self._record_posted(incident)
+        shutdown.abort(self._group, incident, written=here)
+
+    def _record_posted(self, incident: Incident) -> None:
+        place = (incident.epoch, incident.batch_idx) if incident.kind == "nonfinite" else None
+        self._any_reporter().record(
+            incident, key=(incident.kind, incident.summary, incident.action, incident.step, place)
+        )
+
+    def close(self) -> None:
+        if self.pending_stop is not None:  # The run has ended for another reason first.
+            self._record_posted(self.pending_stop)
+        if self.reporter is not None:
+            self.reporter.close()
