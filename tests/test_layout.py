@@ -11,7 +11,7 @@ from tests.support.ranks import ROOT
 
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
-    *("records", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "liveness"),
+    *("records", "compat", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "liveness"),
     *("engine", "checks", "adapters", "callbacks", "parity", "demo", "cli"),
 ]
 

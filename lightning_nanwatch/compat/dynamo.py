@@ -1,0 +1,32 @@
+"""The switch of ``torch.compile``, and the marks that it leaves."""
+
+from typing import Any
+
+from torch import nn
+
+try:
+    from torch._C._dynamo.eval_frame import set_eval_frame as set_eval_frame
+except ImportError:  # Dynamo then compiles what our wrappers call, and falls back to eager code where it cannot.
+
+    def set_eval_frame(callback: Any) -> Any:  # type: ignore[misc]
+        return None
+
+
+#: Dynamo's marks on a function are attributes whose names begin like this.
+MARK_PREFIX = "_torchdynamo"
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that ``torch.compile`` has wrapped, or the model itself."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+def is_compiled(target: object) -> bool:
+    """Whether this function, or this module or any layer in it, is compiled."""
+    if not isinstance(target, nn.Module):
+        return hasattr(target, "_torchdynamo_orig_callable")
+    return any(
+        uncompiled(layer) is not layer or layer._compiled_call_impl is not None or is_compiled(layer.forward)
+        for layer in target.modules()
+    )
