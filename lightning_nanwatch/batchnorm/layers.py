@@ -5,36 +5,36 @@ layer runs its own ``forward``, in which calls of ``F.batch_norm`` are redirecte
 same layers in the same order. Not covered: TorchScript modules, and layers that compute statistics some other way.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from lightning_nanwatch.batchnorm.synced_statistics import synced_batch_norm
+from lightning_nanwatch.compat.distributed import REFUSE_SYNC_BATCH_NORM
+from lightning_nanwatch.compat.modules import BatchNorm, NormLayer
 from lightning_nanwatch.utils.patches import Patches
 
 # This is kept here and not on the layers, so that a copy of a layer does not count as synchronized.
 _SYNCHRONIZED: "WeakSet[nn.Module]" = WeakSet()
 
 
-def allow_torch_sync_layers() -> AbstractContextManager[None]:
+def allow_torch_sync_layers() -> AbstractContextManager[Any]:
     """While this is active, DDP accepts a model with ``torch.nn.SyncBatchNorm`` layers on the CPU."""
-    return _swapped(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+    return patch.object(DistributedDataParallel, REFUSE_SYNC_BATCH_NORM, lambda *_: None)
 
 
 def synchronize_torch_layers(module: nn.Module, patches: Patches) -> None:
     """Redirect only the ``torch.nn.SyncBatchNorm`` layers, which otherwise refuse an input on the CPU."""
-    for layer in module.modules():
-        if isinstance(layer, nn.SyncBatchNorm):
-            _redirect(layer, patches, None)
+    _synchronize([layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)], patches, None)
 
 
 def synchronize(module: nn.Module, patches: Patches, group: "dist.ProcessGroup | None" = None) -> int:
@@ -42,9 +42,8 @@ def synchronize(module: nn.Module, patches: Patches, group: "dist.ProcessGroup |
 
     A ``torch.nn.SyncBatchNorm`` with a ``process_group`` of its own keeps it.
     """
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
-    for layer in layers:
-        _redirect(layer, patches, group)
+    layers = [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
+    _synchronize(layers, patches, group)
     return len(layers)
 
 
@@ -53,7 +52,7 @@ def unsynced_layers(module: nn.Module) -> list[str]:
     return [
         name
         for name, layer in module.named_modules()
-        if isinstance(layer, _BatchNorm)
+        if isinstance(layer, BatchNorm)
         and layer.training
         and not isinstance(layer, nn.SyncBatchNorm)
         and layer not in _SYNCHRONIZED
@@ -62,7 +61,7 @@ def unsynced_layers(module: nn.Module) -> list[str]:
 
 def running_statistics(module: nn.Module) -> dict[str, str]:
     """Map the name of each running mean and variance, as in ``named_buffers``, to the name of its norm layer."""
-    layers = {name for name, layer in module.named_modules() if isinstance(layer, _NormBase)}
+    layers = {name for name, layer in module.named_modules() if isinstance(layer, NormLayer)}
     owners = {}
     for name in dict(module.named_buffers()):
         owner, _, leaf = name.rpartition(".")
@@ -71,18 +70,20 @@ def running_statistics(module: nn.Module) -> dict[str, str]:
     return owners
 
 
-def _redirect(layer: _BatchNorm, patches: Patches, group: "dist.ProcessGroup | None") -> None:
-    if layer in _SYNCHRONIZED:
-        return
-    unsync = None
-    if isinstance(layer, nn.SyncBatchNorm):
-        unsync = _without_torch_sync(layer)
-        group = group if layer.process_group is None else layer.process_group
+def _synchronize(layers: Sequence[BatchNorm], patches: Patches, group: "dist.ProcessGroup | None") -> None:
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
+        patches.wrap_on_class(nn.SyncBatchNorm, "forward", _plain_forward)  # A subclass's `super()` reaches it too.
+    for layer in layers:
+        if layer not in _SYNCHRONIZED:
+            own_group = layer.process_group if isinstance(layer, nn.SyncBatchNorm) else None
+            _redirect(layer, patches, group if own_group is None else own_group)
 
+
+def _redirect(layer: BatchNorm, patches: Patches, group: "dist.ProcessGroup | None") -> None:
     @torch.compiler.disable
     def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _WholeBatch(group):
-            return unsync(original, *args, **kwargs) if unsync else original(*args, **kwargs)
+            return original(*args, **kwargs)
 
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return train(original, *args, **kwargs) if layer.training else original(*args, **kwargs)
@@ -118,34 +119,7 @@ class _WholeBatch(TorchFunctionMode):
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
-class _FunctionalSyncBatchNorm(nn.SyncBatchNorm):
-    """A ``SyncBatchNorm`` with plain BatchNorm's forward, which calls ``F.batch_norm`` and accepts any device."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _BatchNorm.forward(self, input)
-
-
-def _without_torch_sync(layer: nn.SyncBatchNorm) -> Callable[..., Any]:
-    """Return a wrapper that runs ``layer`` with plain BatchNorm's forward instead of ``nn.SyncBatchNorm.forward``."""
-    kind = type(layer)
-    if kind.forward is nn.SyncBatchNorm.forward:
-        return lambda _, *args, **kwargs: _BatchNorm.forward(layer, *args, **kwargs)
-
-    # During a call the layer has this class, so that a subclass's `super().forward` reaches the plain forward.
-    substitute = type(kind.__name__, (kind, _FunctionalSyncBatchNorm), {})
-
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _swapped(layer, "__class__", substitute):
-            return original(*args, **kwargs)
-
-    return call
-
-
-@contextmanager
-def _swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def _plain_forward(original: Callable[..., Tensor], layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    """Replaces ``nn.SyncBatchNorm.forward`` with plain BatchNorm's, which calls ``F.batch_norm`` on any device."""
+    forward = BatchNorm.forward if layer.training and layer in _SYNCHRONIZED else original
+    return forward(layer, input)

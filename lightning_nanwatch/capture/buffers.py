@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.batchnorm.layers import running_statistics
+from lightning_nanwatch.compat.modules import own_buffers
+from lightning_nanwatch.compat.tensors import copy_all
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
     has_values,
@@ -27,11 +29,6 @@ def _copyable(tensor: Tensor | None) -> bool:
     if tensor is None or not has_values(tensor):
         return False
     return tensor.layout == torch.strided and not (tensor.is_nested or is_sharded(tensor))
-
-
-def _copy_each(copies: list[Tensor], tensors: list[Tensor]) -> None:
-    for copy, tensor in zip(copies, tensors, strict=True):
-        copy.copy_(tensor)
 
 
 class Buffers:
@@ -63,9 +60,9 @@ class Buffers:
         """Find buffers that were registered since the last scan."""
         self.statistics = running_statistics(self._module)
         slots = {
-            f"{prefix}.{key}" if prefix else key: (layer._buffers, key)
+            f"{prefix}.{key}" if prefix else key: (own_buffers(layer), key)
             for prefix, layer in self._module.named_modules()
-            for key in layer._buffers
+            for key in own_buffers(layer)
         }
         if list(slots) != list(self._slots):
             self._layout = None
@@ -101,24 +98,26 @@ class Buffers:
             if kind := nonfinite_kind(named[name]):
                 (self._ignored if kind == "NaN" else self._lenient).add(name)
         self._seen |= named.keys()
-        groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, str]]] = {}
-        self._lenient_at: list[int] = []
-        for index, name in enumerate(self._slots):
-            if name in named:
-                watched = is_float(named[name]) and name not in self._ignored
-                self._lenient_at += [index] * (watched and name in self._lenient)
-                strict = watched and name not in self._lenient
-                groups.setdefault((named[name].device, named[name].dtype, strict), []).append((index, name))
-        self.saved, self._groups, self._join = {}, [], SmallTensors()
-        self._strict_at: list[int] = []
-        self._strict_copies: list[Tensor] = []  # Each holds many buffers, and is measured as one tensor.
-        for (device, dtype, strict), members in groups.items():
-            flat = torch.empty(sum(sizes := [named[name].numel() for _, name in members]), device=device, dtype=dtype)
-            copies = [part.view(named[name].shape) for part, (_, name) in zip(flat.split(sizes), members, strict=True)]
-            self.saved |= {name: copy for (_, name), copy in zip(members, copies, strict=True)}
-            self._groups.append((copies, indices := [index for index, _ in members]))
-            self._strict_at += indices * strict
-            self._strict_copies += [flat] * strict
+        watched = {name for name in named.keys() - self._ignored if is_float(named[name])}
+        strict = watched - self._lenient
+        places = {name: index for index, name in enumerate(self._slots)}
+        self._strict_at = sorted(places[name] for name in strict)
+        self._lenient_at = sorted(places[name] for name in watched - strict)
+        kinds: dict[tuple[torch.device, torch.dtype, bool], list[str]] = {}
+        for name, tensor in named.items():
+            kinds.setdefault((tensor.device, tensor.dtype, name in strict), []).append(name)
+        self.saved = {}
+        self._groups = []
+        self._join = SmallTensors()
+        self._strict_copies = []  # Each holds many buffers, and is measured as one tensor.
+        for (device, dtype, is_strict), names in kinds.items():
+            sizes = [named[name].numel() for name in names]
+            flat = torch.empty(sum(sizes), device=device, dtype=dtype)
+            copies = [part.view(named[name].shape) for part, name in zip(flat.split(sizes), names, strict=True)]
+            self.saved.update(zip(names, copies, strict=True))
+            self._groups.append((copies, [places[name] for name in names]))
+            if is_strict:
+                self._strict_copies.append(flat)
 
     def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
@@ -129,7 +128,7 @@ class Buffers:
             self._lay_out(current)
             self._layout = layout
         for copies, indices in self._groups:
-            getattr(torch, "_foreach_copy_", _copy_each)(copies, [current[index] for index in indices])
+            copy_all(copies, [current[index] for index in indices])
 
     def excuse(self, found: dict[str, str]) -> None:
         """Stop watching these buffers, which are spoiled on some rank."""

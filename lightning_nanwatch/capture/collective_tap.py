@@ -14,92 +14,77 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_nanwatch.compat.distributed import COLLECTIVES, functional_collectives
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.untraced import call_untraced
+from lightning_nanwatch.utils.untraced import untraced
 
-# This maps each method that mixes the ranks' values to the position of the argument that this rank contributes.
-_CONTRIBUTION = {
-    "allreduce": 0,
-    "allgather": 1,
-    "all_gather_single": 1,
-    "_allgather_base": 1,
-    "reduce_scatter": 1,
-    "reduce_scatter_single": 1,
-    "_reduce_scatter_base": 1,
-    "alltoall": 1,
-    "alltoall_base": 1,
-    "all_to_all_single": 1,
-}
-
-# The inputs of these methods are not measured. They are wrapped only for ``before_each``.
-_OTHERS = ("barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "allreduce_coalesced")
-
+_MIXING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _FUNCTIONAL = ("all_reduce", "all_gather_single", "all_gather_tensor", "reduce_scatter_single", "reduce_scatter_tensor")
 
-_listeners: list[Callable[[list[Tensor]], None]] = []
-_before_hooks: list[Callable[[dist.ProcessGroup, str, tuple[Any, ...]], None]] = []
-_originals: dict[str, object] = {}
+_Hook = Callable[[dist.ProcessGroup, str, tuple[Any, ...]], None]
+_hooks: list[_Hook] = []
+_wrapped_methods = Patches()
 
 
 def _flatten(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in _flatten(item)]
 
 
-def _wrapped(name: str) -> Callable[..., Any]:
-    original, position = getattr(dist.ProcessGroup, name), _CONTRIBUTION.get(name)
+def _given(name: str, args: tuple[Any, ...]) -> list[Tensor]:
+    position = COLLECTIVES[name][1]
+    return _flatten(args[position]) if position is not None and len(args) > position else []
 
+
+def _wrapped(name: str) -> Callable[..., Any]:
+    original = getattr(dist.ProcessGroup, name)
+
+    @untraced
     def observe(group: dist.ProcessGroup, args: tuple[Any, ...]) -> None:
-        for hook in _before_hooks:
+        for hook in _hooks:
             hook(group, name, args)
-        if position is not None and len(args) > position:
-            for listener in _listeners:
-                listener(_flatten(args[position]))
 
     @torch.compiler.disable(recursive=False)
     @wraps(original)
     def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        call_untraced(observe, group, args)
+        observe(group, args)
         return original(group, *args, **kwargs)
 
     return method
 
 
 @contextmanager
-def _registered(functions: list[Any], function: Any) -> Iterator[None]:
-    if not _originals:
-        for name in (*_CONTRIBUTION, *_OTHERS):
-            if name in vars(dist.ProcessGroup):
-                _originals[name] = vars(dist.ProcessGroup)[name]
-                setattr(dist.ProcessGroup, name, _wrapped(name))
-    functions.append(function)
+def before_each(function: _Hook) -> Iterator[None]:
+    """Call ``function`` before every collective, with the process group and the method's name and arguments."""
+    if not _hooks:
+        for name in COLLECTIVES.keys() & vars(dist.ProcessGroup):
+            _wrapped_methods.set_on_class(dist.ProcessGroup, name, _wrapped(name))
+    _hooks.append(function)
     try:
         yield
     finally:
-        functions.remove(function)
-        while _originals and not (_listeners or _before_hooks):
-            setattr(dist.ProcessGroup, *_originals.popitem())
+        _hooks.remove(function)
+        if not _hooks:
+            _wrapped_methods.close()
 
 
 def listening(listener: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
     """Call ``listener`` with the tensors that this rank contributes to each collective that mixes values."""
-    return _registered(_listeners, listener)
 
+    def hook(_: dist.ProcessGroup, name: str, args: tuple[Any, ...]) -> None:
+        if COLLECTIVES[name][0] in _MIXING and (tensors := _given(name, args)):
+            listener(tensors)
 
-def before_each(function: Callable[[dist.ProcessGroup, str, tuple[Any, ...]], None]) -> AbstractContextManager[None]:
-    """Call ``function`` before every collective, with the process group and the method's name and arguments."""
-    return _registered(_before_hooks, function)
+    return before_each(hook)
 
 
 def contribution(name: str, args: tuple[Any, ...]) -> list[Tensor]:
     """The tensors that this rank puts into a collective, if they must have the same size on every rank."""
-    position = {"broadcast": 0, "reduce": 0, "gather": 1, "scatter": 0}.get(name, _CONTRIBUTION.get(name))
-    is_even = "all_to_all" not in name and "alltoall" not in name
-    return _flatten(args[position]) if is_even and position is not None and len(args) > position else []
+    return [] if COLLECTIVES[name][0] == "all_to_all" else _given(name, args)
 
 
 def listen_to_functional(patches: Patches, listener: Callable[[list[Tensor]], None]) -> None:
     """Also call ``listener`` for tensor parallelism's collectives, which bypass the wrapped Python methods."""
-    from torch.distributed import _functional_collectives as functional
+    functional = functional_collectives()
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_nanwatch.compat.loaders import MAKE_ITERATOR, batches_yielded, sampler_of, worker_seed
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.patches import Patches
 
@@ -62,7 +63,7 @@ def recording_iterator(make: Callable[[DataLoader], Any], loader: DataLoader) ->
 
 
 def _recorder(iterator: object) -> _RecordingSampler | None:
-    sampler = getattr(iterator, "__dict__", {}).get("_index_sampler")
+    sampler = sampler_of(iterator)
     return sampler if isinstance(sampler, _RecordingSampler) else None
 
 
@@ -70,9 +71,9 @@ def latest_indices(iterator: Any) -> list[int]:
     """The indices of the batch that this iterator has just yielded, or an empty list if they are not known."""
     found: list[int] = []
     if (recorder := _recorder(iterator)) is not None:
-        while recorder.pending and recorder.pending[0][0] < iterator._num_yielded:
+        while recorder.pending and recorder.pending[0][0] < batches_yielded(iterator):
             number, indices = recorder.pending.popleft()
-            found = _as_ints(indices) if number == iterator._num_yielded - 1 else []
+            found = _as_ints(indices) if number == batches_yielded(iterator) - 1 else []
     return found
 
 
@@ -90,15 +91,14 @@ class DrawnIndices:
 
     def __init__(self, patches: Patches) -> None:
         self._loaders: WeakValueDictionary[int, DataLoader] = WeakValueDictionary()
-        self._iterators: list[weakref.ref[Any]] = []
-        self._before: dict[int, int] = {}  # This has the count of each iterator's batches as the fetch began.
+        # This has the count of each iterator's batches as the fetch began.
+        self._iterators: dict[weakref.ref[Any], int] = {}
         self._drawn: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
         self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
         patches.callback(self._loaders.clear)
         with self._noting:
-            make = DataLoader._get_iterator
-            patches.set_on_class(DataLoader, "_get_iterator", lambda loader: self._make_iterator(make, loader))
+            patches.wrap_on_class(DataLoader, MAKE_ITERATOR, self._make_iterator)
 
     def follow(self, loader: object) -> None:
         """Call this before the loader makes its iterator."""
@@ -111,32 +111,28 @@ class DrawnIndices:
         iterator = recording_iterator(make, loader)
         with self._noting:
             if _recorder(iterator) is not None:
-                self._iterators = [*(each for each in self._iterators if each() is not None), weakref.ref(iterator)]
-                self._before.pop(id(iterator), None)
-            self._seeds[id(loader)] = iterator._base_seed
+                self._iterators = self._iterators | {weakref.ref(iterator): 0}  # Another thread may be reading it.
+            self._seeds[id(loader)] = worker_seed(iterator)
         return iterator
-
-    def _alive(self) -> list[Any]:
-        return [iterator for each in self._iterators if (iterator := each()) is not None]
 
     def before_fetch(self) -> None:
         with self._noting:
-            self._before = {id(iterator): iterator._num_yielded for iterator in self._alive()}
+            self._iterators = {ref: batches_yielded(each) for ref in self._iterators if (each := ref()) is not None}
 
     def after_fetch(self) -> None:
         self._drawn = {}
         with self._noting:
-            for iterator in self._alive():
-                if taken := iterator._num_yielded - self._before.get(id(iterator), 0):
-                    self._note_fetch(iterator, taken)
+            for ref, before in self._iterators.items():
+                if (iterator := ref()) is not None and batches_yielded(iterator) != before:
+                    self._note_fetch(iterator, batches_yielded(iterator) - before)
 
     def _note_fetch(self, iterator: Any, taken: int) -> None:
         recorder = _recorder(iterator)
         assert recorder is not None
         loader = recorder.loader()
         recorder.fetched += 1
-        is_read_ahead = has_own_iteration(loader) and recorder.fetched != iterator._num_yielded
-        is_first_batch = iterator._num_yielded == 1  # Persistent workers begin again within a fetch, in a cycle.
+        is_read_ahead = has_own_iteration(loader) and recorder.fetched != batches_yielded(iterator)
+        is_first_batch = batches_yielded(iterator) == 1  # Persistent workers begin again within a fetch, in a cycle.
         is_certain = (taken == 1 or is_first_batch) and not is_read_ahead and id(loader) not in self._drawn
         self._drawn[id(loader)] = latest_indices(iterator) if is_certain else []
 
@@ -165,4 +161,4 @@ def failed_fetch(error: BaseException) -> tuple[DataLoader | None, list[int]] | 
     iterator = fetch.f_locals["self"]
     if (recorder := _recorder(iterator)) is None:
         return None, []
-    return recorder.loader(), _as_ints(dict(recorder.pending).get(iterator._num_yielded, ()))
+    return recorder.loader(), _as_ints(dict(recorder.pending).get(batches_yielded(iterator), ()))

@@ -7,7 +7,6 @@ gradient away as soon as it has been accumulated, so there it is read just befor
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,29 +14,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_nanwatch.capture.loop import Support
+from lightning_nanwatch.compat.autograd import accumulation_hooks
+from lightning_nanwatch.compat.fsdp import WHOLE, gradient_receivers
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.tensors import total_norm
 from lightning_nanwatch.utils.untraced import untraced
-
-_WHOLE = slice(None)
-
-
-def _receivers(model: nn.Module) -> dict[int, tuple[Tensor, slice]]:
-    """Map the id of each parameter that FSDP manages to the tensor that gets its gradient, and to its part of that."""
-    found: dict[int, tuple[Tensor, slice]] = {}
-    layer: Any
-    for layer in model.modules():
-        state = layer._get_fsdp_state() if hasattr(layer, "_get_fsdp_state") else None
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        for entry in (entry for group in groups if group is not None for entry in group.fsdp_params):
-            if hasattr(entry, "_unsharded_param"):
-                found[id(entry.sharded_param)] = entry._unsharded_param, _WHOLE
-        flat = getattr(vars(layer).get("_handle"), "flat_param", None)
-        if flat is not None and flat._params is not None:  # Otherwise the optimizer holds the flat parameter itself.
-            spans = zip(pairwise([0, *accumulate(flat._numels_with_padding)]), flat._is_padding_mask, strict=True)
-            parts = [slice(*span) for span, is_padding in spans if not is_padding]
-            found |= {id(parameter): (flat, part) for parameter, part in zip(flat._params, parts, strict=True)}
-    return found
 
 
 class GradientHooks:
@@ -65,10 +46,10 @@ class GradientHooks:
         """Run a backward pass, and return its result with the norm of each group's gradients."""
         self._norms = {}
         with self._measuring:
-            receivers = _receivers(self._model) if self._support.sharded else {}
+            receivers = gradient_receivers(self._model) if self._support.sharded else {}
             for index, group in enumerate(groups):
                 for parameter in (each for each in group if each.requires_grad and each.is_leaf):
-                    receiver, part = receivers.get(id(parameter), (parameter, _WHOLE))
+                    receiver, part = receivers.get(id(parameter), (parameter, WHOLE))
                     self._parts.setdefault(id(receiver), {}).setdefault(index, []).append(part)
                     self._hook(receiver)
         try:
@@ -85,7 +66,7 @@ class GradientHooks:
         return {name: self._norms[id(p), 0] for name, p in self._model.named_parameters() if (id(p), 0) in self._norms}
 
     def _hook(self, receiver: Any) -> None:
-        handle, hooks = self._handles.get(id(receiver)), receiver._post_accumulate_grad_hooks
+        handle, hooks = self._handles.get(id(receiver)), accumulation_hooks(receiver)
         if not receiver.requires_grad:
             return
         if not self._support.sees_gradients:
@@ -101,7 +82,7 @@ class GradientHooks:
         if gradient is not None and id(receiver) in self._parts:
             with self._measuring:
                 for index, parts in self._parts[id(receiver)].items():
-                    views = [gradient if part is _WHOLE else gradient[part] for part in parts]
+                    views = [gradient if part is WHOLE else gradient[part] for part in parts]
                     self._norms[id(receiver), index] = total_norm(views, self._device)
                 self._on_gradient(receiver)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, changed_in_place
+from lightning_nanwatch.compat.tensors import version_of
 from lightning_nanwatch.utils.batches import batch_size, leaves, map_leaves, map_tensors
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float
 
@@ -34,12 +35,13 @@ class BatchKeeper:
 
     def keep(self, micro: MicroBatch, batch: object, usual_size: int) -> None:
         self._look_for_writes()
-        clone, self._model_writes = self._model_writes is not False, bool(self._model_writes)
+        clone = self._model_writes is not False
+        self._model_writes = bool(self._model_writes)
         self._previous = versions = []
 
         def keep_tensor(_: str, tensor: Tensor) -> Tensor:
             if not tensor.is_inference():
-                versions.append((tensor, tensor._version))
+                versions.append((tensor, version_of(tensor)))
             return tensor.detach().clone().requires_grad_(tensor.requires_grad) if clone else tensor
 
         micro.batch = map_tensors(batch, keep_tensor)
@@ -50,7 +52,9 @@ class BatchKeeper:
             self._trim()
 
     def _look_for_writes(self) -> None:
-        self._model_writes, self._previous = changed_in_place(self._previous) or self._model_writes, []
+        if changed_in_place(self._previous):
+            self._model_writes = True
+        self._previous = []
 
     def _trim(self) -> None:
         """Release the oldest batches until the rest fit, and keep only the ``outline`` of each one."""
@@ -61,7 +65,8 @@ class BatchKeeper:
         room = max(MOST_BYTES, _total(self._memory[-2:]))
         self._packer = packer = self._packer or Packer(self._device)
         while len(self._kept) > MOST_MICRO_BATCHES or _total(self._memory) > room:
-            micro, _ = self._kept.pop(0), self._memory.pop(0)
+            del self._memory[0]
+            micro = self._kept.pop(0)
             batch = micro.batch
             micro.release()
             micro.outline = map_leaves(outline(batch, micro.size), lambda _, leaf: packer.pack(leaf))

@@ -12,22 +12,17 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_nanwatch.comm.side_files import SideFiles
+from lightning_nanwatch.compat.distributed import default_store as default_store
+from lightning_nanwatch.compat.distributed import has_store
 from lightning_nanwatch.records.internal_errors import RankLostError
 
 _CHUNK = 4 << 20  # The store refuses values above 8 MB.
 PATIENCE = 1800.0  # This is torch's default time-out for a collective, in seconds.
 
 
-def default_store(prefix: str) -> dist.Store:
-    """This process's existing connection to the store of the process group."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-
-
 def can_reach_ranks() -> bool:
     """Whether this process has a process group with other ranks in it, and torch lets us at its store."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return False
-    return hasattr(dist.distributed_c10d, "_get_default_store")
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and has_store()
 
 
 class Channel:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_nanwatch.compat.distributed import process_groups
+
 
 def all_reduce(values: np.ndarray, device: torch.device) -> np.ndarray:
     tensor = torch.from_numpy(values).to(device, copy=True)
@@ -40,6 +42,6 @@ def swap(values: np.ndarray) -> np.ndarray:
 
 def abort_collectives() -> None:
     """Make this rank's unfinished collectives end, in every process group. NCCL allows this from any thread."""
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in process_groups():
         with suppress(RuntimeError):
             group.abort()

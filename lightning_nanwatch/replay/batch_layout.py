@@ -88,8 +88,12 @@ _PARENT = object()
 
 def from_layout(layout: Any, tensors: Mapping[str, Tensor], home: str = "") -> Any:
     tag = layout[0]
-    if tag in ("value", "tensor", "array"):
-        return layout[1] if tag == "value" else tensors[layout[1]] if tag == "tensor" else np.array(*layout[1:])
+    if tag == "value":
+        return layout[1]
+    if tag == "tensor":
+        return tensors[layout[1]]
+    if tag == "array":
+        return np.array(*layout[1:])
     if tag == "parent":
         return _PARENT
     names, inner, module, name = layout[1:5]

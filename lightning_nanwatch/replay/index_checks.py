@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.replay.local_collectives import UnfaithfulReplayError
+from lightning_nanwatch.compat.local_collectives import UnfaithfulReplayError
 
 _ALONG_DIM = ("gather", "scatter", "index_select", "index_add", "index_copy", "index_fill", "index_reduce")
 
@@ -55,9 +55,8 @@ def _limits(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, float, f
         yield given["rois"][:, 0], 0, len(source) - 1
 
 
-def check_indices(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_cut: bool) -> None:
+def check_indices(op: Any, given: dict[str, Any], is_cut: bool) -> None:
     """Raise in place of an op that would read out of bounds. ``is_cut`` says that samples were taken from the batch."""
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     name = op.overloadpacket.__name__.strip("_")
     if op.namespace != "aten" and "roi_" not in name:
         integers = [each for each in given.values() if isinstance(each, Tensor) and not each.is_floating_point()]

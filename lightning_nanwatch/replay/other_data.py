@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from lightning_nanwatch.replay.replay_mode import Op, storage_key
+from lightning_nanwatch.compat.tensors import base_of, storage_key
+from lightning_nanwatch.replay.replay_mode import Op
 from lightning_nanwatch.replay.sites import Site
 
 _CONSTANTS = 64  # Fewer values than this are taken for constants, such as the means of an image's channels.
@@ -27,7 +28,7 @@ class OtherData:
         self._known.update(map(storage_key, op.outputs))
 
     def _read(self, tensor: Tensor) -> None:
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)  # FSDP makes its own.
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)  # FSDP makes its own.
         if tensor.is_floating_point() and not is_weight and storage_key(tensor) not in self._known:
             self._known.add(storage_key(tensor))
             self._values += tensor.numel()

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Container, Iterable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -29,10 +29,7 @@ def _is_plain(value: object) -> bool:
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
     for package in ("lightning", "lightning-nanwatch"):
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = "unknown"
+        found[package] = next((each.version for each in distributions(name=package)), "unknown")
     return found
 
 

@@ -177,21 +177,20 @@ class Replayer:
 
     def _traced(self, case: Case, batch: Any, box: Sandbox, float32: bool) -> Result:
         module, device = self.function.model, self.device
-        tracer = Tracer(Sites(module, self._step.__code__), case.size)
         numbers = numbers_of(module)
-        for path, tensor in tensors_of(batch):
+        # A tensor in one of the model's lists or dicts may be an item of a queue, so it is not the model's own.
+        attributes = [each for name, each in box.attributes.items() if "[" not in name]
+        inputs = dict(tensors_of(batch))
+        other_data = OtherData([*module.parameters(), *module.buffers(), *attributes, *inputs.values()])
+        observers = [each.observe for each in (other_data, self._magnitudes) if each is not None]
+        tracer = Tracer(Sites(module, self._traced.__code__), case.size, observers)
+        for path, tensor in inputs.items():
             tracer.seed("input", path, tensor)
         for name, tensor in box.attributes.items():
             tracer.seed("attribute", name, tensor)
         extreme = {name: kind for name, buffer in module.named_buffers() if (kind := nonfinite_kind(buffer))}
         for name in (name for name, kind in extreme.items() if kind == "NaN"):  # An infinity may be deliberate.
             tracer.seed("buffer", name, module.get_buffer(name))
-        # A tensor in one of the model's lists or dicts may be an item of a queue, so it is not the model's own.
-        attributes = [each for name, each in box.attributes.items() if "[" not in name]
-        other_data = OtherData(
-            [*module.parameters(), *module.buffers(), *attributes, *dict(tensors_of(batch)).values()]
-        )
-        tracer.also = [each.observe for each in (other_data, self._magnitudes) if each is not None]
         losses: list[Tensor] = []
 
         # A step that moves or clears its gradients itself is judged by what its backward passes gave.
@@ -208,11 +207,11 @@ class Replayer:
                 early.clear()  # The step has cleaned them.
 
         box.on_backward, box.on_step = on_backward, on_step
-        mode = ReplayMode(tracer, self._deadline, float32, case.is_cut, box.shared)
+        mode = ReplayMode(tracer.observe, self._deadline, float32, case.is_cut, box.shared)
         case.random.apply(device)
         try:
             with suppress(_Failed), mode.running():
-                self._step(batch, case.arguments, box, float32)
+                self.function.run(batch, case.arguments, on_backward, float32)
         finally:
             del box.on_backward, box.on_step  # They refer to the box, which would then outlive the rerun.
 
@@ -240,6 +239,3 @@ class Replayer:
                 rnn_dropout=device.type != "cpu" and any(map(_has_rnn_dropout, module.modules())),
                 writes=changed(numbers_of(module), numbers),
             )
-
-    def _step(self, batch: Any, arguments: tuple[Any, ...], box: Sandbox, float32: bool) -> None:
-        self.function.run(batch, arguments, box.on_backward, float32)

@@ -106,10 +106,10 @@ def search(size: int, trial: Trial, hint: Sequence[int] = (), budget: int = BUDG
                 # A small batch can fail for other reasons, so each sample must also make the passing batch fail.
                 needed = [each for each in failing if len(failing) == 1 or trial(sorted([*rest, each])) is not False]
                 return sorted(needed or failing)
-            if verdict is None or (
-                len(failing) == 1 and fails(rest[-1:]) and fails([rest[len(rest) // 2]]) and fails(rest[:1])
-            ):
-                break  # The trial was unclear, or the batch seems to fail with any sample.
+            if verdict is None:
+                break
+            if len(failing) == 1 and all(fails([rest[place]]) for place in (-1, len(rest) // 2, 0)):
+                break  # The batch seems to fail with any sample.
             budget += size.bit_length() + 2 if len(failing) < _MOST_FOUND else 0  # This pays for finding one more.
     except _OutOfTrials:
         pass

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.weights import parameters_of
-from lightning_nanwatch.replay.local_collectives import UnfaithfulReplayError
+from lightning_nanwatch.compat.autograd import gradient_hooks
+from lightning_nanwatch.compat.local_collectives import UnfaithfulReplayError
+from lightning_nanwatch.compat.modules import own_buffers, own_parameters, replace_own
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.attributes import Numbers, held_tensors
 from lightning_nanwatch.utils.patches import Patches
@@ -85,23 +87,18 @@ def sandbox(
 
 
 def _swap_state(
-    function: StepFunction,
-    box: Sandbox,
-    undo: Patches,
-    state: Mapping[str, Tensor],
-    copy_of: Copier,
+    function: StepFunction, box: Sandbox, undo: Patches, state: Mapping[str, Tensor], copy_of: Copier
 ) -> dict[int, Tensor]:
     copies: dict[int, Tensor] = {}
     module, takes_gradient = function.model, function.trainable()
     for name, parameter in module.named_parameters():
         if not is_sharded(parameter) and has_values(value := state.get(name, parameter)):
-            is_frozen = (
-                not takes_gradient[name] and type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-            )
+            is_dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+            is_frozen = is_dense and not takes_gradient[name]
             copied = nn.Parameter(copy_of(name, value, is_frozen), takes_gradient[name])
             box.shared += [copied] if is_frozen else []
             vars(copied).update({key: each for key, each in vars(parameter).items() if not key.startswith("_")})
-            for hook in (parameter._backward_hooks or {}).values() if copied.requires_grad else ():
+            for hook in (gradient_hooks(parameter) or {}).values() if copied.requires_grad else ():
                 copied.register_hook(hook)
             copies[id(parameter)] = box.parameters[name] = copied
             undo.callback(setattr, parameter, "grad", parameter.grad)  # A closure may hold the original.
@@ -119,16 +116,18 @@ def _swap_state(
             return [copies.get(id(item), item) for item in value]
         return copy.copy(value) if type(value) in (dict, OrderedDict, defaultdict, set, deque, np.ndarray) else value
 
+    def buffer_for(name: str, own: Tensor | None) -> Tensor | None:
+        value = state.get(name, own)
+        return copy_of(name, value, False) if value is not None and has_values(value) else value
+
     for prefix, layer in list(module.named_modules()):
-        attributes, dot = vars(layer), f"{prefix}." if prefix else ""
+        dot = f"{prefix}." if prefix else ""
+        attributes = vars(layer)
         undo.callback(_put_back, attributes, dict(attributes))
-        buffers = {key: state.get(dot + key, value) for key, value in layer._buffers.items()}
-        buffers = {
-            key: copy_of(dot + key, t, False) if t is not None and has_values(t) else t for key, t in buffers.items()
-        }
-        parameters = {key: copies.get(id(value), value) for key, value in layer._parameters.items()}
+        buffers = {key: buffer_for(dot + key, value) for key, value in own_buffers(layer).items()}
+        parameters = {key: copies.get(id(value), value) for key, value in own_parameters(layer).items()}
         attributes.update({key: stand_in(dot + key, value) for key, value in attributes.items()})
-        attributes.update(_buffers=buffers, _parameters=parameters)
+        replace_own(layer, parameters, buffers)
     return copies
 
 

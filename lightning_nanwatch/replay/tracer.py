@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from lightning_nanwatch.compat.tensors import storage_key
 from lightning_nanwatch.replay.patterns import describe, explain, is_softmax
-from lightning_nanwatch.replay.replay_mode import Op, storage_key
+from lightning_nanwatch.replay.replay_mode import Op
 from lightning_nanwatch.replay.sites import Site, Sites
 from lightning_nanwatch.utils.tensors import dense, is_mask, nonfinite_kind
 
@@ -56,12 +57,12 @@ def op_name(op: Op) -> str:
 
 
 class Tracer:
-    def __init__(self, sites: Sites, batch_size: int) -> None:
+    def __init__(self, sites: Sites, batch_size: int, also: Iterable[Callable[[Op, Site], None]]) -> None:
         self._sites, self._size = sites, batch_size
         self._by_storage: dict[int | None, tuple[FirstNonFinite, ...]] = {}
         self._forward_sites: dict[int, Site] = {}
         self._order = 0
-        self.also: list[Callable[[Op, Site], None]] = []  # These get each op with its site.
+        self._also = list(also)  # These get each op with its site.
         self.modules: dict[str, None] = {}  # The modules, in the order in which they first ran.
 
     def seed(self, kind: str, path: str, tensor: Tensor) -> None:
@@ -86,7 +87,7 @@ class Tracer:
             self._forward_sites.setdefault(op.node, site)
             if site.module:
                 self.modules[site.module] = None
-        for observe in self.also:
+        for observe in self._also:
             observe(op, site or self._forward_sites.get(op.node, Site()))
         bad = {storage_key(tensor): (tensor, value) for tensor in op.outputs if (value := nonfinite_kind(tensor))}
         nonfinite = self._inherit(op, site, *min(bad.values(), key=lambda each: each[1] != "NaN")) if bad else ()

@@ -3,6 +3,8 @@
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_nanwatch.compat.metrics import rewind
+
 
 class SavedMetric:
     """A copy of a metric's state."""
@@ -17,4 +19,4 @@ class SavedMetric:
         metric = self._metric
         for name, saved in self._states.items():
             setattr(metric, name, saved.clone() if isinstance(saved, Tensor) else getattr(metric, name)[:saved])
-        metric._update_count, metric._computed = self._count, None
+        rewind(metric, self._count)

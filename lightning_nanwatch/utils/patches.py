@@ -3,10 +3,12 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
 
 import torch
 
+from lightning_nanwatch.compat.dynamo import MARK_PREFIX
 from lightning_nanwatch.utils.untraced import call_around
 
 _ABSENT = object()
@@ -27,7 +29,7 @@ class _Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         # A copy must go through `__reduce__`, and dynamo must not take this for the function inside.
-        if name == "__deepcopy__" or name.startswith("_torchdynamo"):
+        if name == "__deepcopy__" or name.startswith(MARK_PREFIX):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -77,6 +79,11 @@ class Patches(ExitStack):
     def set_on_class(self, owner: type, name: str, value: object) -> None:
         self.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, value)
+
+    def wrap_on_class(self, owner: type, name: str, around: Callable[..., Any]) -> None:
+        """Route a method's calls on every instance through ``around(original, instance, ...)``."""
+        original = getattr(owner, name)
+        self.set_on_class(owner, name, wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any], is_of_model: bool = False) -> None:
         """Route calls of ``owner.name(...)`` through ``around(original, ...)``.

@@ -14,12 +14,6 @@ from torch import Tensor
 from lightning_nanwatch.records.table import EXACT
 
 
-def _accelerator_state(device: torch.device) -> Tensor | None:
-    """The state of the device's own generator, if it has one."""
-    has_own = device.type in ("cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name())
-    return torch.get_device_module(device).get_rng_state(device) if has_own else None
-
-
 class RandomState(NamedTuple):
     cpu: Tensor
     accelerator: Tensor | None
@@ -29,7 +23,8 @@ class RandomState(NamedTuple):
 
     @classmethod
     def take(cls, device: torch.device) -> "RandomState":
-        accelerator = _accelerator_state(device)
+        has_own = device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
+        accelerator = torch.get_device_module(device).get_rng_state(device) if has_own else None
         return cls(torch.get_rng_state(), accelerator, device.type, random.getstate(), np.random.get_state(False))
 
     def _hashes(self) -> list[int]:

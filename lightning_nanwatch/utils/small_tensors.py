@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.compat.autograd import without_gradients
 from lightning_nanwatch.utils.tensors import is_plain
 
 _SMALL = 2048  # A tensor of at most this many values is joined with the others of its kind.
@@ -32,35 +33,30 @@ class SmallTensors:
             if self._plans >= _MOST_PLANS:
                 return tensors
             self._plan(tensors)
-        recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
         try:
-            joined = list(map(tensors.__getitem__, self._others))
-            for join, pick, size in self._groups:
-                joined.append(join(pick(tensors)))
-                self._length = self._length if joined[-1].numel() == size else -1
+            return without_gradients(self._join, tensors)
         except RuntimeError:  # The shapes or devices have changed.
             self._length = -1
             return tensors
-        finally:
-            torch._C._set_grad_enabled(recording)
+
+    def _join(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        joined = list(map(tensors.__getitem__, self._others))
+        for join, pick, size in self._groups:
+            joined.append(join(pick(tensors)))
+            if joined[-1].numel() != size:
+                self._length = -1
         return joined
 
     def _plan(self, tensors: Sequence[Tensor]) -> None:
         kinds: dict[object, list[int]] = {}
         for index, each in enumerate(tensors):
             is_small = is_plain(each) and each.numel() <= _SMALL
-            kinds.setdefault((each.device, each.dtype, each.ndim, each.shape[1:]) if is_small else index, []).append(
-                index
-            )
-        self._length, self._plans = len(tensors), self._plans + 1
+            kind = (each.device, each.dtype, each.ndim, each.shape[1:]) if is_small else index
+            kinds.setdefault(kind, []).append(index)
+        self._length = len(tensors)
+        self._plans += 1
         self._others = [group[0] for group in kinds.values() if len(group) == 1]
-        self._groups = [
-            (
-                torch.cat if tensors[group[0]].ndim else torch.stack,
-                itemgetter(*group),
-                sum(tensors[index].numel() for index in group),
-            )
-            for group in kinds.values()
-            if len(group) > 1
-        ]
+        self._groups = []
+        for group in (each for each in kinds.values() if len(each) > 1):
+            join = torch.cat if tensors[group[0]].ndim else torch.stack
+            self._groups.append((join, itemgetter(*group), sum(tensors[index].numel() for index in group)))

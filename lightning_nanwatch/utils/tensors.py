@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.compat.autograd import without_gradients
+from lightning_nanwatch.compat.tensors import fused_norm
+
 _PLAIN = {Tensor, torch.nn.Parameter}
-_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_ORDINARY = {*_WIDE, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_ORDINARY = {*_FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 _readable_kinds: dict[tuple[object, ...], bool] = {}
 
 
@@ -50,7 +52,7 @@ def _supports_the_checks(tensor: Tensor) -> bool:
         values = dense(tensor).reshape(-1)[:8].clone()
         values.copy_(values.clone()).view(torch.int8).add(1)
         if is_float(values):
-            float(_plain_norm([values], values.device))
+            float(fused_norm([values], values.device))
             bool(values.sum().isfinite() | values.isnan().any() | values.abs().eq(0).all())
     except Exception:
         return False
@@ -77,28 +79,13 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     It is NaN or Inf if any element is. It also overflows for elements above 1e19, so a non-finite norm must be
     confirmed by an exact check.
     """
-    if not tensors:
-        return torch.zeros((), device=device)
-    recording = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)  # `no_grad` would take a fifth of the time for a small model.
     try:
-        if _PLAIN.issuperset(map(type, tensors)):
-            return _plain_norm(tensors, device)
+        if tensors and _PLAIN.issuperset(map(type, tensors)):
+            return without_gradients(fused_norm, tensors, device)
     except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
         pass
-    finally:
-        torch._C._set_grad_enabled(recording)
     readable = [dense(tensor) for tensor in tensors if has_values(tensor)]
-    return _plain_norm(readable, device) if readable else torch.zeros((), device=device)
-
-
-def _plain_norm(tensors: Any, device: torch.device) -> Tensor:
-    norms = []
-    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([tensors], False).items():
-        each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
-        norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
-        norms.append(norm if place == device else norm.to(device, non_blocking=True))
-    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return fused_norm(readable, device) if readable else torch.zeros((), device=device)
 
 
 def screening_norm(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -10,27 +10,21 @@ from typing import Any
 
 import torch
 
-try:
-    from torch._C._dynamo.eval_frame import set_eval_frame
-except ImportError:  # Dynamo then compiles what our wrappers call, and falls back to eager code where it cannot.
-
-    def set_eval_frame(callback: Any) -> Any:  # type: ignore[misc]
-        return None
+from lightning_nanwatch.compat.dynamo import set_eval_frame
 
 
 @torch.compiler.disable(recursive=False)
-def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function of ours with the compiler off."""
-    compiler = set_eval_frame(None)
+def _call_with(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before = set_eval_frame(compiler)
     try:
         return function(*args, **kwargs)
     finally:
-        set_eval_frame(compiler)
+        set_eval_frame(before)
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do as ``torch.compiler.disable`` does, cheaply enough for a hook that is made anew at each step."""
-    return partial(call_untraced, function)
+    return partial(_call_with, None, function)
 
 
 @torch.compiler.disable(recursive=False)
@@ -40,14 +34,6 @@ def call_around(around: Callable[..., Any], original: Callable[..., Any], /, *ar
     if compiler is None:
         return around(original, *args, **kwargs)
     try:
-        return around(partial(_resume, compiler, original), *args, **kwargs)
+        return around(partial(_call_with, compiler, original), *args, **kwargs)
     finally:
         set_eval_frame(compiler)
-
-
-def _resume(compiler: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    before = set_eval_frame(compiler)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        set_eval_frame(before)

@@ -419,3 +419,14 @@ def test_running_statistics_name_their_layers():
     expected = {f"{layer}.running_{moment}": layer for layer in layers for moment in ("mean", "var")}
     assert running_statistics(mixed_model()) == expected
     assert running_statistics(nn.BatchNorm1d(2)) == {"running_mean": "", "running_var": ""}
+
+
+def test_torchs_sync_layer_is_as_before_afterwards_and_a_copy_made_meanwhile_can_be_pickled():
+    forward = nn.SyncBatchNorm.forward
+    layer = nn.SyncBatchNorm(2)
+    with Patches() as patches:
+        synchronize(layer, patches)
+        twin = copy.deepcopy(layer)
+    assert nn.SyncBatchNorm.forward is forward
+    assert "forward" not in vars(layer)
+    assert pickle.loads(pickle.dumps(twin)).eval()(torch.ones(3, 2)).shape == (3, 2)

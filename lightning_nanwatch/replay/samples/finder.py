@@ -31,10 +31,8 @@ class Symptom:
         def shows_in(result: Result) -> bool | None:
             if result.status == "passed":
                 return False
-            return (
-                any(each.place == first.place or each.kind == first.kind == "input" for each in result.nonfinite)
-                or None
-            )
+            is_same = (each.place == first.place or each.kind == first.kind == "input" for each in result.nonfinite)
+            return any(is_same) or None
 
         return cls(shows_in, [each.name for each in failure.nonfinite if each.kind == "input"], first.rows)
 
@@ -87,11 +85,9 @@ class SampleFinder:
 
     def lone_sample(self) -> Sample | None:
         """The batch's only sample, if it has just one."""
-        return (
-            self._names.at(self._micro, self._case, [0], self._paths)[0]
-            if self._case.size == 1 and not self._is_packed
-            else None
-        )
+        if self._case.size != 1 or self._is_packed:
+            return None
+        return self._names.at(self._micro, self._case, [0], self._paths)[0]
 
     def _hint(self, case: Case) -> list[int]:
         if self._paths:

@@ -1,10 +1,13 @@
-"""Answers collectives without communicating, as if every rank held this rank's values."""
+"""Answers c10d's ops without communicating, as if every rank held this rank's values."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_nanwatch.compat.dispatch import named_arguments
+from lightning_nanwatch.compat.tensors import copy_all
 
 
 class UnfaithfulReplayError(RuntimeError):
@@ -16,7 +19,7 @@ def is_collective(op: Any) -> bool:
 
 
 def answer(op: Any, args: tuple[Any, ...]) -> Any:
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    named = named_arguments(op, args, {})
     name = op.overloadpacket.__name__
     if op.namespace != "c10d":
         return _functional(name, args[0], named)
@@ -50,7 +53,7 @@ def _in_place(name: str, args: tuple[Any, ...], group: dist.ProcessGroup, reduce
     elif name == "scatter_":  # What another rank would send is a gradient for this one, and is left out.
         args[0][0].copy_(args[1][0][rank]) if args[1] else args[0][0].zero_()
     elif name == "alltoall_" and all(out.shape == own.shape for out, own in zip(args[0], args[1], strict=True)):
-        torch._foreach_copy_(args[0], args[1])
+        copy_all(args[0], args[1])
     elif name == "alltoall_base_" and args[0].shape == args[1].shape:
         args[0].copy_(args[1])
     elif name not in ("broadcast_", "barrier", "monitored_barrier_", "send"):
