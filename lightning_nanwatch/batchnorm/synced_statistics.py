@@ -110,7 +110,8 @@ class _Normalize(torch.autograd.Function):
         group: "dist.ProcessGroup | None",
     ) -> Tensor:
         ctx.save_for_backward(input, weight, mean, invstd, counts)
-        ctx.eps, ctx.group = eps, group
+        ctx.eps = eps
+        ctx.group = group
         if _fused(input):
             return torch.batch_norm_elemt(input, weight, bias, mean, invstd, eps)
         centred = input - _per_channel(mean, input)
@@ -120,7 +121,8 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, invstd, counts = ctx.saved_tensors
         grad = grad.contiguous(memory_format=_layout(input))
-        axes, total = _axes(input), counts.sum().clamp(min=1).to(mean.dtype)
+        axes = _axes(input)
+        total = counts.sum().clamp(min=1).to(mean.dtype)
         create_graph = torch.is_grad_enabled()
         if create_graph:  # A second derivative needs the statistics as functions of every rank's input.
             mean = _Sum.apply(input.sum(axes, dtype=mean.dtype), ctx.group) / total
@@ -134,7 +136,8 @@ class _Normalize(torch.autograd.Function):
             )
         else:
             centred = input - _per_channel(mean, input)
-            own_dy, own_dy_x = grad.sum(axes, dtype=mean.dtype), (grad * centred).sum(axes)
+            own_dy = grad.sum(axes, dtype=mean.dtype)
+            own_dy_x = (grad * centred).sum(axes)
         # The all-reduce is made even if this input needs no gradient, because another rank's input may.
         dy, dy_x = _Sum.apply(torch.stack([own_dy, own_dy_x]), ctx.group)
 

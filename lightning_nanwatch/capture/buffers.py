@@ -40,7 +40,8 @@ class Buffers:
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device = module, device
+        self._module = module
+        self._device = device
         self._slots: dict[str, _Slot] = {}
         self._lenient: set[str] = set()  # These buffers may hold infinities.
         self._ignored: set[str] = set()  # These buffers may hold any value.
@@ -66,7 +67,8 @@ class Buffers:
         }
         if list(slots) != list(self._slots):
             self._layout = None
-        self._slots, self.exist = slots, bool(slots)
+        self._slots = slots
+        self.exist = bool(slots)
         self.watch_repaired()
 
     def watch_repaired(self) -> None:

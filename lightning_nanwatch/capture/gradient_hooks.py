@@ -32,8 +32,11 @@ class GradientHooks:
         measuring: Tolerance,
         on_gradient: Callable[[Tensor], None],
     ) -> None:
-        self._model, self._device, self._support = model, device, support
-        self._measuring, self._on_gradient = measuring, on_gradient
+        self._model = model
+        self._device = device
+        self._support = support
+        self._measuring = measuring
+        self._on_gradient = on_gradient
         self._handles: dict[int, RemovableHandle] = {}
         # During a backward pass, this gives the parts of each tensor that belong to each group of parameters.
         self._parts: dict[int, dict[int, list[slice]]] = {}
@@ -66,7 +69,8 @@ class GradientHooks:
         return {name: self._norms[id(p), 0] for name, p in self._model.named_parameters() if (id(p), 0) in self._norms}
 
     def _hook(self, receiver: Any) -> None:
-        handle, hooks = self._handles.get(id(receiver)), accumulation_hooks(receiver)
+        handle = self._handles.get(id(receiver))
+        hooks = accumulation_hooks(receiver)
         if not receiver.requires_grad:
             return
         if not self._support.sees_gradients:

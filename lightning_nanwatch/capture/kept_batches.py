@@ -26,7 +26,8 @@ class BatchKeeper:
     """
 
     def __init__(self, device: torch.device, on_trim: Callable[[Packer], None]) -> None:
-        self._device, self._on_trim = device, on_trim
+        self._device = device
+        self._on_trim = on_trim
         self._packer: Packer | None = None
         self._previous: list[tuple[Tensor, int]] = []
         self._model_writes: bool | None = None  # This is not known before the first batch.
@@ -77,7 +78,9 @@ class BatchKeeper:
         self._look_for_writes()
         for micro in self._kept:
             micro.release()
-        self._kept, self._memory, self._packer = [], [], None
+        self._kept = []
+        self._memory = []
+        self._packer = None
 
 
 def _blocks(batch: object) -> dict[int, int]:

@@ -18,7 +18,9 @@ class Packed:
     __slots__ = ("block", "shape", "start")
 
     def __init__(self, block: Tensor, start: int, shape: torch.Size) -> None:
-        self.block, self.start, self.shape = block, start, shape
+        self.block = block
+        self.start = start
+        self.shape = shape
 
 
 def unpacked(value: Any) -> Any:
@@ -30,14 +32,16 @@ def unpacked(value: Any) -> Any:
 
 class Packer:
     def __init__(self, device: torch.device) -> None:
-        self._block, self._used = torch.empty(0, dtype=torch.float32, device=device), 0
+        self._block = torch.empty(0, dtype=torch.float32, device=device)
+        self._used = 0
 
     def pack(self, value: Any) -> Any:
         """Copy a tensor into a block, without waiting for the device. Any other value is returned as it is."""
         if not isinstance(value, Tensor):
             return value
         if self._used + value.numel() > len(self._block):
-            self._block, self._used = self._block.new_empty(max(_VALUES_PER_BLOCK, value.numel())), 0
+            self._block = self._block.new_empty(max(_VALUES_PER_BLOCK, value.numel()))
+            self._used = 0
         packed = Packed(self._block, self._used, value.shape)
         self._used += value.numel()
         if value.dtype == torch.float64:  # A finite value must stay finite in float32.

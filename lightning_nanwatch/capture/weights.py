@@ -24,7 +24,9 @@ from lightning_nanwatch.utils.tensors import (
 )
 
 # With these, going through the parameters runs no Python for each one.
-_PARAMETERS, _GRADIENT, _IS_THERE = itemgetter("params"), attrgetter("grad"), partial(is_not, None)
+_PARAMETERS = itemgetter("params")
+_GRADIENT = attrgetter("grad")
+_IS_THERE = partial(is_not, None)
 
 
 _BRACKETED = 32  # The weights are read before this many first updates too, and again after a rollback.
@@ -90,7 +92,9 @@ class Weights:
     """Checks the parameters. One may hold infinities if it starts with -Inf, as a mask does, or is frozen with Inf."""
 
     def __init__(self, module: nn.Module, device: torch.device, optimizers_hold_them: bool) -> None:
-        self._module, self._device, self._optimizers_hold_them = module, device, optimizers_hold_them
+        self._module = module
+        self._device = device
+        self._optimizers_hold_them = optimizers_hold_them
         named = dict(module.named_parameters())
         found = nonfinite_kinds(self._named())
         self._lenient = {

@@ -35,7 +35,10 @@ class Channel:
     def __init__(
         self, store: dist.Store, rank: int, world_size: int, interrupt: Callable[[], list[int] | None]
     ) -> None:
-        self.store, self.rank, self.world_size, self._interrupt = store, rank, world_size, interrupt
+        self.store = store
+        self.rank = rank
+        self.world_size = world_size
+        self._interrupt = interrupt
         self.patience = PATIENCE
         self._series = self._round = 0
         self._last_result = ""
@@ -43,7 +46,8 @@ class Channel:
 
     def restart_rounds(self, series: int) -> None:
         """Restart the count of calls to ``agree``, so that a rank that has missed one matches the others again."""
-        self._series, self._round = series, 0
+        self._series = series
+        self._round = 0
 
     def put(self, key: str, value: object) -> None:
         data = pickle.dumps(value)
@@ -92,7 +96,8 @@ class Channel:
 
     def wait(self, ready: Callable[[], bool], seconds: float, interruptible: bool = True) -> bool:
         """Poll until ``ready()`` is true. Return False if the time runs out first."""
-        start, pause = time.monotonic(), 1e-4
+        start = time.monotonic()
+        pause = 1e-4
         while not ready():
             if time.monotonic() - start > seconds:
                 return False

@@ -30,7 +30,8 @@ def all_gather(values: np.ndarray, device: torch.device) -> list[np.ndarray]:
 
 def swap(values: np.ndarray) -> np.ndarray:
     """Send these values to the other rank of a CPU group of two, and return that rank's values."""
-    own, rank = torch.from_numpy(values.copy()), dist.get_rank()
+    own = torch.from_numpy(values.copy())
+    rank = dist.get_rank()
     received = torch.zeros_like(own)
     for sender in (0, 1):
         if rank == sender:

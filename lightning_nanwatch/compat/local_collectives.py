@@ -31,7 +31,8 @@ def answer(op: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _in_place(name: str, args: tuple[Any, ...], group: dist.ProcessGroup, reduce_op: Any) -> None:
-    rank, size = group.rank(), group.size()
+    rank = group.rank()
+    size = group.size()
     # Older releases of torch do not show which reduction it is, and a sum is by far the most common.
     summed = reduce_op is not None and (not hasattr(reduce_op, "op") or reduce_op.op() == dist.ReduceOp.SUM.value)
     factor = size if summed else 1

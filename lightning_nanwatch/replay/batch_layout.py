@@ -20,6 +20,7 @@ from lightning_nanwatch.records.user_code import OWN, distance
 from lightning_nanwatch.utils.batches import children, label
 
 PLAIN = (type(None), bool, int, float, str)
+_TAGS = {Mapping: "dict", list: "list", tuple: "tuple"}
 
 
 def layout_of(node: Any, path: str | None = None) -> Any:
@@ -34,12 +35,14 @@ def layout_of(node: Any, path: str | None = None) -> Any:
         return layout_of(node.item())
     parts = children(node)
     if parts is None and isinstance(node, (list, tuple)):
-        parts, path = list(enumerate(node)), None
+        parts = list(enumerate(node))
+        path = None
     if parts is None:
         return ["value", node if type(node) in PLAIN else None]
-    tag = "fields" if hasattr(node, "_fields") else "dict" if isinstance(node, Mapping) else "object"
-    if tag == "object" and isinstance(node, (list, tuple)):
-        tag = "list" if isinstance(node, list) else "tuple"
+    if hasattr(node, "_fields"):
+        tag = "fields"
+    else:
+        tag = next((tag for kind, tag in _TAGS.items() if isinstance(node, kind)), "object")
     names = getattr(node, "_fields", None) or [key if type(key) in PLAIN else str(key) for key, _ in parts]
     inner = [layout_of(child, None if path is None else path + label(node, key)) for key, child in parts]
     bases = [[each.__module__, each.__qualname__] for each in type(node).__bases__]
@@ -63,7 +66,8 @@ def _loaded_class(module: str, name: str, home: str) -> Any:
 
 def _batch_class(module: str, name: str, bases: list[list[str]], home: str) -> Any:
     """The batch's class, if it is loaded and is fit to hold data. One made at run time, as PyG's is, is made again."""
-    kind, parents = _loaded_class(module, name, home), [_loaded_class(m, n, home) for m, n in bases]
+    kind = _loaded_class(module, name, home)
+    parents = [_loaded_class(m, n, home) for m, n in bases]
     if kind is None and len(parents) > 1 and all(parents):
         kind = types.new_class(name, tuple(parents))
     if kind is None or hasattr(kind, "__del__"):
@@ -99,7 +103,8 @@ def from_layout(layout: Any, tensors: Mapping[str, Tensor], home: str = "") -> A
     names, inner, module, name = layout[1:5]
     extra = layout[5] if layout[5:] else {}  # Format 1 has no last entry.
     values = [from_layout(each, tensors, home) for each in inner]
-    named, kind = dict(zip(names, values, strict=True)), _batch_class(module, name, extra.get("bases", []), home)
+    named = dict(zip(names, values, strict=True))
+    kind = _batch_class(module, name, extra.get("bases", []), home)
     if tag in ("list", "tuple"):
         return values if tag == "list" else tuple(values)
     if tag == "fields":

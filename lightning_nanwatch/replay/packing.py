@@ -45,13 +45,15 @@ def pack(
     Args:
         base: The frozen parameters, of which only a fingerprint is kept. With None, no parameter is read at all.
     """
-    module, batch = function.model, dict(tensors_of(case.batch))
+    module = function.model
+    batch = dict(tensors_of(case.batch))
     readable = {} if base is None else {name: each for name, each in module.named_parameters() if has_values(each)}
     weights = {name: each for name, each in readable.items() if name not in (base or ())}
     room = limit - _size(batch.values()) - _size(case.state.values())
     if room < 0:
         return None
-    random, (precision, hyperparameters, lengths) = case.random, function.describe()
+    random = case.random
+    precision, hyperparameters, lengths = function.describe()
     return Bundle(
         incident=incident.to_dict(),
         rank=rank,

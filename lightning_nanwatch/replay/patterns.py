@@ -31,7 +31,8 @@ def describe(tensor: Tensor) -> str:
     finite = values[values.isfinite()]
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     if len(finite):
-        low, high = float(finite.min()), float(finite.max())
+        low = float(finite.min())
+        high = float(finite.max())
         text += f" equal to {low:.3g}" if low == high else f" from {low:.3g} to {high:.3g}"
         text += f", {zeros} zero" if low != high and (zeros := int(finite.eq(0).sum())) else ""
     return text + (f", {len(values) - len(finite)} not finite" if len(finite) < len(values) else "")

@@ -85,7 +85,9 @@ class ReplayMode(TorchDispatchMode):
         self, observe: Callable[[Op], None], deadline: float, widen: bool, is_cut: bool, shared: list[Tensor]
     ) -> None:
         super().__init__()
-        self._observe, self._deadline, self._widen = observe, deadline, widen
+        self._observe = observe
+        self._deadline = deadline
+        self._widen = widen
         self._is_cut = is_cut
         self._shared: dict[int | None, list[Tensor]] = {}
         for tensor in shared:

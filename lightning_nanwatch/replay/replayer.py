@@ -122,7 +122,10 @@ class Replayer:
     def __init__(
         self, function: StepFunction, device: torch.device, deadline: float = math.inf, loss_suffices: bool = False
     ) -> None:
-        self.function, self.device, self._deadline, self._loss_suffices = function, device, deadline, loss_suffices
+        self.function = function
+        self.device = device
+        self._deadline = deadline
+        self._loss_suffices = loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
         self.shards = Shards.of(function.model)
         self._magnitudes: Magnitudes | None = None
@@ -145,7 +148,8 @@ class Replayer:
         try:
             return self.run_or_raise(case, float32, keep_buffers)
         except OutOfTime:
-            reason, site = "the time limit ran out", None
+            reason = "the time limit ran out"
+            site = None
         except Exception as error:
             reason = redact(f"{type(error).__name__}: {error}")[:300]
             site = raised_at(error)
@@ -176,7 +180,8 @@ class Replayer:
         return {rank: answer[0] for rank, answer in answers.items() if answer}
 
     def _traced(self, case: Case, batch: Any, box: Sandbox, float32: bool) -> Result:
-        module, device = self.function.model, self.device
+        module = self.function.model
+        device = self.device
         numbers = numbers_of(module)
         # A tensor in one of the model's lists or dicts may be an item of a queue, so it is not the model's own.
         attributes = [each for name, each in box.attributes.items() if "[" not in name]
@@ -206,7 +211,8 @@ class Replayer:
             if gradients:
                 early.clear()  # The step has cleaned them.
 
-        box.on_backward, box.on_step = on_backward, on_step
+        box.on_backward = on_backward
+        box.on_step = on_step
         mode = ReplayMode(tracer.observe, self._deadline, float32, case.is_cut, box.shared)
         case.random.apply(device)
         try:
@@ -222,11 +228,16 @@ class Replayer:
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
         bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
         failed = bool(early) or (bool(bad) and (self._loss_suffices or set(bad) != {"loss"}))
+        reached = ""
+        origins: list[FirstNonFinite] = []
+        if failed:
+            reached = next(iter(bad), "gradient")
+            origins = tracer.trace(bad[reached]) if bad else early
         with torch.no_grad():
             return Result(
                 "failed" if failed else "passed",
-                next(iter(bad), "gradient") if failed else "",
-                (tracer.trace(next(iter(bad.values()))) if bad else early) if failed else [],
+                reached,
+                origins,
                 loss=float(losses[0].float().mean()) if losses else math.nan,
                 largest_loss=max((abs(float(each.float().mean())) for each in losses), default=math.nan),
                 grad_norm=float(total_norm(gradients, device)),

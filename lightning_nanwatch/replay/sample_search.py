@@ -62,12 +62,14 @@ def nonfinite_positions(case: Case, paths: Sequence[str]) -> list[int]:
 
 def odd_value(case: Case, positions: list[int]) -> str | None:
     """Describe a value of these samples that lies outside the range of the other samples, if one clearly does."""
-    rest, found = [each for each in range(case.size) if each not in positions], []
+    rest = [each for each in range(case.size) if each not in positions]
+    found = []
     with suppress(Exception):  # The batch may be of a class that cannot be cut, and a part may be empty.
         others = dict(tensors_of(case.cut(rest)))
         for path, own in tensors_of(case.cut(positions)):
             if path in others and own.numel() and others[path].numel() and own.dtype != torch.bool:
-                low, high = others[path].min().item(), others[path].max().item()
+                low = others[path].min().item()
+                high = others[path].max().item()
                 value = max(own.min().item(), own.max().item(), key=lambda each: max(low - each, each - high))
                 excess = max(low - value, value - high) / (max(abs(low), abs(high)) or 1)
                 if excess > (9 if own.is_floating_point() else 0):

@@ -90,7 +90,8 @@ def _swap_state(
     function: StepFunction, box: Sandbox, undo: Patches, state: Mapping[str, Tensor], copy_of: Copier
 ) -> dict[int, Tensor]:
     copies: dict[int, Tensor] = {}
-    module, takes_gradient = function.model, function.trainable()
+    module = function.model
+    takes_gradient = function.trainable()
     for name, parameter in module.named_parameters():
         if not is_sharded(parameter) and has_values(value := state.get(name, parameter)):
             is_dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided

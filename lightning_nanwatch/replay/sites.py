@@ -38,7 +38,8 @@ class Sites:
         self._entry = entry
 
     def here(self) -> Site:
-        stack, layers = [], []
+        stack = []
+        layers = []
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_code is not self._entry:
             code = frame.f_code

@@ -58,7 +58,8 @@ def op_name(op: Op) -> str:
 
 class Tracer:
     def __init__(self, sites: Sites, batch_size: int, also: Iterable[Callable[[Op, Site], None]]) -> None:
-        self._sites, self._size = sites, batch_size
+        self._sites = sites
+        self._size = batch_size
         self._by_storage: dict[int | None, tuple[FirstNonFinite, ...]] = {}
         self._forward_sites: dict[int, Site] = {}
         self._order = 0
@@ -116,11 +117,14 @@ class Tracer:
 
     def _backward_site(self, op: Op) -> Site:
         """The site of the matching forward op, or of the user's own hook or ``backward`` if one is running."""
-        forward, here = self._forward_sites.get(op.node, Site()), self._sites.here()
+        forward = self._forward_sites.get(op.node, Site())
+        here = self._sites.here()
         return Site(here.module or forward.module, here.file, here.line, forward.in_model) if here.file else forward
 
     def _record(self, op: Op, site: Site, output: Tensor, value: str, intended: bool) -> FirstNonFinite:
-        name, values, rows = op_name(op), dense(output), []
+        name = op_name(op)
+        values = dense(output)
+        rows = []
         if self._size > 1 and values.ndim and len(values) % self._size == 0:
             rows = (~values.isfinite()).reshape(self._size, -1).any(1).nonzero().flatten().tolist()
         return FirstNonFinite(

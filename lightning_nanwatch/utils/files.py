@@ -32,7 +32,8 @@ def remove(path: Path) -> None:
 
 def unused(path: Path) -> Path:
     """Return ``path``, with a number added to its name if something is already there."""
-    candidate, number = path, 1
+    candidate = path
+    number = 1
     while candidate.exists():
         number += 1
         candidate = path.with_stem(f"{path.stem}_{number}")

@@ -10,7 +10,8 @@ class SavedMetric:
     """A copy of a metric's state."""
 
     def __init__(self, metric: Metric) -> None:
-        self._metric, self._count = metric, metric.update_count
+        self._metric = metric
+        self._count = metric.update_count
         # A list only grows, so its length says what it held.
         states = metric.metric_state.items()
         self._states = {name: each.clone() if isinstance(each, Tensor) else len(each) for name, each in states}

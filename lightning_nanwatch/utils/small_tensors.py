@@ -24,7 +24,8 @@ class SmallTensors:
     """
 
     def __init__(self) -> None:
-        self._length, self._plans = -1, 0
+        self._length = -1
+        self._plans = 0
         self._others: list[int] = []
         self._groups: list[tuple[Callable[..., Tensor], Callable[..., Any], int]] = []
 

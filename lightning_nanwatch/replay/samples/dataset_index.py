@@ -17,13 +17,15 @@ from lightning_nanwatch.utils.batches import copied, leaves, map_leaves, select,
 def underlying(dataset: Any, index: int) -> tuple[Any, int]:
     """The dataset under any ``Subset``, and the index there."""
     while isinstance(dataset, Subset):
-        dataset, index = dataset.dataset, int(dataset.indices[index])
+        index = int(dataset.indices[index])
+        dataset = dataset.dataset
     return dataset, index
 
 
 def _alike(alone: object, row: object) -> bool:
     """Whether a sample that was collated alone equals this row of a batch, apart from padding, device and precision."""
-    first, second = tensors_of(alone), tensors_of(row)
+    first = tensors_of(alone)
+    second = tensors_of(row)
     for (_, own), (_, padded) in zip(first, second, strict=False):
         if own.ndim != padded.ndim or any(a > b for a, b in zip(own.shape, padded.shape, strict=True)):
             return False
@@ -35,7 +37,8 @@ def _alike(alone: object, row: object) -> bool:
 
 def _keeps_order(collate: Callable[[list[Any]], object], items: list[Any]) -> bool:
     size = len(items)
-    forwards, backwards = collate(list(map(copied, items))), collate(list(map(copied, items[::-1])))
+    forwards = collate(list(map(copied, items)))
+    backwards = collate(list(map(copied, items[::-1])))
     mirrored = select(backwards, list(range(size))[::-1], size)
     return _alike(forwards, mirrored) and not _alike(forwards, backwards)
 
@@ -99,7 +102,8 @@ def _sources_of(records: Records, rows: dict[int, Any], size: int, may_reorder: 
 
     A row has several sources if ``collate_fn`` mixes or packs samples, and none if they cannot be known.
     """
-    items, collate = records.items, records.collate
+    items = records.items
+    collate = records.collate
     in_order = len(items) == size and not may_reorder
     alone: list[Any] = [None] * len(items)
     with suppress(Exception):  # A function that packs samples may need more than one.

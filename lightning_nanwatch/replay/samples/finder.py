@@ -41,13 +41,17 @@ class SampleFinder:
     """Searches one case, on this rank alone."""
 
     def __init__(self, replayer: Replayer, names: SampleNames, micro: MicroBatch, case: Case, symptom: Symptom) -> None:
-        self._replayer, self._names, self._symptom, self._paths = replayer, names, symptom, symptom.paths
+        self._replayer = replayer
+        self._names = names
+        self._symptom = symptom
+        self._paths = symptom.paths
         paired = len(set(map(len, micro.drawn.values()))) == 1  # The step may pair the loaders' samples up.
         for prefix, drawn in micro.drawn.items():
             if prefix and self._paths and self._paths[0].startswith(prefix):  # Each loader has its own batch size.
                 case = replace(case, size=len(drawn), part="" if paired else prefix)
                 micro = replace(micro, size=len(drawn))
-        self._case, self._micro = case, micro
+        self._case = case
+        self._micro = micro
         self._trials = 0
         self._threw = self._has_collated = False
         self._is_packed = len(micro.drawn.get("", ())) > case.size
@@ -122,7 +126,9 @@ class SampleFinder:
 
     def _by_collating(self) -> list[Sample]:
         """Collate smaller batches from the dataset, for a batch that cannot be cut, such as joined graphs."""
-        loader, drawn, seconds = self._micro.loaders.get(""), self._micro.drawn.get(""), self._names.load_seconds
+        loader = self._micro.loaders.get("")
+        drawn = self._micro.drawn.get("")
+        seconds = self._names.load_seconds
         if self._has_collated or seconds is None or not drawn or loader is None or loader.batch_sampler is None:
             return []
         whole = self._case

@@ -40,7 +40,9 @@ def mixed_into(collate: Callable[[list[Any]], Any], items: list[Any], position: 
         return [tensor for _, tensor in tensors_of(select(batch, [position], size))]
 
     def sources(seed: int) -> list[int]:
-        usual, pending, found = row(seed, range(0)), [range(len(items))], list[int]()
+        usual = row(seed, range(0))
+        pending = [range(len(items))]
+        found = list[int]()
         while pending and len(found) <= _MOST_SOURCES:
             places = pending.pop()
             if not all(map(torch.equal, usual, row(seed, places))):

@@ -85,6 +85,7 @@ def _wild_in(name: str, path: str, peaks: np.ndarray) -> Sighting | None:
     if not len(gaps):
         return None
     positions = sorted(order[: gaps[-1] + 1].tolist())
-    rest, value = np.delete(peaks, positions), float(peaks[order[0]])
+    rest = np.delete(peaks, positions)
+    value = float(peaks[order[0]])
     words = f"{name}{path} holds {value:.8g}, and no other sample goes beyond a size of {np.abs(rest).max():.4g}"
     return Sighting(positions, f"{name}{path}", value, words, float(ratios[gaps[-1]]), len(np.unique(rest)) > 2)
