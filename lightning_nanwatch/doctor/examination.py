@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lightning_nanwatch.comm.isolation import Outcome, run_isolated
+from lightning_nanwatch.comm.launcher import Outcome
 from lightning_nanwatch.comm.process_set import ProcessSet, SetupError
 from lightning_nanwatch.doctor import facts, jobs
 from lightning_nanwatch.doctor.link_survey import LinkSurvey
@@ -24,33 +24,34 @@ def assign_devices(
 ) -> dict[int, jobs.RankDevice]:
     present = 0
     if accelerator != "cpu":
-        counted = run_isolated({0: jobs.count_gpus}, limit or LIMITS["cuda"])[0]
+        counted = processes.launcher.run({0: jobs.count_gpus}, limit or LIMITS["cuda"])[0]
         # If the driver cannot count its GPUs, test it anyway, so that its failure becomes a finding.
         present = counted.results[0] if counted.results else devices or 1
-    cuda = accelerator == "cuda" or (
-        accelerator == "auto" and any(processes.merge({processes.index: present}).values())
-    )
-    host, visible = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if processes.launched:
-        local = int(os.environ.get("LOCAL_RANK", 0))
-        node, size = f"{host}/{os.environ.get('GROUP_RANK', '')}", processes.size
-        # Some schedulers show each process only its own card.
-        places = {processes.index: 0 if cuda and present == 1 and visible else local}
+    cuda = any(processes.gather(present)) if accelerator == "auto" else accelerator == "cuda"
+    host = socket.gethostname()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if processes.under_torchrun:
+        node = f"{host}/{os.environ.get('GROUP_RANK', '')}"
+        size = processes.size
+        sees_only_its_card = cuda and present == 1 and visible  # Some schedulers arrange that.
+        places = {processes.index: 0 if sees_only_its_card else int(os.environ["LOCAL_RANK"])}
     else:
-        node, size = host, devices or (max(present, 1) if cuda else 2)
+        node = host
+        size = devices or (max(present, 1) if cuda else 2)
         places = {rank: rank for rank in range(size)}
+    needed = max(places.values()) + 1
     problem = ""
-    if cuda and (needed := max(places.values()) + 1) > present:
+    if cuda and needed > present:
         problem = f"{needed} GPU{'s are' if needed > 1 else ' is'} needed on {host}, which has {present or 'none'}."
         problem += "" if present else " To test CPU ranks, pass --accelerator cpu."
-    elif processes.launched and devices not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", devices or 0))):
+    elif processes.under_torchrun and devices not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", devices or 0))):
         problem = f"--devices {devices} is not the launcher's number of processes on {host}. Leave it out."
-    if problem := next(filter(None, processes.merge({processes.index: problem}).values()), ""):
-        raise SetupError(problem)
+    for each in filter(None, processes.gather(problem)):
+        raise SetupError(each)
     own = {
         r: jobs.RankDevice(r, size, i, node, host, f"cuda:{i}" if cuda else "cpu", visible) for r, i in places.items()
     }
-    assigned = dict(sorted(processes.merge(own).items()))
+    assigned = processes.merge(own)
     if cuda and len({(place.node, place.visible, place.device) for place in assigned.values()}) < len(assigned):
         raise SetupError("several processes were given the same GPU. Start one for each.")
     return assigned
@@ -64,21 +65,23 @@ def examine(
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     """Run the tests and return the report, which is the same on every process and can be written as JSON."""
-    start, accelerator = time.monotonic(), assigned[0].device.partition(":")[0]
-    limit, share = limit or LIMITS[accelerator], soak / min(len(assigned), 2)
-    own = [processes.index] if processes.launched else list(assigned)
+    processes.launcher.wait_until_ready()
+    start = time.monotonic()
+    accelerator = assigned[0].device.partition(":")[0]
+    limit = limit or LIMITS[accelerator]
+    share = soak / min(len(assigned), 2)
 
     progress(f"testing {len(assigned)} {accelerator} device{'s' * (len(assigned) > 1)}")
-    known = processes.merge(run_isolated({rank: partial(jobs.read_facts, assigned[rank]) for rank in own}, limit))
-    tried = processes.merge(
-        run_isolated({rank: partial(jobs.try_device, assigned[rank], share) for rank in own}, limit), share
-    )
+    known = processes.run({rank: partial(jobs.read_facts, place) for rank, place in assigned.items()}, limit)
+    trials = {rank: partial(jobs.try_device, place, share) for rank, place in assigned.items()}
+    tried = processes.run(trials, limit, lag=share)
     findings = judge_devices({rank: each.results for rank, each in tried.items()}) + _incomplete_tests(tried)
     # A device that cannot hold values or finish a probe would make each of its links look bad.
     unfit = {each.ranks[0] for each in findings if each.symptom not in ("wrong", "flaky") or each.probe == "memory"}
 
-    survey = LinkSurvey(processes, {rank: place for rank, place in assigned.items() if rank not in unfit}, own, limit)
-    copies, collectives, cured = [], [], None
+    survey = LinkSurvey(processes, {rank: place for rank, place in assigned.items() if rank not in unfit}, limit)
+    copies, collectives = [], []
+    cured = None
     if linked := len(survey.members) > 1:
         progress("testing copies between pairs")
         copies = survey.copies()
@@ -86,8 +89,8 @@ def examine(
         if collectives := survey.collectives(share):
             progress("a collective failed; looking closer")
             collectives = survey.narrow(collectives)
-            was_on = processes.merge({processes.index: os.environ.get("NCCL_P2P_DISABLE") != "1"})
-            if accelerator == "cuda" and any(was_on.values()):
+            was_on = processes.gather(os.environ.get("NCCL_P2P_DISABLE") != "1")
+            if accelerator == "cuda" and any(was_on):
                 progress("testing collectives with NCCL_P2P_DISABLE=1")
                 cured = not survey.collectives(share, peer_to_peer=False)
 

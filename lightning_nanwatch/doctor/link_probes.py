@@ -21,9 +21,11 @@ def inspect(probe: str, source: int | None, receiver: int, got: np.ndarray, sent
     wrong = got != sent
     if not wrong.any():
         return []
-    symptom = (
-        "zeros" if not got[wrong].any() else "scrambled" if np.array_equal(np.sort(got), np.sort(sent)) else "wrong"
-    )
+    symptom = "wrong"
+    if not got[wrong].any():
+        symptom = "zeros"
+    elif np.array_equal(np.sort(got), np.sort(sent)):
+        symptom = "scrambled"
     at = int(wrong.argmax())
     note = f"{wrong.sum()} of {sent.size} values wrong, such as {got[at]:.9g} for {sent[at]:.9g}"
     return [BadTransfer(probe, source, receiver, symptom, note)]
@@ -70,20 +72,3 @@ def short_test(device: torch.device, rank: int, world_size: int) -> list[BadTran
             if not cannot_run(error):
                 found.append(BadTransfer(name, None, rank, "error", first_line(error)))
     return found
-
-
-def gpu_copy(source: int, receiver: int, devices: Sequence[torch.device], size: int) -> list[BadTransfer]:
-    """Copy from one of two GPUs to the other directly, and through the host."""
-    sent = pattern(source, size)
-    tensor = torch.from_numpy(sent).to(devices[0])
-    # The direct copy comes first, so that it cannot land on memory which already holds the right values.
-    direct = tensor.to(devices[1]).cpu().numpy()
-    staged = tensor.cpu().to(devices[1]).cpu().numpy()
-    wrong = inspect("copy through the host", source, receiver, staged, sent)
-    return wrong or inspect("direct copy (right through the host)", source, receiver, direct, sent)
-
-
-def cpu_copy(rank: int, pair: Sequence[int], size: int) -> list[BadTransfer]:
-    """Swap values with the other rank of a group of two."""
-    other = pair[1 - pair.index(rank)]
-    return inspect("copy", other, rank, transfers.swap(pattern(rank, size)), pattern(other, size))

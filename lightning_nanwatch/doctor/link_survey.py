@@ -1,10 +1,11 @@
 """Test the links among the doctor's ranks: copies pair by pair, and then collectives, since either can break alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, permutations, zip_longest
 
-from lightning_nanwatch.comm.isolation import Job, Outcome, run_isolated
+from lightning_nanwatch.comm.launcher import Job, Outcome, to_blame
 from lightning_nanwatch.comm.process_set import ProcessSet
 from lightning_nanwatch.doctor import jobs
 from lightning_nanwatch.doctor.results import HardwareFault
@@ -29,62 +30,56 @@ def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
 
 
 def _judge(outcomes: dict[int, Outcome], members: Sequence[int]) -> list[HardwareFault]:
-    own = {rank: outcomes[rank] for rank in members if rank in outcomes}
+    own = {rank: outcomes[rank] for rank in members}
     findings = judge_links([each for outcome in own.values() for each in outcome.results])
-    # A death or an error on one rank makes its peers throw or wait, so the most direct sign is the one reported.
-    lost = ("closed by peer", "reset by peer", "broken pipe")
-    failed = {rank: each for rank, each in own.items() if each.failure}
-    direct = {rank: each for rank, each in failed.items() if not any(sign in each.detail.lower() for sign in lost)}
-    for failure in ("crash", "error", "hang"):
-        if affected := [rank for rank, each in (direct or failed).items() if each.failure == failure]:
-            first, ranks = own[affected[0]], sorted(members) if failure == "hang" else affected
-            pairs = [(a, b) for a in members for b in members if a != b] if len(members) == 2 else []
-            evidence = f"{first.step} among {name_ranks(members)}: {first.detail}"
-            return [*findings, HardwareFault("link_fault", failure, ranks, first.step, evidence, pairs)]
+    if blamed := to_blame(own):
+        first = own[blamed[0]]
+        ranks = sorted(members) if first.failure == "hang" else blamed
+        pairs = list(permutations(members, 2)) if len(members) == 2 else []
+        evidence = f"{first.step} among {name_ranks(members)}: {first.detail}"
+        findings.append(HardwareFault("link_fault", str(first.failure), ranks, first.step, evidence, pairs))
     return findings
 
 
 class LinkSurvey:
-    """Tests the links among the ``assigned`` ranks. This process starts the children for the ranks in ``own``."""
+    """Tests the links among the ``assigned`` ranks."""
 
-    def __init__(
-        self, processes: ProcessSet, assigned: dict[int, jobs.RankDevice], own: Sequence[int], limit: float
-    ) -> None:
-        self._processes, self._assigned, self._own, self._limit = processes, assigned, own, limit
+    def __init__(self, processes: ProcessSet, assigned: dict[int, jobs.RankDevice], limit: float) -> None:
+        self._processes = processes
+        self._assigned = assigned
+        self._limit = limit
         self.members = sorted(assigned)
         self.copied: list[Pair] = []
 
-    def _run(self, work: dict[int, Job]) -> dict[int, Outcome]:
-        return self._processes.merge(run_isolated({r: job for r, job in work.items() if r in self._own}, self._limit))
+    def _run(self, groups: Sequence[Sequence[int]], work: Mapping[int, Job]) -> list[HardwareFault]:
+        outcomes = self._processes.run(work, self._limit)
+        return [finding for group in groups for finding in _judge(outcomes, group)]
 
     def _in_groups(self, groups: Sequence[Sequence[int]], job: Callable, **options: object) -> list[HardwareFault]:
         work: dict[int, Job] = {}
         for group in groups:
-            rendezvous = self._processes.rendezvous()
-            work |= {
-                rank: partial(job, self._assigned[rank], group, rendezvous, self._limit, **options) for rank in group
-            }
-        outcomes = self._run(work)
-        return [finding for group in groups for finding in _judge(outcomes, group)]
+            rendezvous = self._processes.rendezvous(group, self._limit)
+            work |= {rank: partial(job, self._assigned[rank], rendezvous, **options) for rank in group}
+        return self._run(groups, work)
 
     def copies(self) -> list[HardwareFault]:
         """Test copies between every two ranks of a node. A small number of CPU ranks is also tested across nodes."""
-        assigned, findings = self._assigned, []
+        assigned = self._assigned
         cpu = assigned[self.members[0]].device == "cpu"
         nodes: dict[object, list[int]] = {}
         for rank, place in assigned.items():
             node = None if cpu and len(assigned) <= _MOST_FOR_PAIRS else (place.node, place.visible)
             nodes.setdefault(node, []).append(rank)
-        schedules = [list(rounds(sorted(ranks))) for ranks in nodes.values()]
-        for turn in range(max(map(len, schedules))):
-            pairs = [pair for each in schedules if turn < len(each) for pair in each[turn]]
+        findings = []
+        for turn in zip_longest(*(rounds(sorted(ranks)) for ranks in nodes.values()), fillvalue=()):
+            pairs = list(chain(*turn))
             both_ways = [*pairs, *((b, a) for a, b in pairs)]
             self.copied += both_ways
             if cpu:
                 findings += self._in_groups(pairs, jobs.try_cpu_copies)
             else:
-                outcomes = self._run({a: partial(jobs.try_gpu_copies, assigned[a], assigned[b]) for a, b in both_ways})
-                findings += [finding for pair in pairs for finding in _judge(outcomes, pair)]
+                work = {a: partial(jobs.try_gpu_copies, assigned[a], assigned[b]) for a, b in both_ways}
+                findings += self._run(pairs, work)
         return findings
 
     def collectives(self, seconds: float = 0, peer_to_peer: bool = True) -> list[HardwareFault]:
@@ -95,8 +90,11 @@ class LinkSurvey:
         vague = [each for each in findings if each.ranks == self.members]
         if not vague or not 2 < len(self.members) <= _MOST_FOR_PAIRS:
             return findings
-        alone = [(pairs, self._in_groups(pairs, jobs.try_collectives)) for pairs in rounds(self.members)]
-        bad = sorted(p for pairs, found in alone for p in pairs if any(set(each.ranks) <= set(p) for each in found))
+        bad = []
+        for pairs in rounds(self.members):
+            found = self._in_groups(pairs, jobs.try_collectives)
+            bad += [pair for pair in pairs if any(set(each.ranks) <= set(pair) for each in found)]
+        bad.sort()
         if not bad:
             return findings
         ranks = sorted(set.intersection(*map(set, bad)) or set.union(*map(set, bad)))

@@ -1,13 +1,16 @@
 """Runs one global batch on one device and split over several, in child processes, and compares the results."""
 
 import io
+import os
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import torch
@@ -15,12 +18,17 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
-from lightning_nanwatch.comm.child_ranks import Rank, RankError, run_on_ranks
+from lightning_nanwatch.comm.launcher import Launcher, LaunchError, Outcome, open_launcher, to_blame
+from lightning_nanwatch.comm.rendezvous import Rendezvous, become_rank
 from lightning_nanwatch.parity.measured_step import Measured, measure_step
 from lightning_nanwatch.parity.report import ParityError, ParityReport, compare
 from lightning_nanwatch.parity.shared_noise import SharedNoise
 from lightning_nanwatch.utils import pickling
 from lightning_nanwatch.utils.batches import batch_size, select
+
+# The children are no part of the job that the caller may belong to, so they do not get these variables.
+_JOB_PREFIXES = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_", "PL_GLOBAL_SEED", "GLOO_SOCKET")
+_JOB_VARIABLES = {"NANWATCH", "RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,16 @@ class Case:
     batch: Any
     sync_batchnorm: bool = False
     samples: int | None = None
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A case as the children get it."""
+
+    packed: bytes
+    split: list[range]
+    sync_batchnorm: bool
+    draws: dict[int, torch.Tensor]  # The random numbers of the run on one device.
 
 
 def check_parity(
@@ -69,19 +87,67 @@ def check_cases(cases: Sequence[Case], devices: int, accelerator: str, timeout: 
         raise ValueError(f"`timeout` must be a positive number of seconds, got {timeout!r}.")
     device_type = _device_type(accelerator, devices)
     splits = [_split(case, devices) for case in cases]
-    jobs = [(_packed(case), rows, case.sync_batchnorm) for case, rows in zip(cases, splits, strict=True)]
-    work = partial(_measure_all, jobs, device_type, torch.get_default_dtype())
-    try:
-        results = run_on_ranks(work, devices, timeout, [__name__, lightning_of(cases[0].module).__name__])
-    except RankError as error:
-        advice = " Look for a collective that only some ranks enter, or raise `timeout`." * (error.kind == "hang")
-        raise ParityError(f"The step could not be compared: {error}{advice}") from None
+    tasks = [_Task(_packed(case), split, case.sync_batchnorm, {}) for case, split in zip(cases, splits, strict=True)]
+    preload = [__name__, lightning_of(cases[0].module).__name__]
+    with tempfile.TemporaryFile() as log, open_launcher(preload, log.fileno(), _environment(devices)) as launcher:
+        try:
+            launcher.wait_until_ready()
+            run = partial(_run, launcher, log, device_type, timeout, time.monotonic() + timeout)
+            (wholes,) = run(tasks, 1)
+            tasks = [replace(task, draws=whole.draws) for task, whole in zip(tasks, wholes, strict=True)]
+            by_rank = run(tasks, devices)
+        except LaunchError as error:
+            raise ParityError(f"The step could not be compared: {error}\n{_tail(log)}") from None
     reports = []
-    for number, (case, rows) in enumerate(zip(cases, splits, strict=True)):
-        shares = [select(case.batch, list(each), rows[-1].stop) for each in rows]
-        ranks = [result[number][1] for result in results]
-        reports.append(compare(results[0][number][0], ranks, shares, [len(each) for each in rows]))
+    for case, split, whole, *ranks in zip(cases, splits, wholes, *by_rank, strict=True):
+        shares = [select(case.batch, list(rows), split[-1].stop) for rows in split]
+        reports.append(compare(whole, ranks, shares, [len(rows) for rows in split]))
     return reports
+
+
+def _environment(devices: int) -> dict[str, str]:
+    kept = {k: v for k, v in os.environ.items() if k not in _JOB_VARIABLES and not k.startswith(_JOB_PREFIXES)}
+    return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // devices))} | kept
+
+
+def _run(
+    launcher: Launcher,
+    log: IO[bytes],
+    device_type: str,
+    timeout: float,
+    deadline: float,
+    tasks: list[_Task],
+    world_size: int,
+) -> list[list[Measured]]:
+    """Return each rank's measurement of each task."""
+    group = Rendezvous(f"parity-{world_size}", range(world_size), timeout, launcher.folder)
+    jobs = {
+        rank: partial(_measure, tasks, group, rank, device_type, torch.get_default_dtype()) for rank in group.members
+    }
+    outcomes = launcher.run(jobs, max(deadline - time.monotonic(), 0.001), stop_on_failure=True)
+    if blamed := to_blame(outcomes):
+        reason = _reason({rank: outcomes[rank] for rank in blamed}, timeout, log)
+        raise ParityError(f"The step could not be compared: {reason}".rstrip())
+    return [outcome.results[0] for outcome in outcomes.values()]
+
+
+def _reason(blamed: dict[int, Outcome], timeout: float, log: IO[bytes]) -> str:
+    rank, first = next(iter(blamed.items()))
+    if first.failure == "crash":
+        return f"rank {rank} {first.detail}.\n{_tail(log)}"
+    if first.failure == "error":
+        return f"rank {rank} raised {first.detail}\n\n{first.traceback}"
+    places = "; ".join(
+        f"rank {rank} was at {each.line}" if each.line else f"rank {rank} was waiting outside your code"
+        for rank, each in blamed.items()
+    )
+    advice = "Look for a collective that only some ranks enter, or raise `timeout`."
+    return f"the ranks had not finished after {timeout:g} s: {places}. {advice}"
+
+
+def _tail(log: IO[bytes]) -> str:
+    log.seek(0)
+    return log.read()[-2000:].decode(errors="replace")
 
 
 def _device_type(accelerator: str, devices: int) -> str:
@@ -125,33 +191,25 @@ def _importable(name: str) -> bool:
     return any(finder.find_spec(name, None) for finder in sys.meta_path)
 
 
-def _measure_all(
-    jobs: list[tuple[bytes, list[range], bool]], device_type: str, dtype: torch.dtype, rank: Rank
-) -> list[tuple[Measured | None, Measured]]:
-    torch.set_default_dtype(dtype)
-    device = torch.device("cuda", rank.index) if device_type == "cuda" else torch.device("cpu")
-    return [_measure(*job, device, rank, str(number)) for number, job in enumerate(jobs)]
-
-
 def _measure(
-    packed: bytes, split: list[range], sync_batchnorm: bool, device: torch.device, rank: Rank, name: str
-) -> tuple[Measured | None, Measured]:
-    """Measure the whole batch on one device (on rank 0 only), and then this rank's share of it."""
-    size, noise_file = split[-1].stop, rank.folder / f"{name}.noise"
-
-    def run(rows: range | None, draws: dict[int, torch.Tensor]) -> Measured:
-        module, batch = torch.load(io.BytesIO(packed), "cpu", weights_only=False)
-        batch = batch if rows is None else select(batch, list(rows), size)
-        return measure_step(module, batch, device, SharedNoise(size, rows, draws), sync_batchnorm, str(rank.folder))
-
-    whole = None
-    if rank.index == 0:
-        draws: dict[int, torch.Tensor] = {}
-        with rank.process_group(device, f"{name}.alone", alone=True):
-            whole = run(None, draws)
-        torch.save(draws, noise_file)
-    with rank.process_group(device, name):
-        share = run(split[rank.index], torch.load(noise_file))
-    if rank.index:
-        share.gradients = {}  # They are the same as rank 0's.
-    return whole, share
+    tasks: list[_Task], group: Rendezvous, rank: int, device_type: str, dtype: torch.dtype
+) -> Iterator[list[Measured]]:
+    """Measure this rank's share of each batch, or the whole batch if the rank is alone."""
+    torch.set_default_dtype(dtype)
+    world_size = len(group.members)
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    become_rank(rank, rank, world_size, device)
+    group.join(rank, device)
+    steps = []
+    for task in tasks:
+        module, batch = torch.load(io.BytesIO(task.packed), "cpu", weights_only=False)
+        size = task.split[-1].stop
+        rows = task.split[rank] if world_size > 1 else None
+        if rows is not None:
+            batch = select(batch, list(rows), size)
+        noise = SharedNoise(size, rows, task.draws)
+        step = measure_step(module, batch, device, noise, task.sync_batchnorm, str(group.folder))
+        if rank:
+            step.gradients = {}  # They are the same as rank 0's.
+        steps.append(step)
+    yield steps

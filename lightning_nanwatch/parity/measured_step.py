@@ -42,6 +42,7 @@ class Measured:
     unsynced: list[str] = field(default_factory=list)
     uncontrolled: set[str] = field(default_factory=set)
     gathered: bool = False
+    draws: dict[int, Tensor] = field(default_factory=dict)  # The random numbers that the samples were given.
     epsilon: float = 0.0  # The machine epsilon of the least precise activation.
 
 
@@ -52,7 +53,8 @@ class _Finished(BaseException):
 def measure_step(
     module: LightningModule, batch: Any, device: torch.device, noise: SharedNoise, sync_batchnorm: bool, folder: str
 ) -> Measured:
-    pl, world_size = lightning_of(module), dist.get_world_size()
+    pl = lightning_of(module)
+    world_size = dist.get_world_size()
     environments = import_module(f"{pl.__name__}.plugins.environments")
     recorder = _Recorder(module, noise, sync_batchnorm)
 
@@ -107,8 +109,11 @@ def _seed() -> None:
 
 class _Recorder:
     def __init__(self, module: LightningModule, noise: SharedNoise, sync_batchnorm: bool) -> None:
-        self.measured, self.patches = Measured(), Patches()
-        self._module, self._noise, self._sync = module, noise, sync_batchnorm
+        self.measured = Measured()
+        self.patches = Patches()
+        self._module = module
+        self._noise = noise
+        self._sync = sync_batchnorm
         self._state = {name: each for name, each in self._tensors() if has_values(each)}
         self._calls: dict[str, int] = {}
         self._losses: list[float] = []
@@ -156,7 +161,9 @@ class _Recorder:
         if not self.measured.gradients:
             self._keep_gradients(self._module.parameters())
         self.measured.loss = sum(self._losses) if self._losses else None
-        self.measured.uncontrolled, self.measured.gathered = self._noise.uncontrolled, self._noise.gathered
+        self.measured.uncontrolled = self._noise.uncontrolled
+        self.measured.gathered = self._noise.gathered
+        self.measured.draws = self._noise.draws
         raise _Finished
 
     def _step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, **_: object) -> Any:

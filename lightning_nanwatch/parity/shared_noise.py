@@ -29,13 +29,17 @@ class SharedNoise(TorchDispatchMode):
 
     def __init__(self, size: int, rows: range | None, draws: dict[int, Tensor]) -> None:
         super().__init__()
-        self._size, self._rows, self._draws, self._calls = size, rows, draws, 0
+        self._size = size
+        self._rows = rows
+        self.draws = draws
+        self._calls = 0
         self._generator = torch.Generator().manual_seed(0)
         self.uncontrolled: set[str] = set()
         self.gathered = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         self.gathered |= "c10d" in func.namespace and "gather" in name
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
@@ -61,8 +65,8 @@ class SharedNoise(TorchDispatchMode):
     def _quantiles(self, shape: torch.Size) -> Tensor:
         self._calls += 1
         if self._rows is None and shape[:1] == (self._size,):
-            self._draws[self._calls] = torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
-        draw = self._draws.get(self._calls)
+            self.draws[self._calls] = torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
+        draw = self.draws.get(self._calls)
         if draw is not None and self._rows is not None and draw.ndim == len(shape):
             for axis, length in enumerate(shape):
                 if draw.shape[axis] == self._size and length == len(self._rows):
@@ -82,6 +86,7 @@ def _values(name: str, given: dict[str, Any], quantiles: Tensor) -> Tensor:
             return given["self"].topk(quantiles.shape[-1]).indices
         totals = given["self"].float().cumsum(-1)
         return torch.searchsorted(totals, quantiles * totals[..., -1:])
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    low = given.get("low", given.get("from", 0))
+    high = given.get("high", given.get("to"))
     values = low + quantiles.double() * ((1 if high is None else high) - low)
     return values.floor() if name in _INTEGER else values

@@ -33,6 +33,7 @@ flaky = lambda tensor, call: call == 7 and wrong(tensor, call)
 zeros = lambda tensor, call: tensor.zero_()
 scrambled = lambda tensor, call: tensor.copy_(tensor.roll(1))
 hang = lambda tensor, call: time.sleep(600)
+error = lambda tensor, call: 1 / 0
 crash = lambda tensor, call: os.kill(os.getpid(), signal.SIGKILL)
 """
 DOCTOR = ["-m", "lightning_nanwatch", "doctor"]
@@ -99,6 +100,12 @@ def test_a_hanging_link_is_traced_to_its_rank(tmp_path):
     assert named(report) == [("link_fault", "hang", [2])]
 
 
+@pytest.mark.parametrize("symptom", ["error", "crash"])
+def test_the_peer_of_a_failed_rank_is_not_blamed(tmp_path, symptom):
+    report = examine(tmp_path, f"spoil(dist, 'all_reduce', 1, {symptom})", "--timeout", "3")
+    assert named(report) == [("link_fault", symptom, [1])]
+
+
 def test_a_soak_finds_what_comes_late(tmp_path):
     late = "spoil(dist, 'all_reduce', 0, lambda tensor, call: call == 4 and zeros(tensor, call))"
     report = examine(tmp_path, late, "--soak", "3")
@@ -121,6 +128,13 @@ def test_two_nodes_under_torchrun(tmp_path):
     assert first.code and second.code and not second.out
     assert "link_fault (zeros), rank 1" in first.out, first.out + first.err
     assert "Ring on node 0, Tree on node 1" in first.out and "passed/zeros" in first.out
+
+
+def test_a_hang_under_torchrun_is_not_taken_for_its_peers_error(tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    arguments = [*launcher, f"--master-port={free_port()}", *DOCTOR, "--accelerator=cpu", "--json", "--timeout=3"]
+    done = finish(start(tmp_path, arguments, "spoil(dist, 'all_reduce', 1, hang)", GLOO_SOCKET_IFNAME="lo"))
+    assert named(json.loads(done.out)) == [("link_fault", "hang", [0, 1])]
 
 
 @pytest.mark.parametrize("options", [["--devices", "0"], ["--soak", "-1"], ["--soak", "nan"], ["--timeout", "0"]])

@@ -9,7 +9,6 @@ from torch import nn
 
 from lightning_nanwatch import check_parity
 from lightning_nanwatch.cli import main
-from lightning_nanwatch.comm.child_ranks import RankError, run_on_ranks
 from lightning_nanwatch.parity.comparison import Case, check_cases
 from lightning_nanwatch.parity.measured_step import Measured
 from lightning_nanwatch.parity.report import ParityError, compare
@@ -133,21 +132,21 @@ def test_nan_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("kind", "fault", "text"),
+    ("fault", "timeout", "text"),
     [
-        ("error", lambda: 1 / 0, "rank 1 raised ZeroDivisionError at test_parity.py"),
-        ("crash", lambda: os._exit(3), "rank 1 died with exit code 3"),
-        ("hang", lambda: time.sleep(60), "rank 1 was at test_parity.py"),
+        (lambda: 1 / 0, 60, "rank 1 raised ZeroDivisionError at test_parity.py"),
+        (lambda: (print("last words"), os._exit(3)), 60, "rank 1 died with exit code 3.\n(?s:.*)last words"),
+        (lambda: time.sleep(60), 15, "after 15 s: rank 0 was waiting .*; rank 1 was at test_parity.py"),
     ],
+    ids=["error", "crash", "hang"],
 )
-def test_failing_ranks_are_named_and_ended(tmp_path, kind, fault, text):
-    def work(rank):
+def test_failing_ranks_are_named_and_ended(tmp_path, fault, timeout, text):
+    def step(self, batch, _):
         (tmp_path / str(os.getpid())).touch()
-        return fault() if rank.index else time.sleep(60)
+        return fault() if self.global_rank else self.loss(batch)
 
-    with pytest.raises(RankError, match=text) as caught:
-        run_on_ranks(work, 2, 1, preload=())
-    assert caught.value.kind == kind
+    with pytest.raises(ParityError, match=text):
+        check_parity(net(step), samples(4), accelerator="cpu", timeout=timeout)
     assert not any(is_running(int(file.name)) for file in tmp_path.iterdir())
 
 

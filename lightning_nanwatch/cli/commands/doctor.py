@@ -6,6 +6,7 @@ import math
 import sys
 
 from lightning_nanwatch.cli.errors import UsageError
+from lightning_nanwatch.comm.launcher import Launcher, LaunchError, open_launcher
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +37,16 @@ def run(arguments: list[str]) -> int:
         raise UsageError(f"--soak must be 0 or more seconds, got {options.soak:g}.")
     if options.timeout is not None and not 0 < options.timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 seconds and at most a day, got {options.timeout:g}.")
+    try:
+        # The children print to standard error, since standard output must hold only the report.
+        with open_launcher(["lightning_nanwatch.doctor.jobs"], output=2) as launcher:
+            return _examine(launcher, options)
+    except LaunchError as error:
+        raise UsageError(str(error)) from error
+
+
+def _examine(launcher: Launcher, options: argparse.Namespace) -> int:
+    # torch is imported only now, while the launcher's host imports it too.
     from lightning_nanwatch.comm.process_set import SetupError, joined_processes
     from lightning_nanwatch.doctor.examination import assign_devices, examine
     from lightning_nanwatch.doctor.report import next_steps, render
@@ -45,7 +56,7 @@ def run(arguments: list[str]) -> int:
             print(f"nanwatch doctor: {text}", file=sys.stderr, flush=True)
 
     try:
-        with joined_processes() as processes:
+        with joined_processes(launcher) as processes:
             assigned = assign_devices(
                 processes, options.accelerator.replace("gpu", "cuda"), options.devices, options.timeout
             )
