@@ -196,21 +196,44 @@ def test_the_users_errors_keep_their_traceback(project, arguments, last_line):
     assert end.error.strip().endswith(last_line)
 
 
-def test_configs_load_however_they_were_saved(project):
-    windows = CONFIG.replace("\n", "\r\n")
-    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-    for encoding in encodings:
-        (project / f"{encoding}.yaml").write_bytes(windows.encode(encoding))
-
+def loaded_settings(project, *arguments):
     def load():
         from lightning_nanwatch.cli.experiment import load_experiment
 
-        models = [load_experiment(["--config", f"{encoding}.yaml"]).model for encoding in encodings]
-        models.append(load_experiment(["--model=my_code.Net", "--model.lr=1e-3", "--model.extra={eps: 1e-8}"]).model)
-        return [(model.lr, model.extra) for model in models]
+        try:
+            model = load_experiment(arguments).model
+        except UsageError as error:
+            return str(error)
+        return model.lr, model.extra
 
     end = inside(project, load)
-    assert end.value == [(1e-3, {"eps": 1e-8})] * (len(encodings) + 1), end.error
+    assert end.error is None, end.error
+    return end.value
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+def test_configs_load_however_they_were_saved(project, mark, encoding):
+    (project / "saved.yaml").write_bytes((mark + CONFIG.replace("\n", "\r\n")).encode(encoding))
+    assert loaded_settings(project, "--config=saved.yaml") == (1e-3, {"eps": 1e-8})
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("cp1252", "line 1 is not valid UTF-8"), ("utf-16-le", "UTF-8"), ("utf-16-be", "UTF-8"), ("utf-32", "U+0000")],
+)
+def test_other_encodings_are_refused_by_name(project, encoding, cause):
+    (project / "saved.yaml").write_bytes(CONFIG.encode(encoding))
+    message = loaded_settings(project, "--config=saved.yaml")
+    assert message.startswith("saved.yaml: ")
+    assert cause in message
+    assert message.endswith("Save the file as UTF-8.")
+
+
+def test_exponents_are_numbers_in_flags_too(project):
+    flags = ["--model=my_code.Net", "--model.lr=1e-3", "--model.extra={eps: 1e-8}"]
+    assert loaded_settings(project, *flags) == (1e-3, {"eps": 1e-8})
 
 
 def test_shipped_configs_stack_and_load_without_gpus(project):
