@@ -46,8 +46,8 @@ def assign_devices(
         problem += "" if present else " To test CPU ranks, pass --accelerator cpu."
     elif processes.under_torchrun and devices not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", devices or 0))):
         problem = f"--devices {devices} is not the launcher's number of processes on {host}. Leave it out."
-    for each in filter(None, processes.gather(problem)):
-        raise SetupError(each)
+    if problems := [each for each in processes.gather(problem) if each]:
+        raise SetupError(problems[0])
     own = {
         r: jobs.RankDevice(r, size, i, node, host, f"cuda:{i}" if cuda else "cpu", visible) for r, i in places.items()
     }
@@ -65,7 +65,6 @@ def examine(
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     """Run the tests and return the report, which is the same on every process and can be written as JSON."""
-    processes.launcher.wait_until_ready()
     start = time.monotonic()
     accelerator = assigned[0].device.partition(":")[0]
     limit = limit or LIMITS[accelerator]

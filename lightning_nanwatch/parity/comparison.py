@@ -7,8 +7,9 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import IO, Any
 
@@ -18,9 +19,9 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
-from lightning_nanwatch.comm.launcher import Launcher, LaunchError, Outcome, open_launcher, to_blame
+from lightning_nanwatch.comm.launcher import Launcher, LaunchError, Outcome, launch, to_blame
 from lightning_nanwatch.comm.rendezvous import Rendezvous, become_rank
-from lightning_nanwatch.parity.measured_step import Measured, measure_step
+from lightning_nanwatch.parity.measured_step import measure_step
 from lightning_nanwatch.parity.report import ParityError, ParityReport, compare
 from lightning_nanwatch.parity.shared_noise import SharedNoise
 from lightning_nanwatch.utils import pickling
@@ -40,13 +41,13 @@ class Case:
 
 
 @dataclass(frozen=True)
-class _Task:
-    """A case as the children get it."""
+class _Plan:
+    """What the children need to know. Each task is a packed case, its split, and whether to sync BatchNorm."""
 
-    packed: bytes
-    split: list[range]
-    sync_batchnorm: bool
-    draws: dict[int, torch.Tensor]  # The random numbers of the run on one device.
+    tasks: list[tuple[bytes, list[range], bool]]
+    device_type: str
+    dtype: torch.dtype
+    lightning: str
 
 
 def check_parity(
@@ -87,19 +88,18 @@ def check_cases(cases: Sequence[Case], devices: int, accelerator: str, timeout: 
         raise ValueError(f"`timeout` must be a positive number of seconds, got {timeout!r}.")
     device_type = _device_type(accelerator, devices)
     splits = [_split(case, devices) for case in cases]
-    tasks = [_Task(_packed(case), split, case.sync_batchnorm, {}) for case, split in zip(cases, splits, strict=True)]
-    preload = [__name__, lightning_of(cases[0].module).__name__]
-    with tempfile.TemporaryFile() as log, open_launcher(preload, log.fileno(), _environment(devices)) as launcher:
+    tasks = [(_packed(case), split, case.sync_batchnorm) for case, split in zip(cases, splits, strict=True)]
+    plan = _Plan(tasks, device_type, torch.get_default_dtype(), lightning_of(cases[0].module).__name__)
+    with tempfile.TemporaryFile() as log:
         try:
-            launcher.wait_until_ready()
-            run = partial(_run, launcher, log, device_type, timeout, time.monotonic() + timeout)
-            (wholes,) = run(tasks, 1)
-            tasks = [replace(task, draws=whole.draws) for task, whole in zip(tasks, wholes, strict=True)]
-            by_rank = run(tasks, devices)
+            runs = launch(partial(_run_both, plan, devices, timeout), timeout, _environment(devices), log)
         except LaunchError as error:
             raise ParityError(f"The step could not be compared: {error}\n{_tail(log)}") from None
+        if to_blame(runs[-1]):
+            raise ParityError(f"The step could not be compared: {_reason(runs[-1], timeout, log)}".rstrip())
+    measured = [outcome.results[0] for run in runs for outcome in run.values()]
     reports = []
-    for case, split, whole, *ranks in zip(cases, splits, wholes, *by_rank, strict=True):
+    for case, split, whole, *ranks in zip(cases, splits, *measured, strict=True):
         shares = [select(case.batch, list(rows), split[-1].stop) for rows in split]
         reports.append(compare(whole, ranks, shares, [len(rows) for rows in split]))
     return reports
@@ -110,28 +110,8 @@ def _environment(devices: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // devices))} | kept
 
 
-def _run(
-    launcher: Launcher,
-    log: IO[bytes],
-    device_type: str,
-    timeout: float,
-    deadline: float,
-    tasks: list[_Task],
-    world_size: int,
-) -> list[list[Measured]]:
-    """Return each rank's measurement of each task."""
-    group = Rendezvous(f"parity-{world_size}", range(world_size), timeout, launcher.folder)
-    jobs = {
-        rank: partial(_measure, tasks, group, rank, device_type, torch.get_default_dtype()) for rank in group.members
-    }
-    outcomes = launcher.run(jobs, max(deadline - time.monotonic(), 0.001), stop_on_failure=True)
-    if blamed := to_blame(outcomes):
-        reason = _reason({rank: outcomes[rank] for rank in blamed}, timeout, log)
-        raise ParityError(f"The step could not be compared: {reason}".rstrip())
-    return [outcome.results[0] for outcome in outcomes.values()]
-
-
-def _reason(blamed: dict[int, Outcome], timeout: float, log: IO[bytes]) -> str:
+def _reason(outcomes: dict[int, Outcome], timeout: float, log: IO[bytes]) -> str:
+    blamed = {rank: outcomes[rank] for rank in to_blame(outcomes)}
     rank, first = next(iter(blamed.items()))
     if first.failure == "crash":
         return f"rank {rank} {first.detail}.\n{_tail(log)}"
@@ -191,25 +171,37 @@ def _importable(name: str) -> bool:
     return any(finder.find_spec(name, None) for finder in sys.meta_path)
 
 
-def _measure(
-    tasks: list[_Task], group: Rendezvous, rank: int, device_type: str, dtype: torch.dtype
-) -> Iterator[list[Measured]]:
+def _run_both(plan: _Plan, devices: int, timeout: float, launcher: Launcher) -> list[dict[int, Outcome]]:
+    """Run on one device and then, unless that failed, on all of them."""
+    import_module(plan.lightning)
+    deadline = time.monotonic() + timeout
+
+    def run(world_size: int, draws: list[dict[int, torch.Tensor]]) -> dict[int, Outcome]:
+        group = Rendezvous(f"parity-{world_size}", range(world_size), timeout, launcher.folder)
+        jobs = {rank: partial(_measure, plan, draws, group, rank) for rank in group.members}
+        return launcher.run(jobs, max(deadline - time.monotonic(), 0.001), stop_on_failure=True)
+
+    alone = run(1, [{} for _ in plan.tasks])
+    if to_blame(alone):
+        return [alone]
+    return [alone, run(devices, [whole.draws for whole in alone[0].results[0]])]
+
+
+def _measure(plan: _Plan, draws: list[dict[int, torch.Tensor]], group: Rendezvous, rank: int) -> Iterator[object]:
     """Measure this rank's share of each batch, or the whole batch if the rank is alone."""
-    torch.set_default_dtype(dtype)
-    world_size = len(group.members)
-    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    become_rank(rank, rank, world_size, device)
+    torch.set_default_dtype(plan.dtype)
+    device = torch.device("cuda", rank) if plan.device_type == "cuda" else torch.device("cpu")
+    become_rank(rank, rank, len(group.members), device)
     group.join(rank, device)
     steps = []
-    for task in tasks:
-        module, batch = torch.load(io.BytesIO(task.packed), "cpu", weights_only=False)
-        size = task.split[-1].stop
-        rows = task.split[rank] if world_size > 1 else None
+    for (packed, split, sync_batchnorm), drawn in zip(plan.tasks, draws, strict=True):
+        module, batch = torch.load(io.BytesIO(packed), "cpu", weights_only=False)
+        size = split[-1].stop
+        rows = split[rank] if len(group.members) > 1 else None
         if rows is not None:
             batch = select(batch, list(rows), size)
-        noise = SharedNoise(size, rows, task.draws)
-        step = measure_step(module, batch, device, noise, task.sync_batchnorm, str(group.folder))
+        step = measure_step(module, batch, device, SharedNoise(size, rows, drawn), sync_batchnorm, str(group.folder))
         if rank:
             step.gradients = {}  # They are the same as rank 0's.
         steps.append(step)
-    yield steps
+    yield steps  # One result for all, since each would restart the time limit.

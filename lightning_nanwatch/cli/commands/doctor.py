@@ -4,9 +4,10 @@ import argparse
 import json
 import math
 import sys
+from functools import partial
 
 from lightning_nanwatch.cli.errors import UsageError
-from lightning_nanwatch.comm.launcher import Launcher, LaunchError, open_launcher
+from lightning_nanwatch.comm.launcher import Launcher, LaunchError, launch
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,15 +39,13 @@ def run(arguments: list[str]) -> int:
     if options.timeout is not None and not 0 < options.timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 seconds and at most a day, got {options.timeout:g}.")
     try:
-        # The children print to standard error, since standard output must hold only the report.
-        with open_launcher(["lightning_nanwatch.doctor.jobs"], output=2) as launcher:
-            return _examine(launcher, options)
+        return launch(partial(_examine, options))
     except LaunchError as error:
         raise UsageError(str(error)) from error
 
 
-def _examine(launcher: Launcher, options: argparse.Namespace) -> int:
-    # torch is imported only now, while the launcher's host imports it too.
+def _examine(options: argparse.Namespace, launcher: Launcher) -> int:
+    """Runs in the launcher's host, so that only one process pays for importing torch."""
     from lightning_nanwatch.comm.process_set import SetupError, joined_processes
     from lightning_nanwatch.doctor.examination import assign_devices, examine
     from lightning_nanwatch.doctor.report import next_steps, render
@@ -65,5 +64,6 @@ def _examine(launcher: Launcher, options: argparse.Namespace) -> int:
             if processes.index == 0:
                 print(json.dumps(report, indent=2, allow_nan=False) if options.json else render(report), flush=True)
     except SetupError as error:
-        raise UsageError(str(error)) from error
+        print(f"nanwatch doctor: {error}", file=sys.stderr)
+        return 2
     return int(not report["ok"])
