@@ -22,6 +22,7 @@ COMMANDS = {
     "demo": "train on 2 ranks with a fault to catch; `demo NAME` replays a reported case",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }
+_TRAINER_METHODS = ("fit", "validate", "test")  # These need no module.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_unknown(name) if name else _usage(), file=sys.stderr)
         return 2
     try:
+        if name in _TRAINER_METHODS:
+            return import_module("lightning_nanwatch.cli.launch").launch(name, arguments)
         return import_module(f"lightning_nanwatch.cli.commands.{name}").run(arguments)
     except UsageError as error:
         print(f"nanwatch {name}: {error}", file=sys.stderr)
