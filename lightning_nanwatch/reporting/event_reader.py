@@ -1,20 +1,15 @@
-"""Reading the ranks' curves back from TensorBoard event files.
-
-TensorBoard's own reader passes over a damaged file in silence, and checksums every byte in Python.
-Here only the lengths are checksummed.
-"""
+"""Reading the ranks' curves back from TensorBoard event files."""
 
 import math
-import struct
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import lru_cache
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+from tensorboard.compat.tensorflow_stub.errors import OpError, OutOfRangeError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 
 from lightning_nanwatch.reporting.saved_runs import CURVE_RUN
 
@@ -34,7 +29,7 @@ def read_curves(folder: Path) -> tuple[dict[str, dict[str, Curve]], list[str]]:
         for file in sorted(run.glob("*tfevents*")):
             try:
                 _collect(file, points)
-            except (EOFError, DecodeError):
+            except (OpError, DecodeError):
                 problems.append(f"{file} is truncated or damaged; its curves end early.")
             except OSError as error:
                 problems.append(f"{file} cannot be read ({error.strerror}).")
@@ -47,28 +42,11 @@ def read_curves(folder: Path) -> tuple[dict[str, dict[str, Curve]], list[str]]:
 
 def _collect(file: Path, points: dict[str, dict[int, float]]) -> None:
     """Add a file's points. A step that ran again keeps its last value, unless an earlier one was non-finite."""
-    for record in _records(file):
-        event = Event.FromString(record)
-        step = event.step
-        for value in event.summary.value:
-            if value.HasField("simple_value"):
-                known = points[value.tag]
-                if math.isfinite(known.get(step, 0.0)):
-                    known[step] = value.simple_value
-
-
-def _records(file: Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        while header := stream.read(12):
-            length = _length(header)
-            record = stream.read(length + 4)
-            if len(record) < length + 4:
-                raise EOFError
-            yield record[:length]
-
-
-@lru_cache(maxsize=1024)
-def _length(header: bytes) -> int:
-    if len(header) < 12 or struct.unpack("<I", header[8:])[0] != masked_crc32c(header[:8]):
-        raise EOFError
-    return struct.unpack("<Q", header[:8])[0]
+    reader = PyRecordReader_New(str(file))  # TensorBoard's loaders use this too, but pass over damage in silence.
+    with suppress(OutOfRangeError):  # The file has ended.
+        while True:
+            reader.GetNext()
+            event = Event.FromString(reader.record())
+            for value in event.summary.value:
+                if value.HasField("simple_value") and math.isfinite(points[value.tag].get(event.step, 0.0)):
+                    points[value.tag][event.step] = value.simple_value

@@ -2,7 +2,6 @@
 
 import base64
 from collections import Counter
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -24,14 +23,6 @@ _PICTURES_PER_INCIDENT = 3
 _CHARTS = 16
 _MAPPED = ("train_loss", "grad_norm")
 _LEADING = (*_MAPPED, "val_loss", "test_loss", "step_time", "data_wait", "batch_size")
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    severity: str
-    headline: str
-    body: str
-    pictures: list[tuple[dict[str, Any], "Picture"]]
 
 
 def render_page(runs: list[SavedRun]) -> str:
@@ -126,9 +117,10 @@ def _most_important(incidents: list[Incident]) -> set[int]:
     return set(sorted(range(len(incidents)), key=order)[:_IN_FULL])
 
 
-def _verdict(run: SavedRun, incident: Incident) -> _Verdict:
+def _verdict(run: SavedRun, incident: Incident) -> dict[str, Any]:
     headline, _, body = text_of(incident).partition("\n")
-    return _Verdict(incident.severity, headline, body.strip("\n"), _pictures(run, incident))
+    pictures = _pictures(run, incident)
+    return {"severity": incident.severity, "headline": headline, "body": body.strip("\n"), "pictures": pictures}
 
 
 def _pictures(run: SavedRun, incident: Incident) -> list[tuple[dict[str, Any], "Picture"]]:
@@ -140,9 +132,8 @@ def _pictures(run: SavedRun, incident: Incident) -> list[tuple[dict[str, Any], "
 
     try:
         bundle = Bundle.read(folder)
-        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank and "step" not in sample][
-            :_PICTURES_PER_INCIDENT
-        ]
+        own = [sample for sample in incident.samples if sample["rank"] == bundle.rank and "step" not in sample]
+        own = own[:_PICTURES_PER_INCIDENT]
         return [(sample, picture) for sample in own if (picture := picture_of(bundle, sample["position"]))]
     except BundleError as error:
         run.problems.append(str(error))

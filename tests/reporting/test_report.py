@@ -87,15 +87,21 @@ def test_several_runs_are_told_apart(tmp_path, capsys):
     assert page_of(tmp_path).count("<section>") == 2
 
 
-def test_no_incidents_and_misuse(tmp_path, capsys):
+def test_no_incidents(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 0
     assert "No incidents" in capsys.readouterr().out
     assert "No incidents" in page_of(tmp_path)
+
+
+def test_a_missing_folder_is_misuse(tmp_path, capsys):
     assert main(["report", str(tmp_path / "typo")]) == 2
     assert "typo" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("target", ["", "nanwatch/incidents.jsonl", "nanwatch/incidents.jsonl/page.html"])
+def test_the_page_replaces_no_folder_and_no_log(tmp_path, target):
     file = log(tmp_path)
-    for target in (tmp_path, file, file / "page.html"):
-        assert main(["report", str(tmp_path), "--html", str(target)]) == 2
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / target)]) == 2
     assert "It broke." in file.read_text()
 
 
@@ -135,6 +141,13 @@ def test_damaged_curves_and_bundle_leave_the_rest(tmp_path, capsys):
     page = page_of(tmp_path)
     assert page.count("is truncated") == capsys.readouterr().err.count("is truncated") == 2
     assert "It broke." in page and "rank 1: NaN at step 1" in page and 'class="map"' in page
+
+
+def test_a_damaged_value_is_not_drawn(tmp_path, capsys):
+    file = write_curve(tmp_path, "rank_0", [1, 2])
+    file.write_bytes(file.read_bytes().replace(np.float32(2).tobytes(), np.float32(NAN).tobytes()))
+    assert "NaN at step 1" not in page_of(tmp_path)
+    assert "truncated or damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 600, 400), (20, 30, 3), (9, 9, 1)])
