@@ -6,7 +6,7 @@ gradients after each backward pass, because DDP's wrapper would need options tha
 
 import random
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,14 +18,13 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
 from lightning_nanwatch.adapters.lightning.step_function import optimizer_proxies
-from lightning_nanwatch.batchnorm.layers import synchronize, unsynced_layers
+from lightning_nanwatch.batchnorm.layers import synchronize, synchronize_torch_layers, unsynced_layers
 from lightning_nanwatch.parity.shared_noise import SharedNoise
+from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense, has_values
 
@@ -126,9 +125,11 @@ class _Recorder:
         for name, tensor in self._tensors():  # `setup` may have built the layers anew
             if name in self._state and has_values(tensor) and self._state[name].shape == tensor.shape:
                 tensor.detach().copy_(self._state[name])
+        if self._sync:
+            synchronize(module, self.patches)
+        else:
+            synchronize_torch_layers(module, self.patches)
         for name, layer in module.named_modules():
-            if isinstance(layer, nn.SyncBatchNorm) or (self._sync and isinstance(layer, _BatchNorm)):
-                synchronize(layer, self.patches)
             if name and not isinstance(layer, torch.jit.ScriptModule):
                 layer.register_forward_hook(partial(self._keep_output, name))
         self.measured.unsynced = unsynced_layers(module)
@@ -180,9 +181,10 @@ class _Recorder:
 
     def _keep_output(self, name: str, layer: nn.Module, inputs: object, output: object) -> None:
         call = self._calls[name] = self._calls.get(name, -1) + 1
-        for index, leaf in enumerate(tree_leaves(dict(output) if isinstance(output, Mapping) else output)):
-            if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel() <= self._room:
-                with suppress(RuntimeError):  # Under transforms such as vmap, a tensor has no values to read.
+        # An output may contain itself, and under transforms such as vmap a tensor has no values to read.
+        with suppress(UnreadableBatchError, RuntimeError):
+            for index, (_, leaf) in enumerate(tensors_of(output)):
+                if leaf.is_floating_point() and leaf.ndim and leaf.numel() <= self._room:
                     values = dense(leaf).to("cpu", torch.float32, copy=True)
                     self.measured.activations[name, call, index] = torch.from_numpy(values.numpy())
                     self.measured.epsilon = max(self.measured.epsilon, torch.finfo(leaf.dtype).eps)

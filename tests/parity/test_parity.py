@@ -104,12 +104,18 @@ def test_signatures_are_explained(reports, cause):
     assert not reports[cause].ok and reports[cause].cause == cause, reports[cause].message
 
 
-def test_the_evidence(reports):
+def test_the_first_differing_module_is_named(reports):
     assert reports["batchnorm"].module == "body.1"
-    assert reports["summed_loss"].gradient_ratio == pytest.approx(1 / 3, rel=1e-4)
-    assert reports["scaled_loss"].gradient_ratio == pytest.approx(3, rel=1e-4)
-    assert "1, 3, 2 in batch[1]" in str(reports["pad_id"])
-    assert "1, 4, 4 in batch[1]" in str(reports["token_counts"])
+
+
+@pytest.mark.parametrize(("name", "ratio"), [("summed_loss", 1 / 3), ("scaled_loss", 3)])
+def test_a_common_factor_is_measured(reports, name, ratio):
+    assert reports[name].gradient_ratio == pytest.approx(ratio, rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "counts"), [("pad_id", "1, 3, 2"), ("token_counts", "1, 4, 4")])
+def test_token_counts_are_shown(reports, name, counts):
+    assert f"{counts} in batch[1]" in str(reports[name])
 
 
 @pytest.mark.parametrize(
