@@ -21,7 +21,8 @@ _UNION_BOILERPLATE = re.compile(
     r"Does not validate against|Subtypes:|Errors:$|Given value type:|Given value: (Namespace|NestedArg)\("
     r"|Expected a <class 'NoneType'>|Expected a path but"
 )
-_MAX_LINES, _MAX_WIDTH = 10, 400
+_MAX_LINES = 10
+_MAX_WIDTH = 400
 
 
 class UsageError(Exception):

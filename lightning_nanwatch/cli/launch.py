@@ -59,7 +59,8 @@ def launch(method: str, arguments: Sequence[str], then: Callable[[Trainer], None
 
 def _let_launcher_exit() -> None:
     """Wait for the launching rank to exit. Lightning kills it if another fails first, and its status is lost."""
-    launcher, deadline = os.getppid(), time.monotonic() + _LAUNCHER_WAIT_SECONDS
+    launcher = os.getppid()
+    deadline = time.monotonic() + _LAUNCHER_WAIT_SECONDS
     while os.getppid() == launcher and time.monotonic() < deadline:
         time.sleep(0.05)
 
@@ -78,7 +79,8 @@ def _check_checkpoint(path: str) -> None:
 
 class _Runner(PackCLI):
     def __init__(self, method: str, arguments: Sequence[str], on_built: Callable[[], None]) -> None:
-        self._method, self._on_built = method, on_built
+        self._method = method
+        self._on_built = on_built
         super().__init__([method, *arguments], save_config_callback=SaveConfig, parser_kwargs={"prog": "nanwatch"})
 
     @override

@@ -69,7 +69,8 @@ class PackCLI(LightningCLI):
         """Make the listed pack and the ``nanwatch`` key agree, so that the saved config says one thing."""
         flags = {argument.partition("=")[0].rstrip("+") for argument in self.arguments}
         for name, default in self._pack_defaults.items():
-            ours, theirs = f"nanwatch.{name}", f"init_args.{name}"
+            ours = f"nanwatch.{name}"
+            theirs = f"init_args.{name}"
             if theirs not in listed:  # A subclass may not take this option.
                 continue
             value = self.settings[ours]

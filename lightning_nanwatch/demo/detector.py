@@ -22,7 +22,8 @@ class Detector(LightningModule):
 
     def __init__(self, learning_rate: float = 0.02, warmup_steps: int = 30) -> None:
         super().__init__()
-        self.learning_rate, self.warmup_steps = learning_rate, warmup_steps
+        self.learning_rate = learning_rate
+        self.warmup_steps = warmup_steps
         self.backbone = nn.Sequential(
             nn.Conv2d(COLOURS, 16, 4, stride=2, padding=1),
             nn.LeakyReLU(0.2),

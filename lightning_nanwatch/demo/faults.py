@@ -38,7 +38,10 @@ class NanLayer(Callback):
     """
 
     def __init__(self, layer: str, rank: int, step: int = 0, once: bool = False) -> None:
-        self.layer, self.rank, self.step, self.once = layer, rank, step, once
+        self.layer = layer
+        self.rank = rank
+        self.step = step
+        self.once = once
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -77,7 +80,8 @@ class BrokenLink(Callback):
     """
 
     def __init__(self, gain: float = -10.0, nan_step: int = 2) -> None:
-        self.gain, self.nan_step = gain, nan_step
+        self.gain = gain
+        self.nan_step = nan_step
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:

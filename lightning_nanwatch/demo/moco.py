@@ -41,7 +41,9 @@ class MoCo(LightningModule):
         self, queue_size: int = 128, momentum: float = 0.99, temperature: float = 0.2, learning_rate: float = 0.003
     ) -> None:
         super().__init__()
-        self.momentum, self.temperature, self.learning_rate = momentum, temperature, learning_rate
+        self.momentum = momentum
+        self.temperature = temperature
+        self.learning_rate = learning_rate
         self.query_encoder = _Encoder()
         self.key_encoder = copy.deepcopy(self.query_encoder).requires_grad_(False)
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, _FEATURES), dim=1))
@@ -67,7 +69,8 @@ class MoCo(LightningModule):
         return torch.optim.SGD(self.query_encoder.parameters(), self.learning_rate, momentum=0.9)
 
     def _contrast(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        queries, keys = self.query_encoder(images), self.key_encoder(images.roll(1, dims=-1))
+        queries = self.query_encoder(images)
+        keys = self.key_encoder(images.roll(1, dims=-1))
         positive = (queries * keys).sum(dim=1, keepdim=True)
         negative = queries @ self.queue.clone().T  # The queue changes before the backward pass.
         logits = torch.cat([positive, negative], dim=1) / self.temperature

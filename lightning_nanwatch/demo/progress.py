@@ -12,7 +12,8 @@ class EpochLines(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics  # This may be collective, so every rank must read it.
         if trainer.is_global_zero and {"val_loss", "val_accuracy"} <= metrics.keys():
-            loss, accuracy = metrics["val_loss"], metrics["val_accuracy"]
+            loss = metrics["val_loss"]
+            accuracy = metrics["val_accuracy"]
             print(f"Epoch {trainer.current_epoch}: validation loss {loss:.3f}, accuracy {accuracy:.1%}", flush=True)
 
 

@@ -13,7 +13,8 @@ from lightning_nanwatch.demo.supervised import FixedSplit
 
 COLOURS = 3
 IGNORED = -100  # Cross-entropy ignores this label.
-_TRAIN, _HELD_OUT = 256, 64
+_TRAIN = 256
+_HELD_OUT = 64
 
 
 def _draw(index: int, height: int = 16, width: int = 16) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -40,7 +41,8 @@ class Masks(FixedSplit):
 
     def __init__(self, batch_size: int = 8, unlabelled: Sequence[int] = ()) -> None:
         drawn = [_draw(index) for index in range(_TRAIN + _HELD_OUT)]
-        images, masks = torch.stack([each[0] for each in drawn]), torch.stack([each[1] for each in drawn])
+        images = torch.stack([each[0] for each in drawn])
+        masks = torch.stack([each[1] for each in drawn])
         masks[_TRAIN:][list(unlabelled)] = IGNORED
         train_set = TensorDataset(images[:_TRAIN], masks[:_TRAIN])
         super().__init__(train_set, TensorDataset(images[_TRAIN:], masks[_TRAIN:]), batch_size)

@@ -33,7 +33,9 @@ class Supervised(LightningModule):
 class FixedSplit(LightningDataModule):
     def __init__(self, train_set: Dataset, held_out: Dataset, batch_size: int) -> None:
         super().__init__()
-        self.train_set, self.held_out, self.batch_size = train_set, held_out, batch_size
+        self.train_set = train_set
+        self.held_out = held_out
+        self.batch_size = batch_size
 
     @override
     def train_dataloader(self) -> DataLoader:

@@ -21,7 +21,8 @@ _SHORT_BUDGET = 1.0  # After this many seconds, the short test leaves out the 16
 
 def probes(device: torch.device, scale: int, repeats: int, memory_bytes: int, seed: int = 0) -> Iterator[Probe]:
     """Each probe's name, and a function that runs it. One ``seed`` gives every device the same inputs."""
-    generator, cases = np.random.default_rng(seed), []
+    generator = np.random.default_rng(seed)
+    cases = []
     yield "memory", partial(_guarded, "memory", partial(_memory, device, memory_bytes // 4))
     for op in ops(scale):
         arrays = op.draw(generator)
@@ -34,7 +35,8 @@ def probes(device: torch.device, scale: int, repeats: int, memory_bytes: int, se
 
 def short_test(device: torch.device) -> list[ProbeResult]:
     """Run the test that starts a fit. Any exception in a probe becomes a result with ``raised`` set."""
-    deadline, readings = time.monotonic() + _SHORT_BUDGET, []
+    deadline = time.monotonic() + _SHORT_BUDGET
+    readings = []
     for name, run in probes(device, 1, 2, 1 << 18):
         if "16" not in name or time.monotonic() < deadline:
             try:
@@ -77,9 +79,14 @@ def _compare(
     device: torch.device,
     repeats: int,
 ) -> ProbeResult:
-    exact, tolerance = op.exact and dtype == torch.float32, op.tolerance(dtype, device)
+    exact = op.exact and dtype == torch.float32
+    tolerance = op.tolerance(dtype, device)
     allowed = [tolerance * (np.abs(each) + np.sqrt(np.mean(each**2))) for each in expected]
-    failures, worst, note, steady, first = 0, 0.0, "", True, None
+    failures = 0
+    worst = 0.0
+    note = ""
+    steady = True
+    first = None
     for _ in range(repeats):
         results = _evaluate(op, arrays, dtype, device)
         first = first or results
@@ -105,7 +112,8 @@ def _memory(device: torch.device, words: int) -> ProbeResult:
     """Fill all blocks, then read all back. Each word depends on its address, and each bit is both set and cleared."""
     size = min(words, _BLOCK)
     addresses = torch.from_numpy((np.arange(size, dtype=np.uint32) * np.uint32(2654435761)).view(np.int32)).to(device)
-    blocks, wrong = [torch.empty_like(addresses) for _ in range(words // size)], 0
+    blocks = [torch.empty_like(addresses) for _ in range(words // size)]
+    wrong = 0
     for mask in (0, -1, 0x55555555, ~0x55555555):
         for number, block in enumerate(blocks):
             block.copy_(addresses ^ (mask ^ number))

@@ -79,7 +79,8 @@ def examine(
     unfit = {each.ranks[0] for each in findings if each.symptom not in ("wrong", "flaky") or each.probe == "memory"}
 
     survey = LinkSurvey(processes, {rank: place for rank, place in assigned.items() if rank not in unfit}, limit)
-    copies, collectives = [], []
+    copies = []
+    collectives = []
     cured = None
     if linked := len(survey.members) > 1:
         progress("testing copies between pairs")

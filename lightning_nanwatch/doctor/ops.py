@@ -35,7 +35,8 @@ class Op:
 
     def tolerance(self, dtype: torch.dtype, device: torch.device) -> float:
         """The error allowed in one element, as a share of its own size plus the typical size."""
-        rounding, summing = torch.finfo(dtype).eps, torch.finfo(torch.float32).eps
+        rounding = torch.finfo(dtype).eps
+        summing = torch.finfo(torch.float32).eps
         if dtype == torch.float32 and self.narrows:
             rounding = max(rounding, _narrowed(device))
         if dtype == torch.float16 and device.type == "cuda" and torch.backends.cuda.matmul.allow_fp16_accumulation:
@@ -62,8 +63,11 @@ def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def ops(scale: int) -> list[Op]:
     """List the ops at a ``scale`` from 1 (the short test) to 64. torch's functions are looked up at each call."""
-    n, channels, side = 32 * scale, 8 * min(scale, 8), 4 + scale // 2
-    image, heads = (4, channels, 2 * side + 1, 2 * side + 1), (2, 2, 16 * scale, 16 * min(scale, 4))
+    n = 32 * scale
+    channels = 8 * min(scale, 8)
+    side = 4 + scale // 2
+    image = (4, channels, 2 * side + 1, 2 * side + 1)
+    heads = (2, 2, 16 * scale, 16 * min(scale, 4))
     norm_shapes = [image, (channels,), (channels,), image]
     return [
         Op("matmul", lambda a, b: torch.matmul(a, b), reference.matmul, [(n, n)] * 3, n, exact=True),

@@ -20,7 +20,9 @@ def linear(x: Array, weight: Array, bias: Array, up: Array) -> list[Array]:
 
 def convolution(x: Array, weight: Array, up: Array) -> list[Array]:
     """Convolve with stride 2 and no padding."""
-    out, dx, dweight = np.zeros_like(up), np.zeros_like(x), np.zeros_like(weight)
+    out = np.zeros_like(up)
+    dx = np.zeros_like(x)
+    dweight = np.zeros_like(weight)
     for i, j in np.ndindex(*weight.shape[2:]):
         window = np.s_[:, :, i : i + 2 * up.shape[2] : 2, j : j + 2 * up.shape[3] : 2]
         out += np.tensordot(x[window], weight[:, :, i, j], (1, 1)).transpose(0, 3, 1, 2)
@@ -30,7 +32,9 @@ def convolution(x: Array, weight: Array, up: Array) -> list[Array]:
 
 
 def batch_norm(x: Array, weight: Array, bias: Array, up: Array) -> list[Array]:
-    axes, weight, bias = (0, 2, 3), weight[:, None, None], bias[:, None, None]
+    axes = (0, 2, 3)
+    weight = weight[:, None, None]
+    bias = bias[:, None, None]
     spread = np.sqrt(x.var(axes, keepdims=True) + NORM_EPSILON)
     normal = (x - x.mean(axes, keepdims=True)) / spread
     dx = weight / spread * (up - up.mean(axes, keepdims=True) - normal * (up * normal).mean(axes, keepdims=True))

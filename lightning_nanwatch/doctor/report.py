@@ -13,7 +13,9 @@ _MOST_FINDINGS = 12
 
 
 def next_steps(report: Report) -> list[str]:
-    findings, cuda, steps = report["findings"], report["accelerator"] == "cuda", []
+    findings = report["findings"]
+    cuda = report["accelerator"] == "cuda"
+    steps = []
     if bad := sorted({rank for each in findings if each["kind"] == "device_fault" for rank in each["ranks"]}):
         if len(bad) == len(report["devices"]) > 1:
             steps.append("Every device failed, so suspect what they share: try another torch build or driver.")
@@ -48,7 +50,8 @@ def next_steps(report: Report) -> list[str]:
 
 
 def render(report: Report) -> str:
-    findings, devices = report["findings"], report["devices"]
+    findings = report["findings"]
+    devices = report["devices"]
     verdict = f"{len(findings)} finding{'s' * (len(findings) > 1)}" if findings else "nothing was found"
     scope = f"{len(devices)} {report['accelerator']} device{'s' * (len(devices) > 1)}"
     sections = {
@@ -87,7 +90,8 @@ def _devices(devices: list[Report]) -> str:
 
 
 def _links(links: Report, count: int) -> str:
-    members, passed = links["collectives"]["ranks"], links["collectives_passed"]
+    members = links["collectives"]["ranks"]
+    passed = links["collectives_passed"]
     if not members:
         return "  not tested: that takes two working devices"
     summary = f"  collectives among {name_ranks(members)}: {'passed' if passed else 'failed'}"

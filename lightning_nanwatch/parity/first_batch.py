@@ -36,7 +36,8 @@ def first_batch(module: LightningModule, datamodule: LightningDataModule | None,
         logging.disable(level)
     source.prepare_data()
     source.setup("fit")
-    loader, drawn = source.train_dataloader(), None
+    loader = source.train_dataloader()
+    drawn = None
     if isinstance(loader, DataLoader) and loader.batch_size and not isinstance(loader.dataset, IterableDataset):
         indices = list(islice(loader.sampler, loader.batch_size * devices * _TRIES))
         drawn = min(len(indices), loader.batch_size * devices)

@@ -83,7 +83,9 @@ class ParityReport:
 def compare(whole: Measured, ranks: list[Measured], shares: list[Any], sizes: list[int]) -> ParityReport:
     single_loss = _checked_loss(whole, "on one device")
     losses = tuple(_checked_loss(each, f"on rank {rank}") for rank, each in enumerate(ranks))
-    one, many, zero = whole.gradients, ranks[0].gradients, torch.zeros(())
+    one = whole.gradients
+    many = ranks[0].gradients
+    zero = torch.zeros(())
     pairs = {name: (one.get(name, zero), many.get(name, zero)) for name in one | many}
     norm, parallel_norm = (math.hypot(*map(_norm, each.values())) for each in (one, many))
     if not math.isfinite(parallel_norm):
@@ -103,7 +105,8 @@ def compare(whole: Measured, ranks: list[Measured], shares: list[Any], sizes: li
     error, names = differing(1.0)
     ok = error <= tolerance and not names
     report = ParityReport(ok, ratio, error, None, None, single_loss, losses, tuple(sizes))
-    rows, counts = {}, ""
+    rows = {}
+    counts = ""
     if not ok:
         uniform = 0 < ratio < math.inf and differing(ratio)[0] <= tolerance and abs(ratio - 1) > tolerance
         if (module := _first_activation(whole, ranks, tolerance)) is not None:
@@ -155,7 +158,8 @@ def _first_activation(whole: Measured, ranks: list[Measured], tolerance: float) 
 def _signature(
     report: ParityReport, uniform: bool, gathered: bool, shares: list[Any], tolerance: float
 ) -> tuple[str, str]:
-    n, losses = len(report.split), report.rank_losses
+    n = len(report.split)
+    losses = report.rank_losses
 
     def gives_loss(value: float) -> bool:
         return math.isclose(value, report.single_loss, rel_tol=tolerance / 200)

@@ -119,7 +119,8 @@ def _repeats(path: str, node: object) -> bool:
 
 class _Scatter:
     def __init__(self, inputs: Any, devices: int, dim: int) -> None:
-        self.devices, self.dim = devices, dim
+        self.devices = devices
+        self.dim = dim
         self.nodes = dict(_walk(inputs))
         self.pieces: dict[str, list[int]] = {}
         self.errors: dict[str, str] = {}

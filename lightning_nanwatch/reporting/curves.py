@@ -88,7 +88,8 @@ class Curves:
 
     def __init__(self, folder: str, world_size: int, most_runs: int, is_held: bool = False) -> None:
         self._files = EventFiles(folder, is_held)
-        self._world_size, self._most_runs = world_size, most_runs
+        self._world_size = world_size
+        self._most_runs = most_runs
         self._band = world_size > most_runs
         self._ranks = [] if self._band else list(range(world_size))
         self._held: deque[Point] = deque()

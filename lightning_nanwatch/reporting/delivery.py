@@ -38,12 +38,14 @@ class Destination:
 
 class Delivery:
     def __init__(self, destination: Destination) -> None:
-        self._destination, self._errors = destination, InternalErrors()
+        self._destination = destination
+        self._errors = InternalErrors()
         self._jobs: queue.Queue[tuple[Callable[[], None], threading.Event] | None] = queue.Queue()
         self._points: deque[tuple[int, dict[str, float]]] = deque(maxlen=_BACKLOG)
         self._latest = threading.Event()
         self._latest.set()
-        self._sent_at, self._incidents = 0.0, 0
+        self._sent_at = 0.0
+        self._incidents = 0
         self._thread = threading.Thread(target=self._work, name="nanwatch-logger", daemon=True)
         self._thread.start()
 

@@ -37,7 +37,8 @@ class LossHistory:
             return
         if len(self._sums) == _MOST_COLUMNS:
             self._sums = [a + b for a, b in zip(self._sums[::2], self._sums[1::2], strict=True)]
-            self._steps, self._width = self._steps[::2], 2 * self._width
+            self._steps = self._steps[::2]
+            self._width = 2 * self._width
         self._sums.append(losses.astype(float))
         self._steps.append(step)
         self._filled = 1
@@ -49,7 +50,9 @@ class LossHistory:
     def painter(self) -> Callable[[], tuple[int, bytes]] | None:
         """Return a function that gives the last step and a PNG of the history so far. Any thread may call it."""
         self._catch_up()
-        sums, steps, began = list(self._sums), list(self._steps), list(self._began)
+        sums = list(self._sums)
+        steps = list(self._steps)
+        began = list(self._began)
         counts = [self._width] * (len(sums) - 1) + [self._filled]
 
         def paint() -> tuple[int, bytes]:
