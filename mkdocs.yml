@@ -25,27 +25,25 @@ plugins:
             show_signature_annotations: true
             docstring_section_style: list
 nav:
-  - Overview: index.md
-  - Using it:
+  - Quick start: index.md
+  - Guides:
+      - A NaN: guides/nan.md
+      - A divergence: guides/divergence.md
+      - A hang: guides/hang.md
+      - Worse on N devices: guides/worse-on-n-devices.md
+      - FSDP and DeepSpeed: guides/fsdp-and-deepspeed.md
       - Symptoms: symptoms.md
-      - Promises: promises.md
-      - Callbacks: callbacks.md
-      - Your logger: loggers.md
-      - No code change: no-code-change.md
-      - Your own loop: own-loop.md
-      - Incidents: incidents.md
-      - Diagnosis: diagnosis.md
-      - Divergence: divergence.md
-      - Hangs: hangs.md
-      - Silent faults: silent-faults.md
-      - Dashboards: dashboards.md
-      - Report: report.md
-      - Parity: parity.md
-      - Doctor: doctor.md
-      - Synced BatchNorm: sync-batchnorm.md
-      - Launching: launching.md
   - Reference:
+      - Callbacks and options: callbacks.md
+      - Your own loop: own-loop.md
+      - Commands: commands.md
+      - Incidents: incidents.md
+      - Curves and loggers: curves.md
+      - When each check reports: checks.md
+      - Diagnosis and replay: diagnosis.md
       - API: api.md
+      - Promises: promises.md
+      - What the pack installs: footprint.md
       - Set-ups: setups.md
       - Limits: limits.md
       - Cost: cost.md
