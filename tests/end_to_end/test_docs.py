@@ -1,8 +1,9 @@
-"""The examples in the README and the docs run, and their links and option tables are true."""
+"""The examples in the README and the docs run, and their output, links and option tables are true."""
 
 import inspect
 import os
 import re
+import runpy
 import shlex
 
 import pytest
@@ -16,14 +17,24 @@ from lightning_nanwatch.records.incident import KINDS, Incident
 from tests.support.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
 from tests.support.ranks import ROOT, launch, run_ranks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+
+
+def blocks_of(page, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return [code for language, code in found if language in languages]
+
+
+def script_name(code):
+    """A block that opens with a file's name is a whole script, which a command of its guide runs."""
+    match = re.match(r"# (\w+\.py)\n", code)
+    return match[1] if match else None
 
 
 def blocks(*languages):
-    found = ((page, re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES)
-    return [
-        pytest.param(code, id=page.name) for page, each in found for language, code in each if language in languages
-    ]
+    found = [(page, code) for page in PAGES for code in blocks_of(page, *languages)]
+    return [pytest.param(code, id=page.name) for page, code in found if not script_name(code)]
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -84,7 +95,54 @@ def test_shell_examples(line, after_the_demo):
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
     else:
         first = run_in(after_the_demo, words, 2 if words[0] in ("demo", "test") else 1)
-        assert first.value == ("exits 1" in line), first.error or first.output
+        assert first.value == 0, first.error or first.output
+
+
+def output_of(command, folder):
+    """What the ranks of a guide's command print."""
+    program, *words = shlex.split(command)
+    if program == "nanwatch" and words[0] != "demo":
+        return run_in(folder, words).output
+
+    def job(_):
+        os.chdir(folder)
+        if program == "python":
+            runpy.run_path(words[0], run_name="__main__")
+        else:
+            main(words)
+
+    return "".join(each.output + (each.error or "") for each in launch(job))
+
+
+def comparable(text):
+    """Leave out what differs between machines: hosts, times, line numbers, measured values and line breaks."""
+    text = re.sub(r"\(\S+, (cpu|cuda:\d)\)", "(HOST)", text)
+    text = re.sub(r"on (cpu|cuda\S*) in", "on DEVICE in", text)
+    text = re.sub(r"\.py:\d+", ".py:LINE", text)
+    text = re.sub(r"\b\d+ s\b", "TIME", text)
+    text = re.sub(r"\b\d+(\.\d+(e[+-]\d+)?|e[+-]\d+)", "VALUE", text)
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.name)
+def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
+    """The commands run in order, in one folder. A line of three dots stands for any output."""
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    for code in filter(script_name, blocks_of(guide, "python")):
+        (tmp_path / script_name(code)).write_text(code)
+    sessions = blocks_of(guide, "console")
+    assert sessions
+    for session in sessions:
+        command, _, shown = session.partition("\n")
+        rest = comparable(output_of(command.removeprefix("$ "), tmp_path))
+        for part in filter(None, map(comparable, re.split(r"^\.\.\.$", shown, flags=re.M))):
+            assert part in rest
+            rest = rest.partition(part)[2]
+
+
+def test_the_readme_shows_the_output_of_a_guide():
+    (shown,) = blocks_of(ROOT / "README.md", "text")
+    assert shown in (ROOT / "docs/guides/nan.md").read_text()
 
 
 @pytest.mark.parametrize("code", blocks("yaml"))
@@ -99,7 +157,7 @@ def test_links(page):
 
 
 def test_every_page_option_kind_and_field_is_documented():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(page.relative_to(ROOT).as_posix() in PAGES[0].read_text() for page in PAGES[1:])
     assert all(f"::: lightning_nanwatch.{name}\n" in (ROOT / "docs/api.md").read_text() for name in __all__)
     options, incidents = (ROOT / "docs/callbacks.md").read_text(), (ROOT / "docs/incidents.md").read_text()
     assert all(f"| `{name}` |" in options for name in inspect.signature(NanWatch).parameters)
