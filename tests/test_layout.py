@@ -43,7 +43,7 @@ def test_every_folder_has_its_place_and_every_check_is_turned_on():
 @pytest.mark.parametrize("folder", ORDER)
 def test_a_folder_imports_only_those_before_it(folder):
     public = {"__version__", *lightning_nanwatch.__all__} if folder in ("demo", "cli") else set()
-    allowed = public | ({"demo"} if folder == "demo" else set(ORDER[: ORDER.index(folder) + 1]))
+    allowed = public | ({"demo", "compat"} if folder == "demo" else set(ORDER[: ORDER.index(folder) + 1]))
     assert [(file, name) for file, name in own_imports(folder) if name[0] not in allowed] == []
 
 

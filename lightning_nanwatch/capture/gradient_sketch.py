@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.compat.tensors import version_of
+
 LENGTH = 1021  # This is a prime, so that no layer's shape lines up with it.
 PROJECTIONS = 4
 
@@ -42,7 +44,7 @@ class Sketch:
         for parameter in self.parameters:
             self.note(parameter)
             if count_writes and parameter.grad is not None:
-                self._versions.append((parameter.grad, parameter.grad._version))
+                self._versions.append((parameter.grad, version_of(parameter.grad)))
 
     def _total(self) -> Tensor:
         folds, self._own = list(self._own.values()), {}
@@ -53,7 +55,7 @@ class Sketch:
     def finish(self) -> None:
         """Complete the ``local`` and ``reduced`` sketches. Call this once DDP has written the means back."""
         versions, self._versions = self._versions, []
-        self.overwritten = any(gradient._version > version + 1 for gradient, version in versions)
+        self.overwritten = any(version_of(gradient) > version + 1 for gradient, version in versions)
         self.local = self._total()
         self.note_all()
         self.reduced = self._total()

@@ -26,6 +26,17 @@ from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.autograd import accumulation_hooks, at_end_of_backward, backward_pass_id, gradient_hooks
+from lightning_nanwatch.compat.distributed import (
+    bucketed_parameters,
+    collectives_made,
+    comm_hook_name,
+    comm_hooks,
+    has_unusual_reducer,
+    is_in_join,
+    unfinished_reduction,
+)
+from lightning_nanwatch.compat.modules import has_backward_hooks
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import has_values, total_norm
@@ -37,8 +48,7 @@ _STEADY = 10
 
 def _reduces_copies(ddp: DistributedDataParallel) -> bool:
     sparse = any(getattr(m, "sparse", False) for m in ddp.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
-    unusual = ("gradient_as_bucket_view", "_use_python_reducer", "_delay_all_reduce_params", "mixed_precision")
-    return not (sparse or any(getattr(ddp, name, None) for name in unusual))
+    return not (sparse or has_unusual_reducer(ddp))
 
 
 class BackwardPass(NamedTuple):
@@ -85,12 +95,12 @@ class GradientTap:
     @property
     def is_kept_local(self) -> bool:
         """Whether DDP is under ``no_sync``, or under ``join``, where a rank may answer only DDP's own collectives."""
-        return self.ddp is not None and (not self.synchronises or self.ddp._join_config.enable)
+        return self.ddp is not None and (not self.synchronises or is_in_join(self.ddp))
 
     @property
     def comm_hook(self) -> str | None:
         """The name of the user's communication hook."""
-        return self.ddp._get_ddp_logging_data().get("comm_hook") if self.ddp is not None else None
+        return comm_hook_name(self.ddp) if self.ddp is not None else None
 
     def user_code_in_between(self) -> str | None:
         """The user's code, if any, that can change gradients between their measurement and the end of the reduction."""
@@ -100,13 +110,13 @@ class GradientTap:
             if parameter.requires_grad and self._has_users_hook(parameter):
                 return f"a gradient hook on {name.removeprefix('module.')}"
         for name, layer in self._model.named_modules():
-            if layer._backward_hooks or layer._backward_pre_hooks:
+            if has_backward_hooks(layer):
                 return f"a backward hook on {name.removeprefix('module.')}"
         return None
 
     def _has_users_hook(self, parameter: Any) -> bool:
         own_hooks = int(self.hooks.is_on(parameter))
-        if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) > own_hooks:
+        if gradient_hooks(parameter) or len(accumulation_hooks(parameter) or ()) > own_hooks:
             return True
         # All Python hooks on the node that accumulates the gradient share one dict, which a new handle leads to.
         with torch.enable_grad(), get_gradient_edge(parameter).node.register_hook(lambda *_: None) as handle:
@@ -115,10 +125,7 @@ class GradientTap:
     def unfinished_reduction(self) -> str | None:
         """If DDP still waits for an unused parameter's gradient, return the error that it will raise next."""
         with self._group.errors.tolerated("ask DDP for unused parameters", "DDP's own error will report them."):
-            try:
-                self.ddp.reducer._check_reducer_finalized()  # type: ignore[union-attr]
-            except RuntimeError as error:
-                return str(error)
+            return unfinished_reduction(self.ddp)
         return None
 
     @cached_property
@@ -127,11 +134,8 @@ class GradientTap:
         ddp = self.ddp
         if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
             return []
-        try:
-            buckets = ddp.reducer._get_zeros_like_grad_buckets()
-        except (AttributeError, RuntimeError):
-            return []
-        averaged = {each.data_ptr() for bucket in buckets for each in bucket.parameters() if has_values(each)}
+        averaged = {each.data_ptr() for each in bucketed_parameters(ddp) if has_values(each)}
+
         return [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in averaged]
 
     def backward(
@@ -155,7 +159,6 @@ class GradientTap:
         style = self._loop.style
         user_code_follows = style.user_steps or style.gradient_hooks or style.clips_first
         reads_reduced = bool(user_code_follows) and self.ddp is not None and synchronises
-        queue = torch.autograd.Variable._execution_engine.queue_callback
         norms: list[Tensor] = []
         before = after = 0
         is_finished = False
@@ -165,7 +168,7 @@ class GradientTap:
             nonlocal before
             self._note_pass()
             before = self._collectives()
-            queue(untraced(on_end))
+            at_end_of_backward(untraced(on_end))
 
         def on_end() -> None:
             nonlocal after, norms, is_finished
@@ -180,7 +183,7 @@ class GradientTap:
                 is_finished = True
                 finish(BackwardPass(norms, synchronises=True, has_averaged=True, has_returned=False))
             if sketch is not None or reads_reduced:
-                queue(untraced(after_reduction))  # This runs after DDP's own callback and before Lightning's hooks.
+                at_end_of_backward(untraced(after_reduction))  # DDP's own callback runs first.
 
         def after_reduction() -> None:
             with self._measuring:
@@ -205,7 +208,7 @@ class GradientTap:
 
     def _collectives(self) -> int:
         """How many collectives this rank has begun in DDP's process group, or 0 if that is not known."""
-        return 0 if self.ddp is None else self._group.collectives_made(self.ddp.process_group)
+        return 0 if self.ddp is None else collectives_made(self.ddp.process_group)
 
     def _may_overlap(self, launched: int) -> bool:
         """Whether DDP has launched every bucket, and nothing that the row should show can happen before it returns.
@@ -213,7 +216,7 @@ class GradientTap:
         The ranks need not agree on this. A rank that waits for the return makes no other collective until then.
         """
         ddp = self.ddp
-        if ddp is None or ddp.process_group is not dist.group.WORLD or ddp._comm_hooks:
+        if ddp is None or ddp.process_group is not dist.group.WORLD or comm_hooks(ddp):
             return False
         is_steady = launched > 0 and len(self._launched) == _STEADY and launched == self._launched[-1]
         is_audited = self.sketch is not None and not self.sketch.is_probe
@@ -244,7 +247,7 @@ class GradientTap:
             with self._group.errors.tolerated(
                 "tell backward passes apart", "Each gradient is read by a hook, which is slower."
             ):
-                self._passes.add(torch._C._current_graph_task_id())
+                self._passes.add(backward_pass_id())
 
     def _on_gradient(self, parameter: Tensor) -> None:
         self._note_pass()

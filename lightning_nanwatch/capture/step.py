@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_nanwatch.capture.packed import Packed, Packer, unpacked
+from lightning_nanwatch.compat.tensors import version_of
 from lightning_nanwatch.utils.batches import map_leaves
 from lightning_nanwatch.utils.random_state import RandomState
 
@@ -71,7 +72,7 @@ class MicroBatch:
 
 
 def changed_in_place(versions: list[tuple[Tensor, int]]) -> bool:
-    return any(tensor._version != version for tensor, version in versions)
+    return any(version_of(tensor) != version for tensor, version in versions)
 
 
 class Status(Enum):

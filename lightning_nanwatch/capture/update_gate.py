@@ -24,6 +24,7 @@ from lightning_nanwatch.capture.step import Status, Step
 from lightning_nanwatch.capture.update import APPLY, SKIP, Decision, Update
 from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.capture.weights import parameters_of
+from lightning_nanwatch.compat.optimizers import forget_unscaling, mark_stepped
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
@@ -94,8 +95,7 @@ class UpdateGate:
                 self._note_update(optimizer)
             return result
         except _Dropped:
-            # Without this mark, a scheduler warns that it was stepped before the optimizer.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+            mark_stepped(optimizer)
             return None
         finally:
             self._stepping.pop()
@@ -120,7 +120,7 @@ class UpdateGate:
         # The optimizer that is named here may be inside a wrapper, so the outermost one counts.
         if self._stepping and self._recorder.is_active() and not self._allows(self._stepping[0], scaler_follows=True):
             if (scaler := self._loop.style.scaler) is not None:
-                scaler._per_optimizer_states.pop(id(optimizer), None)
+                forget_unscaling(scaler, optimizer)
             raise _Dropped
         if not clips_first:
             clip()

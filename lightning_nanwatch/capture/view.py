@@ -16,6 +16,7 @@ from lightning_nanwatch.capture.optimizers import Ownership
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.weights import Weights
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.modules import CALL
 from lightning_nanwatch.records.internal_errors import InternalErrors, Tolerance
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense
@@ -111,4 +112,4 @@ class View:
 
         for name, layer in self.loop.model.named_modules():
             if name:
-                patches.wrap(layer, "_call_impl", partial(call, name), is_of_model=True)
+                patches.wrap(layer, CALL, partial(call, name), is_of_model=True)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
+    dense,
     has_values,
     is_float,
     is_readable,
@@ -160,7 +161,8 @@ class Weights:
 
     def largest(self) -> float:
         learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
-        return max((float(p.detach().abs().max()) for p in learning if has_values(p) and p.numel()), default=0.0)
+        own = (dense(each) for each in learning if has_values(each))  # A rank's shard may be empty.
+        return max((float(each.abs().max()) for each in own if each.numel()), default=0.0)
 
     def unreadable(self) -> list[str]:
         """The parameters that train, and that the checks must leave out."""

@@ -12,7 +12,6 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_nanwatch.comm.side_files import SideFiles
-from lightning_nanwatch.compat.distributed import default_store as default_store
 from lightning_nanwatch.compat.distributed import has_store
 from lightning_nanwatch.records.internal_errors import RankLostError
 

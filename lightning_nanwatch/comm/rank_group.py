@@ -13,17 +13,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightning_nanwatch.comm.channel import Channel, default_store
+from lightning_nanwatch.comm.channel import Channel
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT, Heartbeat
 from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
 from lightning_nanwatch.comm.side_files import SideFiles
 from lightning_nanwatch.comm.transfers import abort_collectives
+from lightning_nanwatch.compat.distributed import collectives_made, default_store
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
 from lightning_nanwatch.records.progress import Progress
@@ -237,12 +238,8 @@ class RankGroup:
             return self.heartbeat.channel.store.add(f"first/{task}", 1) == 1
         return self.rank == min(set(range(self.world_size)) - set(self.dead_local_peers() or [0]), default=0)
 
-    def collectives_made(self, process_group: Any = None) -> int:
-        """How many collectives this rank has begun in a process group, or 0 if the backend does not count them."""
-        try:
-            return int((process_group or self._process_group)._get_sequence_number_for_group())  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError):
-            return 0
+    def collectives_made(self) -> int:
+        return collectives_made(self._process_group)
 
     def raise_if_stopped(self) -> None:
         """Raise ``NanWatchError`` if another rank has stopped the run."""

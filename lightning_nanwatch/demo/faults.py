@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from typing_extensions import override
+
+from lightning_nanwatch.compat.dispatch import TorchDispatchMode
 
 
 def corrupt(images: Tensor, indices: Iterable[int]) -> Tensor:

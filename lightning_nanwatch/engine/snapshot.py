@@ -1,16 +1,17 @@
 """A copy in host memory of all that an update changes: weights, buffers, optimizer state and loss scale."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import state_holder
+from lightning_nanwatch.compat.tensors import sharded_like, tree_leaves, tree_map
 from lightning_nanwatch.utils.tensors import has_values, is_sharded, nonfinite_kind, write_back
 
 
@@ -22,13 +23,13 @@ def _local(tensor: Any) -> Tensor:
 class _Stored:
     values: Tensor
     device: torch.device
-    sharding: Any  # the type and layout of a DTensor
+    sharding: Callable[[Tensor], Tensor] | None
 
     @classmethod
     def of(cls, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
-        sharding = (type(value), value._spec) if is_sharded(value) else None  # type: ignore[attr-defined]
+        sharding = sharded_like(value) if is_sharded(value) else None
         return cls(_local(value).to("cpu", copy=True), value.device, sharding)
 
     @classmethod
@@ -36,9 +37,7 @@ class _Stored:
         if not isinstance(stored, cls):
             return copy.deepcopy(stored)
         values = stored.values.to(stored.device, copy=True)
-        return (
-            values if stored.sharding is None else stored.sharding[0](values, stored.sharding[1], requires_grad=False)
-        )
+        return values if stored.sharding is None else stored.sharding(values)
 
 
 def _states(loop: Loop) -> list[dict[Any, Any]]:

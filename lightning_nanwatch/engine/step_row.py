@@ -16,8 +16,7 @@ COLUMNS = (
     "grad_norm",  # This is the norm of this rank's own gradients, unscaled and before they are averaged.
     "weights",  # This and the next are not finite if what they name may be damaged.
     "buffers",
-    "reduced_norm",  # This is the norm of the averaged gradients. It is 0 in a row that left while DDP averaged them.
-    "other_norms",  # This sums the norms of this rank's own gradients for the other optimizers.
+    "other_norms",  # This sums the gradient norms of the other optimizers, and the averaged norm if it is known.
     "scale",
     "batch_size",
     "step_time",
@@ -43,24 +42,23 @@ def row_of(recorder: Recorder, step: Step, reduced_norm: Tensor | None) -> Row:
         "by_hand": recorder.view.updates.are_by_hand,
     }
     with recorder.measuring:
-        row |= _measurements(recorder.view, step)
-        if reduced_norm is not None:
-            row["reduced_norm"] = reduced_norm
+        row |= _measurements(recorder.view, step, reduced_norm)
     row["unmeasured"] = step.unmeasured
     return row
 
 
-def _measurements(view: View, step: Step) -> Row:
+def _measurements(view: View, step: Step, reduced_norm: Tensor | None) -> Row:
     row: Row = {"weights": view.weights.measure()}
     if losses := list(map(unpacked, step.losses[-max(step.new_losses, 1) :])):
         row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
     if step.buffer_norms:
         row["buffers"] = reduce(torch.add, step.buffer_norms)
+    others = [] if reduced_norm is None else [reduced_norm]
+    others += [norm for index, norm in enumerate(step.local_norms) if index != step.optimizer_index]
+    if others:
+        row["other_norms"] = reduce(torch.add, others)
     if step.optimizer_index < len(step.local_norms):
-        others = list(step.local_norms)
-        row["grad_norm"] = others.pop(step.optimizer_index)
-        if others:
-            row["other_norms"] = reduce(torch.add, others)
+        row["grad_norm"] = step.local_norms[step.optimizer_index]
         if (scale := view.loop.style.loss_scale()) is not None:
             scale = scale.reshape(()).to(view.loop.device, non_blocking=True) if isinstance(scale, Tensor) else scale
             row["scale"] = scale

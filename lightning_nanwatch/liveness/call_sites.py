@@ -13,6 +13,9 @@ from torchmetrics import Metric
 
 from lightning_nanwatch.capture.loop import Framework, Loop
 from lightning_nanwatch.comm.exchange import Exchange
+from lightning_nanwatch.compat.fsdp import UNIT_FILE
+from lightning_nanwatch.compat.metrics import SYNC
+from lightning_nanwatch.compat.modules import CALL, SYNC_BATCH_NORM_FILE
 from lightning_nanwatch.liveness.calls import Call
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance
@@ -20,7 +23,7 @@ from lightning_nanwatch.utils.fingerprint import text_hash
 
 _MOST_LINES = 3
 _OF_OBJECTS = ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list")
-_MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_CALL = getattr(nn.Module, CALL).__code__
 _SAME_LAYERS = "every rank must run the same layers in the same order, so take this call out of its branch"
 _EXCHANGE = Purpose("NanWatch's comparison after the backward pass", is_routine=True)
 _END, _USER, _MODULE, _OBJECTS = "end", "user", "module", "objects"
@@ -85,11 +88,11 @@ class CallSites:
             return _MODULE
         if code is Exchange.send.__code__:
             return lambda _: _EXCHANGE
-        if code is Metric._sync_dist.__code__:
+        if code is getattr(Metric, SYNC).__code__:
             return self._metric
-        if file.endswith("/_fsdp_param_group.py") and name in ("unshard", "post_backward"):
+        if file.endswith(UNIT_FILE) and name in ("unshard", "post_backward"):
             return self._fsdp
-        if file.endswith(("nn/modules/_functions.py", "batchnorm/synced_statistics.py")):
+        if file.endswith((SYNC_BATCH_NORM_FILE, "batchnorm/synced_statistics.py")):
             return self._batch_norm
         if distance(code.co_filename) < FRAMEWORK:
             return _USER

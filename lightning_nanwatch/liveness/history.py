@@ -22,6 +22,7 @@ from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.events import BackwardStarted, CollectiveComing, RunStarted, on_event
 from lightning_nanwatch.capture.loop import LoggedValues, Loop
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.distributed import BROADCAST_BUFFERS, COLLECTIVES, collectives_made
 from lightning_nanwatch.liveness.alignment import Entry
 from lightning_nanwatch.liveness.call_sites import CallSites
 from lightning_nanwatch.liveness.calls import BUFFERS, GRADIENTS, Call
@@ -31,15 +32,7 @@ from lightning_nanwatch.utils.patches import Patches
 
 _SLOTS, _SLOT_BYTES = 512, 2048
 _HEAD = struct.Struct("qqq")  # A slot begins with the entry's number, its turn and its step.
-_OPS = {
-    "all_reduce": ("allreduce", "allreduce_coalesced"),
-    "all_gather": ("allgather", "all_gather_single", "_allgather_base"),
-    "reduce_scatter": ("reduce_scatter_single", "_reduce_scatter_base"),
-    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
-    "barrier": ("monitored_barrier",),
-}
 _BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
-_OP_OF = {method: op for op, methods in _OPS.items() for method in methods}
 
 
 class History:
@@ -67,7 +60,7 @@ class History:
         self._unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
         ddp = loop.wrapped_model
         self._gradient_group = ddp.process_group if isinstance(ddp, DistributedDataParallel) else dist.group.WORLD
-        patches.wrap(dist, "_broadcast_coalesced", self._broadcast_buffers)
+        patches.wrap(dist, BROADCAST_BUFFERS, self._broadcast_buffers)
         if (logged := loop.find(LoggedValues)) is not None:
             logged.listen(self._logged, in_training=False)
             logged.listen(self._logged, in_training=True)
@@ -91,7 +84,7 @@ class History:
             with self._noting:
                 tensors = collective_tap.contribution(method, args)
                 size = f"{str(tensors[0].dtype)[6:]}[{sum([each.numel() for each in tensors])}]" if tensors else ""
-                self._note(group, self._sites.call(_OP_OF.get(method, method), size))
+                self._note(group, self._sites.call(COLLECTIVES[method][0], size))
 
     def _broadcast_buffers(self, original: Callable[..., None], group: dist.ProcessGroup, *args: Any) -> None:
         with self._noting:
@@ -104,7 +97,7 @@ class History:
         self._note(self._gradient_group, self._sites.call("all_reduce", "", GRADIENTS) if is_users else _BACKWARD)
 
     def _note(self, group: Any, call: Call) -> None:
-        turn = max(self._group.collectives_made(group), self._next_turns.get(group, 0))
+        turn = max(collectives_made(group), self._next_turns.get(group, 0))
         self._next_turns[group] = turn + (not call.is_in_cpp)
         step = self._group.progress.step
         if (encoded := self._encoded.get((group, call))) is None:

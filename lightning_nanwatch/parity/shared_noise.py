@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_nanwatch.compat.dispatch import TorchDispatchMode, default_arguments, named_arguments
 
 _CONSTANT = 0.6  # This is a quantile. The median would make normal noise vanish.
 _SWITCHES = {"dropout_p": 0.0, "dropout": 0.0, "training": False}  # For fused attention, cuDNN's RNNs and RReLU.
@@ -43,8 +44,8 @@ class SharedNoise(TorchDispatchMode):
         self.gathered |= "c10d" in func.namespace and "gather" in name
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        names = [each.name for each in func._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | kwargs
+        names = list(default_arguments(func))
+        given = named_arguments(func, args, kwargs)
         if name == "bernoulli_":
             return args[0].fill_(1)
         if name == "native_dropout":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.compat.autograd import without_gradients
-from lightning_nanwatch.compat.tensors import fused_norm as _plain_norm
+from lightning_nanwatch.compat.tensors import fused_norm
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -52,7 +52,7 @@ def _supports_the_checks(tensor: Tensor) -> bool:
         values = dense(tensor).reshape(-1)[:8].clone()
         values.copy_(values.clone()).view(torch.int8).add(1)
         if is_float(values):
-            float(_plain_norm([values], values.device))
+            float(fused_norm([values], values.device))
             bool(values.sum().isfinite() | values.isnan().any() | values.abs().eq(0).all())
     except Exception:
         return False
@@ -81,11 +81,11 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """
     try:
         if tensors and _PLAIN.issuperset(map(type, tensors)):
-            return without_gradients(_plain_norm, tensors, device)
+            return without_gradients(fused_norm, tensors, device)
     except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
         pass
     readable = [dense(tensor) for tensor in tensors if has_values(tensor)]
-    return _plain_norm(readable, device) if readable else torch.zeros((), device=device)
+    return fused_norm(readable, device) if readable else torch.zeros((), device=device)
 
 
 def screening_norm(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:

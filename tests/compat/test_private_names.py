@@ -115,12 +115,8 @@ RECENT = {"_fsdp_param_groups", "_reset_iter_state", "_wrap_tensor_autograd"}
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
 OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 OF_PYTHON |= {"_frozen_importlib", "_frozen_importlib_external"}
+OF_STORED_CALLBACKS = {"_own_parts", "_resumed", "_guard"}
 OF_OTHER_LIBRARIES = {*OF_LIGHTNING, "_DummyExperiment", "_epoch", "_sampler"}
-#: These have yet to be switched to compat/.
-NOT_SWITCHED = (
-    *("adapters/", "checks/", "parity/", "demo/faults.py", "comm/rank_group.py", "engine/snapshot.py"),
-    *(f"capture/{name}.py" for name in ("gradient_sketch", "gradient_tap", "step", "step_watcher", "update_gate")),
-)
 PACKAGE = ROOT / "lightning_nanwatch"
 
 
@@ -231,7 +227,7 @@ def test_the_list_is_what_compat_uses():
 
 def test_no_other_folder_uses_a_private_name_of_torch():
     """A private name counts as torch's unless it is known to be another's, so that a new one fails here too."""
-    allowed = (own_names() | OF_PYTHON | OF_OTHER_LIBRARIES) - NAMES
+    allowed = (own_names() | OF_PYTHON | OF_OTHER_LIBRARIES | OF_STORED_CALLBACKS) - NAMES
     files = {file.relative_to(PACKAGE).as_posix(): file for file in PACKAGE.rglob("*.py")}
-    others = {path: file for path, file in files.items() if not path.startswith(("compat/", *NOT_SWITCHED))}
+    others = {path: file for path, file in files.items() if not path.startswith("compat/")}
     assert [(path, name) for path, file in others.items() for name in private_names(file) - allowed] == []

@@ -20,7 +20,7 @@ MEASURING = [
     "capture.buffers.Buffers.measure",
     "capture.weights.Weights.measure",
     "comm.exchange.Exchange._write",
-    "utils.tensors._plain_norm",
+    "utils.tensors.fused_norm",
     "checks.nonfinite.steps.examine_step",
     "checks.divergence.spikes.SpikeWarnings.judge",
 ]

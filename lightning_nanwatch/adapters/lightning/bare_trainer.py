@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_nanwatch.adapters.lightning.step_function import LENGTHS
 from lightning_nanwatch.batchnorm.layers import synchronize_torch_layers
+from lightning_nanwatch.compat.distributed import register_fake_backend
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.utils.patches import Patches
 
@@ -42,7 +43,7 @@ def _simulate_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> 
 def simulate_process_group(rank: int, world_size: int, undo: Patches) -> None:
     """The step may call ``torch.distributed`` itself."""
     if dist.is_available() and not dist.is_initialized():
-        import_module("torch.testing._internal.distributed.fake_pg")
+        register_fake_backend()
         undo.callback(setattr, sys, "excepthook", sys.excepthook)
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
         undo.callback(dist.destroy_process_group)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_nanwatch.adapters.lightning.step_style import overrides
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
 from lightning_nanwatch.capture.loop import Data
+from lightning_nanwatch.compat.tensors import version_of
 from lightning_nanwatch.engine.capabilities import Epochs
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import tensors_of
@@ -119,7 +120,7 @@ class TrainerData(Data, Epochs):
 def _marks(batch: object) -> list[tuple[int, int]]:
     """What changes when a tensor of the batch is replaced or written to."""
     with suppress(Exception):  # A batch may be of a class that cannot be read.
-        return [(hash((path, id(each))), each._version) for path, each in tensors_of(batch)]
+        return [(hash((path, id(each))), version_of(each)) for path, each in tensors_of(batch)]
     return []
 
 

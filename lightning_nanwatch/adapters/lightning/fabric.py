@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanwatch.adapters.lightning.support import support_under
-from lightning_nanwatch.adapters.pytorch.setup import Setup, uncompiled
+from lightning_nanwatch.adapters.pytorch.setup import Setup
+from lightning_nanwatch.compat.dynamo import uncompiled
 
 
 def fabric_setup(model: Any, optimizer: Any, loggers: Sequence[Any]) -> Setup | None:
     """Return None unless Fabric has set up this model."""
     wrapper: Any = uncompiled(model)
-    if "_forward_module" not in wrapper._modules:
+    if "_forward_module" not in dict(wrapper.named_children()):
         return None
     strategy, wrapped = wrapper._strategy, uncompiled(wrapper._forward_module)
     if "DeepSpeed" in type(strategy).__name__:

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_nanwatch.checks.exception.judge import Raised, exception
-from lightning_nanwatch.comm.channel import Channel, default_store
+from lightning_nanwatch.comm.channel import Channel
 from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.comm.waiting import is_communication_error
+from lightning_nanwatch.compat.distributed import default_store
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.reporting.message import render
 from lightning_nanwatch.reporting.reporter import Reporter

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.compat.dynamo import is_compiled
+from lightning_nanwatch.compat.optimizers import SCALER_SWITCH
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
@@ -64,11 +66,7 @@ class TrainingStep(StepFunction):
         return {name: untoggled.get(each, each.requires_grad) for name, each in self.model.named_parameters()}
 
     def is_compiled(self) -> bool:
-        def compiled(layer: nn.Module) -> bool:
-            marked = hasattr(layer.forward, "_torchdynamo_orig_callable") or hasattr(layer, "_orig_mod")
-            return marked or layer._compiled_call_impl is not None
-
-        return self.model._compiler_ctx is not None or any(map(compiled, self.model.modules()))
+        return self.model._compiler_ctx is not None or is_compiled(self.model)
 
     def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
         model, trainer = self.model, self.model.trainer
@@ -88,7 +86,7 @@ class TrainingStep(StepFunction):
         for config in trainer.lr_scheduler_configs:
             undo.set(config.scheduler, "step", _nothing)
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
-            undo.set(scaler, "_enabled", False)
+            undo.set(scaler, SCALER_SWITCH, False)
 
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
         with nullcontext() if float32 else self.model.trainer.precision_plugin.train_step_context():

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of, unwrap
 from lightning_nanwatch.capture.loop import StepStyle
+from lightning_nanwatch.compat.optimizers import loss_scale
 
 
 def overrides(owner: object, hook: str) -> bool:
@@ -37,7 +38,7 @@ def step_style(trainer: Trainer) -> StepStyle:
         hooks_in_backward=any(overrides(*each) for each in in_backward),
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
         scaler=scaler,
-        loss_scale=partial(_deepspeed_scale, trainer.strategy) if scaler is None else scaler._get_scale_async,
+        loss_scale=partial(_deepspeed_scale, trainer.strategy) if scaler is None else partial(loss_scale, scaler),
         unwrap=unwrap,
     )
 

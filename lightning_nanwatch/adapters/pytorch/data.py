@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
 from lightning_nanwatch.capture.drawn_indices import latest_indices, recording_iterator
 from lightning_nanwatch.capture.loop import Data
+from lightning_nanwatch.compat.loaders import MAKE_ITERATOR, batches_yielded, iterator_class
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.patches import Patches
@@ -49,9 +50,8 @@ class PlainData(Data):
         self.on_fetch: Callable[[], None] = lambda: None
         self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
         with self._noting:
-            make, fetch = DataLoader._get_iterator, dataloader._BaseDataLoaderIter.__next__
-            patches.set_on_class(DataLoader, "_get_iterator", lambda loader: self._make_iterator(make, loader))
-            patches.set_on_class(dataloader._BaseDataLoaderIter, "__next__", lambda each: self._fetch(fetch, each))
+            patches.wrap_on_class(DataLoader, MAKE_ITERATOR, self._make_iterator)
+            patches.wrap_on_class(iterator_class(), "__next__", self._fetch)
 
     def _make_iterator(self, make: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
         iterator = recording_iterator(make, loader)
@@ -72,7 +72,7 @@ class PlainData(Data):
         earlier = self._fetches.pop(id(loader), None)
         count = earlier.count + 1 if earlier else 1
         indices = latest_indices(iterator)
-        number = iterator._num_yielded
+        number = batches_yielded(iterator)
         self._fetches[id(loader)] = _Fetch(weakref.ref(loader), indices, number, _memory(batch), count, seconds)
 
     def begin(self, batch: object) -> None:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lightning_nanwatch.adapters.pytorch.step_function import PlainStep
 from lightning_nanwatch.capture.loop import Loop, StepStyle
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
+from lightning_nanwatch.compat.optimizers import loss_scale
 from lightning_nanwatch.engine.capabilities import Dashboards, Metrics
 from lightning_nanwatch.engine.support import support_of
 from lightning_nanwatch.records.folders import Folders
@@ -69,7 +71,7 @@ class PlainLoop(Loop):
         self.style = StepStyle(
             gradient_hooks=["the code between `step` and `ok`"],
             scaler=scaler,
-            loss_scale=(lambda: None) if scaler is None else scaler._get_scale_async,
+            loss_scale=(lambda: None) if scaler is None else partial(loss_scale, scaler),
         )
         device = next((each.device for each in setup.model.parameters() if not each.is_cpu), torch.device("cpu"))
         ddp = setup.wrapped if isinstance(setup.wrapped, DistributedDataParallel) else None

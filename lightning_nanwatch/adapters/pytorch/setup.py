@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.loop import Support
+from lightning_nanwatch.compat.dynamo import uncompiled
 
 _AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 
@@ -38,11 +39,6 @@ class Setup:
     @property
     def model(self) -> nn.Module:
         return uncompiled(self.wrapped.module) if isinstance(self.wrapped, DistributedDataParallel) else self.wrapped
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
 
 
 def autocast_now(device: torch.device) -> str | None:

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import utils as distributed_utils
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_for
 from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.compat.distributed import inputs_on
+from lightning_nanwatch.compat.dynamo import is_compiled
+from lightning_nanwatch.compat.optimizers import SCALER_SWITCH
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
@@ -45,20 +47,18 @@ class PlainStep(StepFunction):
         return {name: each.requires_grad for name, each in self.model.named_parameters()}
 
     def is_compiled(self) -> bool:
-        layers = self._setup.given.modules()
-        is_marked = hasattr(self.function, "_torchdynamo_orig_callable")
-        return is_marked or any("_orig_mod" in each._modules or each._compiled_call_impl for each in layers)
+        return is_compiled(self.function) or is_compiled(self._setup.given)
 
     def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
         if isinstance(ddp := self._setup.wrapped, DistributedDataParallel):
             undo.set(ddp, "forward", partial(self._forward, ddp))
         if self._setup.scaler is not None:
-            undo.set(self._setup.scaler, "_enabled", False)
+            undo.set(self._setup.scaler, SCALER_SWITCH, False)
 
     def _forward(self, ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         """Do what DDP's forward pass does, without its reducer."""
         if ddp.device_ids:
-            (args,), (kwargs,) = distributed_utils._to_kwargs(args, kwargs, self._device, False)
+            args, kwargs = inputs_on(self._device, args, kwargs)
         return ddp.module(*args, **kwargs)
 
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:

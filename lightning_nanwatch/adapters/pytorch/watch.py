@@ -14,6 +14,7 @@ from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_now
 from lightning_nanwatch.adapters.pytorch.step_function import loss_in
 from lightning_nanwatch.capture.loop import BatchPlace
 from lightning_nanwatch.capture.view import Phase
+from lightning_nanwatch.compat.optimizers import forget_unscaling, mark_stepped, note_no_overflow
 from lightning_nanwatch.engine.session import Session
 
 T = TypeVar("T")
@@ -107,12 +108,12 @@ class Watch:
             self._session.group.errors.warn_once("no step", text)
         if self._session.gate.ask(optimizer):
             return True
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler would warn that it stepped first.
+        mark_stepped(optimizer)
         self._session.recorder.release_batches()
         if scaler is not None:  # After this, the scaler works whether or not `update` is called for this step.
-            scaler._per_optimizer_states.pop(id(optimizer), None)
-            no_overflow = torch.zeros((), device=self._loop.device)
-            scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {self._loop.device: no_overflow}
+            forget_unscaling(scaler, optimizer)
+            note_no_overflow(scaler, optimizer, self._loop.device)
+
         return False
 
     def _scaler_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, MetricCollection
 
+from lightning_nanwatch.compat.metrics import make_local
+
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
@@ -18,8 +20,7 @@ def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tens
     if not any(each.update_called for each in parts):
         return {}
     for each in parts:
-        each._to_sync = each.sync_on_compute = False
-        each._computed = None
+        make_local(each)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return _scalars(name, local.compute())

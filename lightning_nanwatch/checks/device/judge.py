@@ -7,7 +7,6 @@ import numpy as np
 from lightning_nanwatch.records.damaged_table import LINK_REMEDY
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.records.table import Table
 
 _LOSSY = re.compile(
     r"compress|powersgd|quantiz|fp8|fp16|bf16|half|local_?sgd|noop|spars|top_?k|sign|optim", re.IGNORECASE
@@ -25,14 +24,15 @@ def tolerance(epsilon: float, world_size: int) -> float:
     return 1e-3 + 4 * epsilon * world_size**0.5
 
 
-def looks_odd(table: Table, local: float) -> bool:
+def looks_odd(applied: np.ndarray, local: float) -> bool:
     """Return whether the norms suggest a wrong reduction. That only calls for an audit, as a hook may do it.
 
     Args:
+        applied: Each rank's norm of the averaged gradients.
         local: The largest norm of the gradients that went into that reduction.
     """
-    low = table.low("applied_norm")
-    high = table.high("applied_norm")
+    low = float(applied.min())
+    high = float(applied.max())
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 

@@ -27,14 +27,15 @@ _FIRST_STEPS = 2  # Each of this many first steps is audited.
 _MAX_EARLY_AUDITS = 3  # After this many early audits, odd norms no longer bring an audit forward.
 _PROBE_SIZES = range(8, 1 << 14)
 _LOCAL, _REDUCED = ([f"{name}_{index}" for index in range(PROJECTIONS)] for name in ("local", "reduced"))
+_APPLIED = _REDUCED[0]
 
 
 class ReductionAudit(Check):
-    """Each row also has the norm of the last update's gradients, and odd norms bring the next audit forward."""
+    """A row without an audit has the norm of the last update's gradients. Odd norms bring the next audit forward."""
 
     needs_peers = True
     kind = "link_fault"
-    columns = (*_LOCAL, *_REDUCED, "applied_norm")
+    columns = (*_LOCAL, *_REDUCED)
     switches = ("audited", "has_applied")
 
     def __init__(self, context: Context) -> None:
@@ -78,14 +79,14 @@ class ReductionAudit(Check):
         sketch = self._tap.sketch
         self._tap.sketch = None
         if self._applied_norm is not None and math.isfinite(self._applied_norm):
-            row["applied_norm"] = self._applied_norm
+            row[_APPLIED] = self._applied_norm
             row["has_applied"] = 1
         if sketch is None or sketch.is_probe or sketch.local is None or sketch.reduced is None:
             return
         if not self._tap.unfinished_reduction():
             for names, values in ((_LOCAL, sketch.local), (_REDUCED, sketch.reduced)):
                 row.update(zip(names, (self._signs * values).sum(1), strict=True))
-            row["audited"] = 1
+            row |= {"audited": 1, "has_applied": 0}
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
@@ -97,7 +98,7 @@ class ReductionAudit(Check):
             if judge.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), self._allowed()):
                 yield from self._compare()
         elif self._parameters and self._early_audits < _MAX_EARLY_AUDITS and table.low("has_applied"):
-            self._audit_next = judge.looks_odd(table, self._earlier_own)
+            self._audit_next = judge.looks_odd(table[_APPLIED], self._earlier_own)
             if self._audit_next:
                 yield from self._compare()
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
 
 from lightning_nanwatch.capture.buffers import Buffers
 from lightning_nanwatch.capture.events import (
@@ -27,6 +26,7 @@ from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
     Examined,
     judge_evaluation,
 )
+from lightning_nanwatch.compat.metrics import is_summed
 from lightning_nanwatch.engine.capabilities import Evaluation
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
@@ -60,7 +60,7 @@ def _tensor_states(value: object) -> tuple[list[Tensor], list[Tensor]]:
     for metric in metrics:
         for name, state in metric.metric_state.items():
             if isinstance(state, Tensor) and state.is_floating_point():
-                (sums if metric._reductions[name] is dim_zero_sum else others).append(state.detach())
+                (sums if is_summed(metric, name) else others).append(state.detach())
     return sums, others
 
 

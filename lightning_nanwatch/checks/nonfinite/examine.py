@@ -14,6 +14,7 @@ from lightning_nanwatch.capture.update import Update
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import parameters_of, state_holder
 from lightning_nanwatch.checks.nonfinite.examination import Examination
+from lightning_nanwatch.compat.fsdp import WRAPPED
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float, nonfinite_kind, nonfinite_kinds
 
@@ -72,7 +73,7 @@ def named_gradients(view: View, optimizer: Optimizer | None) -> dict[str, Tensor
     model = view.loop.model
     if not view.loop.support.sees_gradients:
         return {name.removeprefix("module."): norm for name, norm in view.tap.hooks.norms_by_name().items()}
-    names = {id(parameter): name.replace("_fsdp_wrapped_module.", "") for name, parameter in model.named_parameters()}
+    names = {id(parameter): name.replace(WRAPPED, "") for name, parameter in model.named_parameters()}
     held = enumerate(model.parameters() if optimizer is None else parameters_of(optimizer))
     return {names.get(id(p), f"parameter {index}"): p.grad for index, p in held if p.grad is not None}
 

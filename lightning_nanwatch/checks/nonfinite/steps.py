@@ -18,7 +18,7 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.table import Table
 
-_NORMS = ("loss", "grad_norm", "other_norms", "reduced_norm", "buffers", "weights")
+_NORMS = ("loss", "grad_norm", "other_norms", "buffers", "weights")
 
 
 def is_clean(table: Table) -> bool:

@@ -8,6 +8,7 @@ from lightning_nanwatch.capture.events import BatchStarted, on_event
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.checks.schedule.judge import schedule_mismatch
 from lightning_nanwatch.checks.schedule.lengths import lengths_of
+from lightning_nanwatch.compat.optimizers import parts_of_schedule
 from lightning_nanwatch.engine.capabilities import Epochs, Schedules
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
@@ -49,4 +50,5 @@ class ScheduleCheck(Check):
 
 def _count(scheduler: Any) -> int:
     """How often a scheduler has been stepped."""
-    return getattr(scheduler, "last_epoch", None) or max(map(_count, getattr(scheduler, "_schedulers", ())), default=0)
+    inner, _ = parts_of_schedule(scheduler)
+    return getattr(scheduler, "last_epoch", None) or max(map(_count, inner), default=0)

@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from lightning_nanwatch.compat.optimizers import parts_of_schedule
+
 _ATTRIBUTES = (
     "total_steps",
     "T_max",
@@ -30,8 +32,9 @@ class Length(NamedTuple):
 def lengths_of(scheduler: Any) -> list[Length]:
     """The lengths that the scheduler may have been given."""
     stated = vars(scheduler)
-    if inner := stated.get("_schedulers"):
-        if not (milestones := stated.get("_milestones")):
+    inner, milestones = parts_of_schedule(scheduler)
+    if inner:
+        if not milestones:
             return [length for each in inner for length in lengths_of(each)]
         last = lengths_of(inner[-1]) or [Length(0, False)]
         return [Length(milestones[-1] + each.steps, each.spans_the_run) for each in last] + last

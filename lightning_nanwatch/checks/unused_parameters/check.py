@@ -16,6 +16,7 @@ from typing_extensions import override
 from lightning_nanwatch.capture.events import BackwardEnded, BackwardStarted, Failed, on_event
 from lightning_nanwatch.capture.optimizers import reduced_parameters
 from lightning_nanwatch.checks.unused_parameters.judge import Missing, unused_parameters
+from lightning_nanwatch.compat.distributed import collectives_made
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.liveness import peers
@@ -48,7 +49,7 @@ class UnusedParameters(Check):
 
     @on_event
     def _count_collectives(self, event: BackwardStarted) -> None:
-        self._made = self.group.collectives_made(self._ddp.process_group)
+        self._made = collectives_made(self._ddp.process_group)
 
     @on_event
     def _look(self, event: BackwardEnded) -> Iterator[Finding]:
@@ -59,7 +60,7 @@ class UnusedParameters(Check):
             names = list(self._parameters)
             missing = [names[each] for each in indices if each < len(names)]
             yield from self._compare(missing or self._not_reached(event.loss))
-        elif self._made != self.group.collectives_made(self._ddp.process_group):
+        elif self._made != collectives_made(self._ddp.process_group):
             self._had_gradients = True
         elif self.loop.style.automatic and len(names := self._not_reached(event.loss)) == len(self._parameters):
             yield from self._compare(names)

@@ -56,16 +56,6 @@ PATHS = [
     "signals._sigterm_notifier_fn",
 ]
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
-OF_TORCH = {
-    "_compiled_call_impl",
-    "_enabled",
-    "_version",
-    "_get_scale_async",
-    "_getframe",
-    "_modules",
-    "_orig_mod",
-    "_torchdynamo_orig_callable",
-}
 PACKAGE = ROOT / "lightning_nanwatch"
 
 
@@ -99,9 +89,9 @@ def private_names(file):
 
 
 def test_the_list_is_what_the_adapter_uses():
-    assert {
-        name for file in (PACKAGE / "adapters/lightning").glob("*.py") for name in private_names(file)
-    } - OF_TORCH == NAMES
+    assert {name for file in (PACKAGE / "adapters/lightning").glob("*.py") for name in private_names(file)} - {
+        "_getframe"
+    } == NAMES
 
 
 def test_no_other_folder_uses_them():
