@@ -20,7 +20,7 @@ from torch import nn
 from lightning_nanwatch.checks.divergence.outliers import RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
 from lightning_nanwatch.checks.divergence.spikes import Spikes, SpikeWarnings
-from lightning_nanwatch.engine.skips import SkipBudget
+from lightning_nanwatch.engine.policy import SkipBudget
 from lightning_nanwatch.records.table import Table
 
 

@@ -139,7 +139,7 @@ def _samples(replayer: Replayer, bundle: Bundle, case: Case, result: Result) -> 
             if not each.get("candidate")
         ]
     finder = SampleFinder(replayer, SampleNames(bundle.rank), _micro_batch(case), case, Symptom.nonfinite(result))
-    return _indexed([lone] if (lone := finder.lone_sample()) else finder.find()[0], bundle)
+    return _indexed(finder.samples(), bundle)
 
 
 def _step_function(
@@ -159,7 +159,8 @@ def _step_function(
         return TrainingStep(model)
     simulate_process_group(bundle.rank, bundle.incident["world_size"], undo)
     function = PlainStep(Setup.plain(model, Optimizer([torch.zeros(1)], {}), None), device)
-    function.function, function.autocast = compute_loss, precision
+    function.function = compute_loss
+    function.autocast = precision
     return function
 
 
@@ -188,10 +189,12 @@ def _spike(replayer: Replayer, bundle: Bundle, case: Case, what: str) -> ReplayR
     found = search_spike(replayer, SampleNames(bundle.rank), _micro_batch(case), case, **bundle.spike)
     if not found.comes_again:
         return None
-    rows, site = {"Value": found.value, "Found": None if found.samples else found.outcome}, Site()
+    rows = {"Value": found.value, "Found": None if found.samples else found.outcome}
+    site = Site()
     if found.growth is not None:
         place, figures = found.growth
-        rows, site = {"Origin": origin_at(place.op, place.site, place.backward, figures)[1], **rows}, place.site
+        rows = {"Origin": origin_at(place.op, place.site, place.backward, figures)[1], **rows}
+        site = place.site
     return _reproduced(f"{what}.", rows, site, _indexed(found.samples, bundle))
 
 

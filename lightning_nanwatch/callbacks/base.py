@@ -34,8 +34,9 @@ class PackCallback(EitherCallback):
     _has_said_so = False
     _is_from_environment = False  # Such a callback gives way to one that the user adds later.
 
-    def __init__(self, **options: Any) -> None:
-        self.settings = Options(**options)
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Take the options from among the arguments of a subclass's own ``__init__``."""
+        self.settings = Options(**{name: arguments[name] for name in NAMES & arguments.keys()})
 
     def __getattr__(self, name: str) -> Any:
         """Give each option as an attribute."""

@@ -13,11 +13,10 @@ class BatchSplitCheck(PackCallback):
     ``batch_mismatch``, ``small_batch``, ``uneven_batches``, ``split_mismatch``, ``repeated_order``, ``padded_eval``,
     ``sampler_replaced`` and ``shared_rng``. It consumes none of your iterators or random numbers.
 
+    Its other options are as for ``NanWatch``.
+
     Args:
         min_batch_size: A rank with fewer samples than this draws a warning, if the model has unsynced BatchNorm.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
-        silence: Kinds of incident that are neither reported nor stop the run.
-        fatal: Kinds of incident that stop the run, even as warnings.
 
     Examples:
         >>> BatchSplitCheck(min_batch_size=8).min_batch_size
@@ -34,4 +33,4 @@ class BatchSplitCheck(PackCallback):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(min_batch_size=min_batch_size, dirpath=dirpath, silence=silence, fatal=fatal)
+        super().__init__(locals())

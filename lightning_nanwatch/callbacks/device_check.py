@@ -13,14 +13,10 @@ class DeviceCheck(PackCallback):
     training, an occasional checksum shows that the reduced gradient is the mean of the ranks' own. Only wrong values
     stop the run, and a test that cannot run is a warning. A pass shows only that these tests found nothing.
 
+    Its other options are as for ``NanWatch``.
+
     Args:
         every_n_steps: The interval between checksums of the reduced gradient.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
-        silence: Kinds of incident that are neither reported nor stop the run. Their start-up test is left out.
-        fatal: Kinds of incident that stop the run, even as warnings.
-
-    Raises:
-        ValueError: If an option has a value that it cannot take.
 
     Examples:
         >>> DeviceCheck(every_n_steps=10).every_n_steps
@@ -37,4 +33,4 @@ class DeviceCheck(PackCallback):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(every_n_steps=every_n_steps, dirpath=dirpath, silence=silence, fatal=fatal)
+        super().__init__(locals())

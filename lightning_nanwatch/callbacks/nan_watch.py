@@ -74,24 +74,4 @@ class NanWatch(PackCallback):
         describe_sample: Callable[[Any, int], str] | None = None,
         on_incident: Callable[[Incident], Any] | None = None,
     ) -> None:
-        super().__init__(
-            on_nonfinite=on_nonfinite,
-            sync_batchnorm=sync_batchnorm,
-            hang_timeout=hang_timeout,
-            dirpath=dirpath,
-            on_spike=on_spike,
-            track=track,
-            silence=silence,
-            fatal=fatal,
-            max_consecutive_skips=max_consecutive_skips,
-            max_skip_share=max_skip_share,
-            snapshot_every_n_steps=snapshot_every_n_steps,
-            max_rollbacks=max_rollbacks,
-            checkpoint_on_stop=checkpoint_on_stop,
-            diagnose=diagnose,
-            diagnosis_timeout=diagnosis_timeout,
-            max_bundles=max_bundles,
-            watch_layers=watch_layers,
-            describe_sample=describe_sample,
-            on_incident=on_incident,
-        )
+        super().__init__(locals())

@@ -14,11 +14,12 @@ class RankCurves(PackCallback):
     ``nanwatch_spread/...`` for each of them, the heat map ``nanwatch/heat_map``, a Custom Scalars layout, and the
     incidents as text.
 
+    Its other options are as for ``NanWatch``.
+
     Args:
         track: Keys of ``self.log``, or attribute names of torchmetrics metrics, to draw for each rank.
         max_rank_runs: With more ranks than this, the runs are ``band_min``, ``band_median`` and ``band_max``, and
             those of the ranks that incidents name.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
 
     Examples:
         >>> RankCurves(track=["train_acc", "val_acc"]).track
@@ -28,4 +29,4 @@ class RankCurves(PackCallback):
     _concern = "curves"
 
     def __init__(self, track: Sequence[str] = (), *, max_rank_runs: int = 16, dirpath: PathLike | None = None) -> None:
-        super().__init__(track=track, max_rank_runs=max_rank_runs, dirpath=dirpath)
+        super().__init__(locals())

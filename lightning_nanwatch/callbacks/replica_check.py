@@ -15,11 +15,10 @@ class ReplicaCheck(PackCallback):
     Optimizer state is compared before the first update, and buffers at the first steps and at the interval. Running
     statistics, shards, whatever DDP ignores, and post-local SGD differ by design and are left out.
 
+    Its other options are as for ``NanWatch``.
+
     Args:
         every_n_steps: The interval between comparisons. A comparison reads the weights a few times over.
-        dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
-        silence: Kinds of incident that are neither reported nor stop the run.
-        fatal: Kinds of incident that stop the run, even as warnings.
 
     Examples:
         >>> ReplicaCheck(every_n_steps=10, fatal=["replica_drift"]).every_n_steps
@@ -36,4 +35,4 @@ class ReplicaCheck(PackCallback):
         silence: Sequence[str] = (),
         fatal: Sequence[str] = (),
     ) -> None:
-        super().__init__(every_n_steps=every_n_steps, dirpath=dirpath, silence=silence, fatal=fatal)
+        super().__init__(locals())

@@ -16,4 +16,4 @@ class SyncBatchNorm(PackCallback):
     _concern = "batchnorm"
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(locals())

@@ -182,7 +182,8 @@ class Buffers:
         named = {name: each for name, each in self._watched(before).items() if name not in self.statistics}
         found = nonfinite_kinds(named.items(), self._lenient)
         for name in named.keys() - self._lenient:
-            reset = (before or between_steps) and name in found and bool(named[name].isinf().all())
+            is_filled = name in found and bool(named[name].isinf().all())
+            reset = is_filled and (before or between_steps)
             if reset or self._by_design(name, named[name], found.get(name)):
                 self._lenient.add(name)
                 self._layout = None

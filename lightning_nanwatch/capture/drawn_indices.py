@@ -133,7 +133,8 @@ class DrawnIndices:
         recorder.fetched += 1
         is_read_ahead = has_own_iteration(loader) and recorder.fetched != batches_yielded(iterator)
         is_first_batch = batches_yielded(iterator) == 1  # Persistent workers begin again within a fetch, in a cycle.
-        is_certain = (taken == 1 or is_first_batch) and not is_read_ahead and id(loader) not in self._drawn
+        is_one_batch = (taken == 1 or is_first_batch) and id(loader) not in self._drawn
+        is_certain = is_one_batch and not is_read_ahead
         self._drawn[id(loader)] = latest_indices(iterator) if is_certain else []
 
     def latest(self, loader: object) -> list[int]:

@@ -26,7 +26,9 @@ class Sketch:
     """
 
     def __init__(self, parameters: list[Tensor], device: torch.device, is_probe: bool = False) -> None:
-        self.parameters, self._device, self.is_probe = parameters, device, is_probe
+        self.parameters = parameters
+        self._device = device
+        self.is_probe = is_probe
         self._own: dict[int, Tensor] = {}
         self._wanted = set(map(id, parameters))
         self._versions: list[tuple[Tensor, int]] = []
@@ -47,14 +49,16 @@ class Sketch:
                 self._versions.append((parameter.grad, version_of(parameter.grad)))
 
     def _total(self) -> Tensor:
-        folds, self._own = list(self._own.values()), {}
+        folds = list(self._own.values())
+        self._own = {}
         if len(folds) == 1:
             return folds[0]
         return torch.stack(folds).sum(0) if folds else torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
 
     def finish(self) -> None:
         """Complete the ``local`` and ``reduced`` sketches. Call this once DDP has written the means back."""
-        versions, self._versions = self._versions, []
+        versions = self._versions
+        self._versions = []
         self.overwritten = any(version_of(gradient) > version + 1 for gradient, version in versions)
         self.local = self._total()
         self.note_all()

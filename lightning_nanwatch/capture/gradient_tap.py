@@ -160,7 +160,8 @@ class GradientTap:
         user_code_follows = style.user_steps or style.gradient_hooks or style.clips_first
         reads_reduced = bool(user_code_follows) and self.ddp is not None and synchronises
         norms: list[Tensor] = []
-        before = after = 0
+        before = 0
+        after = 0
         is_finished = False
         self.reduced_norm = None
 

@@ -123,6 +123,6 @@ def outline(batch: object, size: int) -> Any:
         axis = values.shape.index(size) if size in values.shape[:-1][:2] else None
         others = [each for each in range(values.ndim) if each != axis]
         both = torch.stack([values.amin(others), values.amax(others)], -1)
-        return both if axis == 0 else both[None] if axis == 1 else both[None, None]
+        return both[(None,) * (2 if axis is None else axis)]  # The samples stay on their axis.
 
     return map_leaves(batch, extremes)

@@ -1,6 +1,7 @@
 """Finds the optimizers that update a model, including those that the trainer does not know of, and which is next."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
@@ -23,7 +24,8 @@ def find_optimizers(
 
     def held_by(owner: object) -> Iterator[Optimizer]:
         for held in vars(owner).values():
-            items = held.values() if isinstance(held, dict) else held if isinstance(held, (list, tuple)) else [held]
+            items = held if isinstance(held, (list, tuple)) else [held]
+            items = [*islice(held.values(), 65)] if isinstance(held, dict) else items
             if len(items) <= 64:  # A longer container holds data or state.
                 yield from (unwrap(each) for each in items if isinstance(each, Optimizer))
 

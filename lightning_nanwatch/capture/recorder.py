@@ -149,7 +149,8 @@ class Recorder:
         progress.step = self._loop.global_step
         progress.batch_idx = place.batch_idx
         step = self.timeline.step
-        if step is None or step.decided or (self.user_steps and len(step.micro_batches) >= MOST_MICRO_BATCHES):
+        is_full = step is not None and len(step.micro_batches) >= MOST_MICRO_BATCHES
+        if step is None or step.decided or (is_full and self.user_steps):
             step = self._begin_step()
         if step.micro_batches:
             step.micro_batches[-1].output = None

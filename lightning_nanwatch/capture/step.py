@@ -52,7 +52,10 @@ class MicroBatch:
     outline: Any = None  # This summarises a batch that was released to save memory.
 
     def release(self) -> None:
-        self.batch = self.random = self.loss = self.output = None
+        self.batch = None
+        self.random = None
+        self.loss = None
+        self.output = None
         self.versions = []
 
     def forget_loaders(self) -> None:

@@ -10,8 +10,10 @@ class UnseenUpdates:
     """Compares the weights' norms after batches 1, 2, 4, 8 and so on, until an optimizer step is seen."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device = module, device
-        self._batches = self._changes = 0
+        self._module = module
+        self._device = device
+        self._batches = 0
+        self._changes = 0
         self._norms: Tensor | None = None
 
     def after_batch(self) -> bool:

@@ -185,8 +185,10 @@ class UpdateGate:
         passes = self._recorder.backward_passes
         allowed = self._allowed if self._allowed and self._allowed.backward_passes == passes else None
         is_inner = allowed is not None and bool(self._stepping)  # A wrapper may have changed the gradients.
-        if allowed is not None and (allowed.optimizer is optimizer or (is_inner and is_torchs_own(allowed.optimizer))):
-            return True
+        if allowed is not None:
+            is_unchanged = is_inner and is_torchs_own(allowed.optimizer)
+            if allowed.optimizer is optimizer or is_unchanged:
+                return True
         self.updates += bool(optimizer.param_groups)
         scaler_follows = scaler_follows and self._loop.style.loss_scale() is not None
         scaler_follows |= getattr(optimizer, "found_inf", None) is not None  # A scaler tells a fused optimizer so.

@@ -150,7 +150,8 @@ class Weights:
     def broken_at(self) -> BrokenAt | None:
         """The last update, if it may be what broke the weights."""
         for optimizer, (before, after, when, _) in () if self._broken_at_start else self._updates.items():
-            if when is not None and not after.isfinite() and (before is None or before.isfinite()):
+            was_finite = before is None or before.isfinite()
+            if when is not None and was_finite and not after.isfinite():
                 return BrokenAt(*when, by_optimizer=before is not None or _has_unusable_settings(optimizer))
         return None
 

@@ -39,7 +39,8 @@ class Channel:
         self.world_size = world_size
         self._interrupt = interrupt
         self.patience = PATIENCE
-        self._series = self._round = 0
+        self._series = 0
+        self._round = 0
         self._last_result = ""
         self.side_files: SideFiles | None = None
 

@@ -67,7 +67,8 @@ class Exchange:
             self._words.shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
         )
         staged = self._staging.numpy()[rank]
-        self._staged_words, self._staged_floats = staged.data, staged.view(np.float32).data
+        self._staged_words = staged.data
+        self._staged_floats = staged.view(np.float32).data
         self._blank = np.zeros_like(staged).data
         self._spans: dict[tuple[str, ...], list[tuple[list[str], Tensor]]] = {}
 
@@ -91,7 +92,8 @@ class Exchange:
                 self._work = all_gather(self._flat, self._own, async_op=True)
 
     def _wait(self) -> None:
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
         if work is not None:
             work.wait()
 

@@ -33,9 +33,13 @@ class Heartbeat(threading.Thread):
 
     def __init__(self, channel: Channel, progress: Progress, interval: float, errors: InternalErrors) -> None:
         super().__init__(name="nanwatch", daemon=True)
-        self.channel, self._rank, self._progress, self.interval = channel, channel.rank, progress, interval
+        self.channel = channel
+        self._rank = channel.rank
+        self._progress = progress
+        self.interval = interval
         self.record: Callable[[Incident], None] = lambda _: None  # Rank 0 calls this to record a posted incident.
-        self._stopping, self._lock = threading.Event(), threading.RLock()
+        self._stopping = threading.Event()
+        self._lock = threading.RLock()
         self._errors = errors
         self._last_post = 0
         self._training_thread = threading.get_ident()
@@ -60,10 +64,12 @@ class Heartbeat(threading.Thread):
         return self.lost is None and 0 not in self.finished
 
     def run(self) -> None:
-        moves, since = -1, 0.0
+        moves = -1
+        since = 0.0
         while not self._stopping.wait(self.interval):
             if self._progress.moves != moves:
-                moves, since = self._progress.moves, time.monotonic()
+                moves = self._progress.moves
+                since = time.monotonic()
             self._progress.idle = time.monotonic() - since
             try:
                 if not self.over:
@@ -130,7 +136,8 @@ class Heartbeat(threading.Thread):
             while not self.over and (news := self.channel.peek(f"post/{self._last_post + 1}")) is not None:
                 self._last_post += 1
                 if isinstance(news, str):
-                    self.lost, self.peer_has_left = news, True
+                    self.lost = news
+                    self.peer_has_left = True
                 elif isinstance(news, tuple):
                     self.finished = self.finished | dict([news])
                 else:

@@ -33,7 +33,9 @@ class _Post:
 
 class Mailbox:
     def __init__(self, channel: Channel, progress: Progress, errors: InternalErrors) -> None:
-        self._channel, self._progress, self._errors = channel, progress, errors
+        self._channel = channel
+        self._progress = progress
+        self._errors = errors
         self._judges: dict[str, Judge] = {}
         self._sent: Counter[str] = Counter()
         self._open: dict[str, dict[Hashable, dict[int, _Post]]] = {}
@@ -50,7 +52,8 @@ class Mailbox:
         with self._errors.tolerated(f"examine {topic}"):
             seen.append(look())
         self._sent[topic] += 1
-        channel, round = self._channel, self._sent[topic] if round is None else round
+        channel = self._channel
+        round = self._sent[topic] if round is None else round
         post = _Post(topic, round, channel.rank, replace(self._progress), seen)
         if channel.rank == 0:
             self._awaits_replies = True
@@ -106,5 +109,6 @@ class Mailbox:
     def _judge(self, by_rank: dict[int, _Post]) -> None:
         if posts := [post for _, post in sorted(by_rank.items()) if post.seen]:
             with self._errors.tolerated(f"judge {posts[0].topic}"):
-                seen, places = {p.rank: p.seen[0] for p in posts}, {p.rank: p.progress for p in posts}
+                seen = {p.rank: p.seen[0] for p in posts}
+                places = {p.rank: p.progress for p in posts}
                 self._judges[posts[0].topic](seen, places)

@@ -14,13 +14,15 @@ class PeerLiveness:
     """Reads the heartbeats. Rank 0 follows every rank's progress, and the other ranks follow only rank 0's."""
 
     def __init__(self, channel: Channel, progress: Progress) -> None:
-        self._channel, self._progress = channel, progress
+        self._channel = channel
+        self._progress = progress
         self._last_beats: dict[int, tuple[int, float]] = {}
         self._next_poll = 0.0
 
     def poll(self, dead_local_peers: Callable[[], list[int]]) -> list[int]:
         """Return the ranks that have gone on and will not come, and raise if one has died. It checks once a second."""
-        channel, now = self._channel, time.monotonic()
+        channel = self._channel
+        now = time.monotonic()
         if now < self._next_poll:
             return []
         self._next_poll = now + 1 + channel.world_size / 1000

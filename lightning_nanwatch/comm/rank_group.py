@@ -132,6 +132,10 @@ class RankGroup:
         except dist.DistError as error:
             raise RankLostError(f"Rank {self.rank} lost contact with rank 0: {error}") from error
 
+    def on_rank_0(self, label: str, do: Callable[[], R]) -> R | None:
+        """Call ``do`` on rank 0, and return its result to all. This is collective."""
+        return self.agree(label, lambda: None, lambda _: do())
+
     def gather(self, label: str, look: Callable[[], T]) -> dict[int, T]:
         """Return what ``look`` gives on each rank. This is collective."""
         return self.agree(label, look, dict) or {}

@@ -50,7 +50,8 @@ def leave(group: RankGroup, after_report: bool, seconds: float) -> None:
     With ``after_report`` the others first wait until rank 0 has written the report, because a launcher kills every
     rank soon after one has failed.
     """
-    store, heartbeat = group.channel.store, group.heartbeat
+    store = group.channel.store
+    heartbeat = group.heartbeat
     with suppress(RuntimeError):
         if after_report and not heartbeat.over:
             if group.rank == 0:

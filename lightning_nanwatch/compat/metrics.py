@@ -15,7 +15,8 @@ def rewind(metric: Metric, update_count: int) -> None:
 
 def make_local(metric: Metric) -> None:
     """Make the next ``compute`` start afresh, from this rank's states alone."""
-    metric._to_sync = metric.sync_on_compute = False
+    metric._to_sync = False
+    metric.sync_on_compute = False
     metric._computed = None
 
 

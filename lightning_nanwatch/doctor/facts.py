@@ -36,7 +36,9 @@ def iommu(groups: Path = Path("/sys/kernel/iommu_groups")) -> str:
     if not any(groups.iterdir()):
         return "off, or hidden from this system"
     types = {file.read_text().strip() for file in groups.glob("*/type")}
-    mode = "passthrough" if types == {"identity"} else "translating" if any("DMA" in each for each in types) else "on"
+    mode = "translating" if any("DMA" in each for each in types) else "on"
+    if types == {"identity"}:
+        mode = "passthrough"
     return f"{mode} ({', '.join(sorted(types))})" if types else mode
 
 

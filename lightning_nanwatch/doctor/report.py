@@ -104,7 +104,8 @@ def _links(links: Report, count: int) -> str:
     )
 
     def cell(a: int, b: int) -> str:
-        together = "-" if a not in members or b not in members else "passed" if passed else "?"
+        outcome = "passed" if passed else "?"
+        together = outcome if a in members and b in members else "-"
         return "." if a == b else f"{copies.get((a, b), '-')}/{failed.get((a, b), together)}"
 
     rows = [[f"from {a}", *(cell(a, b) for b in range(count))] for a in range(count)]

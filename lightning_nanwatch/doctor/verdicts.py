@@ -13,7 +13,9 @@ def judge_devices(readings: dict[int, list[ProbeResult]]) -> list[HardwareFault]
         flawless |= {each.probe for each in own if each.exact} - {each.probe for each in own if each.error}
 
     def is_bad(each: ProbeResult) -> bool:
-        return bool(each.failures or not each.steady or (each.exact and each.error and each.probe in flawless))
+        is_inexact = each.exact and each.error and each.probe in flawless
+
+        return bool(each.failures or not each.steady or is_inexact)
 
     bad = {rank: [each for each in own if is_bad(each)] for rank, own in readings.items()}
     findings = []
@@ -35,7 +37,9 @@ def judge_devices(readings: dict[int, list[ProbeResult]]) -> list[HardwareFault]
             evidence.append("no rank passed it, which points at software that they share")
         if others := [name for name in dict.fromkeys(each.probe for each in own) if name != first.probe]:
             evidence.append(f"also failed: {listed(others, 3)}")
-        symptom = "error" if first.raised else "flaky" if flaky else "wrong"
+        symptom = "flaky" if flaky else "wrong"
+        if first.raised:
+            symptom = "error"
         findings.append(HardwareFault("device_fault", symptom, [rank], first.probe, "; ".join(evidence)))
     return findings
 

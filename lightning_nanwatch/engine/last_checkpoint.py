@@ -26,11 +26,11 @@ def leave_checkpoint(context: Context, incident: Incident, is_rolled_back: bool)
 
     group.progress.enter("diagnosis")
     wanted = context.responder.folder / f"stopped_at_step_{loop.global_step}.ckpt"
-    path = group.agree("a checkpoint's name", lambda: None, lambda _: unused(wanted))
+    path = group.on_rank_0("a checkpoint's name", lambda: unused(wanted))
     if path is None:
         return incident
     if len(group.gather("a checkpoint", partial(checkpoints.save, path))) < group.world_size:
-        group.agree("an incomplete checkpoint", lambda: None, lambda _: remove(path))
+        group.on_rank_0("an incomplete checkpoint", lambda: remove(path))
         return incident.with_evidence(resume="the checkpoint could not be written, so resume from an earlier one")
 
     return replace(incident, checkpoint=path.name).with_evidence(resume=f"trainer.fit(..., ckpt_path={shown(path)!r})")

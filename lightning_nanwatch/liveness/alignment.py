@@ -129,7 +129,8 @@ def _sides(
     """Sort the ranks into those whose calls would meet. Like calls in separate subgroups count as one."""
 
     def meet(first: int, second: int) -> bool:
-        one, other = calls[first], calls[second]
+        one = calls[first]
+        other = calls[second]
         if one is None or other is None:
             return one is other
         return not differ(one, other) and bool(groups[first][1]) == bool(groups[second][1])

@@ -26,7 +26,10 @@ _OF_OBJECTS = ("all_gather_object", "gather_object", "scatter_object_list", "bro
 _MODULE_CALL = getattr(nn.Module, CALL).__code__
 _SAME_LAYERS = "every rank must run the same layers in the same order, so take this call out of its branch"
 _EXCHANGE = Purpose("NanWatch's comparison after the backward pass", is_routine=True)
-_END, _USER, _MODULE, _OBJECTS = "end", "user", "module", "objects"
+_END = "end"
+_USER = "user"
+_MODULE = "module"
+_OBJECTS = "objects"
 
 
 class CallSites:
@@ -61,7 +64,8 @@ class CallSites:
                 if purpose is None:
                     strings = _strings(frame) | strings
             elif role is _OBJECTS:
-                op, size = code.co_name, ""
+                op = code.co_name
+                size = ""
             elif role is _MODULE and purpose is None and len(labels) < 2:
                 labels += [f"in {name}"] if (name := self._name(frame.f_locals["self"])) else []
             elif callable(role):
@@ -79,7 +83,8 @@ class CallSites:
         return Call(op, size, purpose, feature, tuple(lines), ", ".join(labels[:2]), is_in_cpp, strings)
 
     def _role(self, code: CodeType) -> Callable[[FrameType], Purpose] | str | None:
-        file, name = Path(code.co_filename).as_posix(), code.co_name
+        file = Path(code.co_filename).as_posix()
+        name = code.co_name
         if code in self._entries:
             return _END
         if name in _OF_OBJECTS and file.endswith("distributed_c10d.py"):
@@ -104,7 +109,8 @@ class CallSites:
         return self._names[id(module)]
 
     def _metric(self, frame: FrameType) -> Purpose:
-        metric, states = frame.f_locals["self"], frame.f_locals.get("input_dict", {})
+        metric = frame.f_locals["self"]
+        states = frame.f_locals.get("input_dict", {})
         gathers = (each for each, _ in walk_stack(sys._getframe()) if each.f_code.co_name == "gather_all_tensors")
         sent = next((each.f_locals.get("result") for each in gathers), None)
         parts = ((name, part) for name, state in states.items() for part in (state if type(state) is list else [state]))

@@ -57,7 +57,8 @@ class Call:
 
     def words(self) -> str:
         if self.purpose is None:
-            what = self.op + (f" of {self.size}" if self.size else "") + (f" ({self.label})" if self.label else "")
+            what = f"{self.op} of {self.size}" if self.size else self.op
+            what += f" ({self.label})" if self.label else ""
         else:
             what = self.purpose.subject if self.is_in_cpp else f"{self.op} for {self.purpose.subject}"
         if self.feature is not None and self.feature != self.purpose:
@@ -67,7 +68,8 @@ class Call:
 
 def conflict(first: Call, second: Call) -> bool:
     """Whether these calls are plainly not meant for each other."""
-    if first == second or (first.is_in_cpp and second.is_in_cpp and first.subject == second.subject):
+    are_in_cpp = first.is_in_cpp and second.is_in_cpp
+    if first == second or (are_in_cpp and first.subject == second.subject):
         return False
     if first.op != second.op or first.is_in_cpp != second.is_in_cpp:
         return True

@@ -30,7 +30,8 @@ from lightning_nanwatch.records.user_code import calling_line
 from lightning_nanwatch.replay.replay_mode import is_rerunning
 from lightning_nanwatch.utils.patches import Patches
 
-_SLOTS, _SLOT_BYTES = 512, 2048
+_SLOTS = 512
+_SLOT_BYTES = 2048
 _HEAD = struct.Struct("qqq")  # A slot begins with the entry's number, its turn and its step.
 _BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
 
@@ -138,7 +139,8 @@ class History:
 
 
 def _decode(slots: list[bytes]) -> list[Entry]:
-    entries, calls = [], dict[Call, Call]()  # Equal calls become one object, which keeps a pickle of them small.
+    entries = []
+    calls: dict[Call, Call] = {}  # Equal calls become one object, which keeps a pickle of them small.
     for (number, turn, step), slot in sorted((_HEAD.unpack_from(slot), slot) for slot in slots):
         with suppress(Exception):  # The rank may be writing this slot just now.
             if number:

@@ -93,7 +93,8 @@ def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
     evidence = replace(difference.evidence(), found=f"the calls below were made at the same turn, and {found}")
     alive = [each for each in ranks.values() if each.stack]  # The last heartbeat of a dead rank may be some steps old.
     when = min(alive or ranks.values(), key=_position).progress
-    guilty, summary = difference.ranks or sorted(difference.calls), "The ranks made different collectives"
+    guilty = difference.ranks or sorted(difference.calls)
+    summary = "The ranks made different collectives"
     return Incident(
         "collective_mismatch",
         summary,
@@ -121,6 +122,7 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
     lines = [f"{name_ranks(members)}: {place}" for place, members in list(groups.items())[:_MOST_GROUPS]]
     lines += [f"and {len(groups) - _MOST_GROUPS} more groups"] * (len(groups) > _MOST_GROUPS)
     frame = user_line((file, line) for file, line, _ in first.stack)
+    line = short(*frame) if frame and behind else None
     origin = None
     if not behind:
         origin = "the evidence does not single out a rank, so compare the groups below"
@@ -152,7 +154,7 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
         step=when.step,
         epoch=when.epoch,
         batch_idx=when.batch_idx,
-        source=difference.source if difference else short(*frame) if frame and behind else None,
+        source=difference.source if difference else line,
         severity="error" if stops else "warning",
         action="raise" if stops else "warn",
         evidence=replace(calls, origin=origin, ranks="\n".join(lines), remedy=remedy),

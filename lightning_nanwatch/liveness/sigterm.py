@@ -77,7 +77,8 @@ class AfterSigterm:
 
     def _patience(self) -> float:
         """A pause that this run has come back from before, such as a slow all-reduce, is no sign of a hang."""
-        progress, last = self._group.progress, self._last_seen
+        progress = self._group.progress
+        last = self._last_seen
         if progress.moves != last.moves:
             self._longest_idle[last.phase] = max(self._longest_idle[last.phase], last.idle)
         self._last_seen = replace(progress)
@@ -85,7 +86,8 @@ class AfterSigterm:
 
     def _look(self) -> object:
         """Return where the ranks stand if this one has had SIGTERM and none is at work, and otherwise None."""
-        group, own = self._group, self._collector.own()
+        group = self._group
+        own = self._collector.own()
         is_handled = self._got_sigterm(function for _, _, function in own.stack)
         if not (is_handled or self._signals.has_arrived(signal.SIGTERM)):
             return None

@@ -60,14 +60,16 @@ class StatusCollector:
         try:
             before = self.heartbeats()
             time.sleep(0 if group.world_size == 1 or group.dead_local_peers() else 4 * group.heartbeat.interval)
-            after, stacks = self.heartbeats(), group.heartbeat.channel.peek_ranks("status")
+            after = self.heartbeats()
+            stacks = group.heartbeat.channel.peek_ranks("status")
         except RuntimeError:  # The store has gone with its host.
             gone = RankStatus(group.progress, "dead")
             if group.heartbeat.host is not None and group.heartbeat.host.finished:
                 return {0: RankStatus(group.heartbeat.host, "finished"), group.rank: self.own()}
             others = {peer.rank: RankStatus(group.progress) for peer in group.local_peers}
             return others | dict.fromkeys(group.dead_local_peers() or [0], gone) | {group.rank: self.own()}
-        dead, found = group.dead_local_peers(), {}
+        dead = group.dead_local_peers()
+        found = {}
         for rank, (old, new, stack) in enumerate(zip(before, after, stacks, strict=True)):
             if new.finished:
                 found[rank] = RankStatus(new, "finished")

@@ -77,7 +77,8 @@ class Watchdog:
                 self._after_sigterm = AfterSigterm(group, self._collector, self._got_sigterm, patches)
 
     def _on_heartbeat(self) -> None:
-        group, heartbeat = self._group, self._group.heartbeat
+        group = self._group
+        heartbeat = self._group.heartbeat
         if self._sentry is not None:
             self._sentry.beat()
         with group.errors.tolerated("watch for hangs"):
@@ -96,7 +97,8 @@ class Watchdog:
                 self._collector.publish()
             turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
             overdue = self._overdue(replace(group.progress, idle=group.progress.idle - turn))
-            if overdue and self._reported_at != group.progress.moves and (group.rank < _REPORTERS or heartbeat.lost):
+            may_report = group.rank < _REPORTERS or heartbeat.lost
+            if overdue and may_report and self._reported_at != group.progress.moves:
                 self._investigate()
 
     def _check_for_exits(self) -> None:
@@ -130,13 +132,15 @@ class Watchdog:
 
     def _investigate(self) -> None:
         group = self._group
-        moves, ranks = group.progress.moves, self._collector.collect()
+        moves = group.progress.moves
+        ranks = self._collector.collect()
         moving = any(each.state == "alive" and not self._overdue(each.progress) for each in ranks.values())
         if group.progress.moves != moves or (moving and not group.heartbeat.lost):
             return
         self._reported_at = moves
         self._report(ranks, self._timeout, self._ends, once=f"hang/{ranks[0].progress.moves}")
-        if self._ends and group.heartbeat.stop_incident is None and (group.heartbeat.lost or ranks[0].state != "alive"):
+        is_rank_0_gone = group.heartbeat.lost or ranks[0].state != "alive"
+        if self._ends and is_rank_0_gone and group.heartbeat.stop_incident is None:
             shutdown.end_processes(group, also=list(ranks))
 
     def _report(self, ranks: dict[int, RankStatus], seconds: float | None, stops: bool, once: str) -> None:

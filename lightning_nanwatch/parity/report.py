@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.parity.measured_step import Measured
+from lightning_nanwatch.records.incident import module_of
 from lightning_nanwatch.utils.batches import tensors_of
 
 _EXPLANATIONS = {
@@ -114,7 +115,7 @@ def compare(whole: Measured, ranks: list[Measured], shares: list[Any], sizes: li
             rows["Module"] = f"{module} is the first whose output differs"
         else:
             cause, counts = _signature(report, uniform, ranks[0].gathered, shares, tolerance)
-            if names and not uniform and (module := names[-1].rpartition(".")[0] or None):
+            if names and not uniform and (module := module_of(names[-1])):
                 rows["Module"] = f"no output differs; from the last module back, {module}'s gradient is the first"
         report = replace(report, module=module, cause=cause)
         for label, text in zip(("Cause", "Next"), _EXPLANATIONS[cause], strict=True):

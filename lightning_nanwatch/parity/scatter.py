@@ -201,7 +201,8 @@ class _Scatter:
         pieces = self.pieces[path]
         boxes = tensor.ndim == 2 and (tensor.size(1) == 4 or path.endswith("['boxes']"))
         image = _is_image(tensor) and not path.endswith("['masks']")
-        rows = "slices" if self.dim else "channels" if image else "boxes" if boxes else "rows"
+        kinds = {"slices": self.dim, "channels": image, "boxes": boxes}
+        rows = next((kind for kind, fits in kinds.items() if fits), "rows")
         fate = f"its {rows} are cut across devices into {listed(pieces)}"
         if len(pieces) == 1:
             fate = f"its {rows} are too few to cut across devices"

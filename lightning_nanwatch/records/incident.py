@@ -166,3 +166,8 @@ def record_key(sample: dict[str, Any]) -> Hashable:
     """What tells the record in an entry of ``samples`` from all others, or None if nothing does."""
     key = sample.get("index"), sample.get("id")
     return None if key == (None, None) else (*key, sample.get("loader"))
+
+
+def module_of(name: str) -> str | None:
+    """The module that holds the parameter or buffer of this name, or None for the model itself."""
+    return name.rpartition(".")[0] or None

@@ -27,7 +27,8 @@ def find_logs(path: str | os.PathLike[str]) -> list[Path]:
 
 def parse_log(log: Path) -> tuple[list[Incident], list[str]]:
     """Return the readable incidents in one file, and a warning for each damaged line or line from a newer release."""
-    incidents, problems = [], []
+    incidents = []
+    problems = []
     for number, line in enumerate(log.read_bytes().decode("utf-8-sig", "replace").split("\n"), start=1):
         if not line.strip():
             continue

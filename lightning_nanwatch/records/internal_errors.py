@@ -55,7 +55,10 @@ class Tolerance:
     """The context that ``tolerated`` returns. Every step enters it, and a class is far cheaper than a generator."""
 
     def __init__(self, errors: InternalErrors, job: str, outcome: str, then: Callable[[], None] | None) -> None:
-        self._errors, self._job, self._outcome, self._then = errors, job, outcome, then
+        self._errors = errors
+        self._job = job
+        self._outcome = outcome
+        self._then = then
 
     def __enter__(self) -> None:
         pass

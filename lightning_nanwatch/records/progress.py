@@ -53,7 +53,9 @@ class Progress:
         return any(later > position and made == collectives for later, made in self.history)
 
     def begin_pass(self, step: int, epoch: int) -> None:
-        self.batches, self.batch_idx = 0, None
+        self.batches = 0
+        self.batch_idx = None
         self.passes += 1
-        self.step, self.epoch = step, epoch
+        self.step = step
+        self.epoch = epoch
         self.enter("start of epoch")

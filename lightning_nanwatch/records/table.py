@@ -24,7 +24,9 @@ class Table:
     __slots__ = ("_all_finite", "_highs", "_lows", "columns", "values", "world_size")
 
     def __init__(self, columns: dict[str, int], values: np.ndarray) -> None:
-        self.columns, self.values, self.world_size = columns, values, len(values)
+        self.columns = columns
+        self.values = values
+        self.world_size = len(values)
         self._lows: list[float] = np.minimum.reduce(values).tolist()
         self._highs: list[float] = np.maximum.reduce(values).tolist()
         self._all_finite = math.isfinite(sum(self._lows) + sum(self._highs))
@@ -67,7 +69,8 @@ class Checksums:
     """Verifies the rows of each exchange. The current tag of rank ``r`` is ``first_tag + r``, which is never 0."""
 
     def __init__(self, width: int, world_size: int) -> None:
-        self.first_tag, self._world_size = 1, world_size
+        self.first_tag = 1
+        self._world_size = world_size
         self._to_tag = -checksum_weights(width)
         self._to_tag[-1] = 1
 
@@ -76,7 +79,8 @@ class Checksums:
 
     def invalid_rows(self, words: np.ndarray) -> list[int]:
         """The ranks whose row did not arrive as it was sent, or belongs to another step."""
-        tags, first = words.dot(self._to_tag).tolist(), self.first_tag
+        tags = words.dot(self._to_tag).tolist()
+        first = self.first_tag
         if tags == list(range(first, first + self._world_size)):
             return []
         return [rank for rank, tag in enumerate(tags) if tag != first + rank]

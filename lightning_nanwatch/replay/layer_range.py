@@ -21,7 +21,8 @@ def locate(step: Step, buffers: Buffers, order: list[str]) -> LayerRange | None:
     """
     if first := next((name for name, flag in step.layer_flags if not flag.isfinite()), None):
         return LayerRange(first, f"the output of {first}")
-    values, damage = dict(buffers.named()), buffers.damage()
+    values = dict(buffers.named())
+    damage = buffers.damage()
     damaged = {layer: values[name] for name, layer in buffers.statistics.items() if name in damage}
     hit = next((index for index, name in enumerate(order) if name in damaged), None)
     if not hit:

@@ -58,7 +58,8 @@ def explain(op: Op, name: str) -> tuple[str, str] | None:
         return "the log of 0 or less", "clamp the argument of the log, or use log_softmax or a with-logits loss"
     if name in ("acos", "asin", "atanh", "acosh"):
         return f"{name} at or beyond the edge of its domain", "clamp the argument to just inside the domain"
-    by_zero = 0 in op.scalars or (bool(has_zero) and has_zero[-1] and (len(inputs) > 1 or name == "reciprocal"))
+    has_denominator = len(inputs) > 1 or name == "reciprocal"
+    by_zero = 0 in op.scalars or (has_denominator and any(has_zero[-1:]))
     if name in ("div", "reciprocal") and by_zero:
         remedy = "keep the denominator above 0, as in mask.sum().clamp(min=1)"
         return "a division by zero, such as 0/0 over an empty mask", remedy

@@ -103,19 +103,27 @@ class PeerReplay:
         thorough: bool,
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._group, self._view, self._replayer, self._step = group, view, replayer, step
-        self._incident, self._failed, self._thorough = incident, sorted(failed_at), thorough
+        self._group = group
+        self._view = view
+        self._replayer = replayer
+        self._step = step
+        self._incident = incident
+        self._failed = sorted(failed_at)
+        self._thorough = thorough
         self._names = names
         self._index = failed_at.get(group.rank, len(step.micro_batches) - 1)
         self.micro = step.micro_batches[self._index]
         #: ``case`` is this rank's step as it began. ``_case`` is the same, but may have had harmless NaNs removed.
         case = case_of(view, step, self._index)
         self.case = self._case = replace(case, state={**case.state, **(weights or {})})
-        self._own, self._caught_up = Result("threw"), True
+        self._own = Result("threw")
+        self._caught_up = True
         self.source_rank = incident.ranks[0]  # The verdict is about this rank's batch.
 
     def diagnose(self) -> Incident:
-        group, incident, failed = self._group, self._incident, self._failed
+        group = self._group
+        incident = self._incident
+        failed = self._failed
         if self._step.buffers_broadcast:
             state = group.share("rank 0's buffers", 0, lambda: replace(self.case, batch=None).on_host().state, failed)
             self.case = self._case = replace(self.case, state=state or self.case.state)
@@ -127,7 +135,8 @@ class PeerReplay:
         )
         if source_rank not in reruns:
             return verdict.undiagnosed(incident, "the step could not be rerun")
-        self.source_rank, first = source_rank, reruns[source_rank]
+        self.source_rank = source_rank
+        first = reruns[source_rank]
         if first.released is not None:
             return verdict.released_batch(incident, source_rank, first.released)
         doubt = first.doubt
@@ -163,8 +172,10 @@ class PeerReplay:
         return [rank for rank in again if rank in candidates] or again
 
     def _rerun_own(self) -> _RankRerun:
-        step, buffers = self._step, self._view.buffers
-        micro, path = step.micro_batches[self._index], self._incident.path
+        step = self._step
+        buffers = self._view.buffers
+        micro = step.micro_batches[self._index]
+        path = self._incident.path
         if micro.outline is not None:
             paths = [path.removeprefix("batch")] if path and self._incident.origin == "input" else []
             case = replace(self._case, batch=micro.remains) if paths else None
@@ -253,7 +264,8 @@ class PeerReplay:
         return again.status == "passed" and is_same
 
     def _isolate_cause(self) -> Experiments:
-        micro, is_source = self._step.micro_batches[self._index], self._group.rank == self.source_rank
+        micro = self._step.micro_batches[self._index]
+        is_source = self._group.rank == self.source_rank
         tried = Experiments(self._group.rank, self._own)
         return isolate_cause(tried, self._replayer, self._names, micro, self._case, self._thorough, is_source)
 

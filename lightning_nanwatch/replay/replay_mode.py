@@ -63,7 +63,8 @@ def _running_statistics(name: str, args: tuple[Any, ...]) -> list[Tensor]:
     """The running statistics that an op of BatchNorm writes, although its schema does not say so."""
     if name == "batch_norm_update_stats":
         return list(_floats(args[1:3]))
-    trains = "backward" not in name and ("gather_stats" in name or (len(args) > 5 and args[5] is True))
+    is_told_to_train = len(args) > 5 and args[5] is True
+    trains = "backward" not in name and ("gather_stats" in name or is_told_to_train)
     return list(_floats(args[3:5])) if "batch_norm" in name and trains else []
 
 
@@ -94,7 +95,9 @@ class ReplayMode(TorchDispatchMode):
             self._shared.setdefault(storage_key(tensor), []).append(tensor.data)
         self._undo = ExitStack()
         self._scratch: dict[int | None, Tensor] = {}
-        self.saw_narrow = self.saw_collective = self.saw_own_generator = False
+        self.saw_narrow = False
+        self.saw_collective = False
+        self.saw_own_generator = False
         #: An accelerator has drawn 16-bit random numbers, which its kernels lay out in another way than 32-bit ones.
         self.saw_narrow_draw = False
 

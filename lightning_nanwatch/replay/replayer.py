@@ -227,7 +227,8 @@ class Replayer:
 
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
         bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
-        failed = bool(early) or (bool(bad) and (self._loss_suffices or set(bad) != {"loss"}))
+        harmless = set() if self._loss_suffices else {"loss"}
+        failed = bool(early or bad.keys() - harmless)
         reached = ""
         origins: list[FirstNonFinite] = []
         if failed:

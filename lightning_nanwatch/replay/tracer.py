@@ -110,7 +110,8 @@ class Tracer:
         misused = made_nan and not _NEVER_MASKED.search(op.name)
         if inherited and not masked_row and not (inherited[0].kind == "intended" and misused):
             return tuple(inherited)
-        intended = not made_nan and (kinds == {"-Inf"} or (value == "-Inf" and bool(_FILLS.search(op.name))))
+        is_filled = value == "-Inf" and bool(_FILLS.search(op.name))
+        intended = not made_nan and (kinds == {"-Inf"} or is_filled)
         untraced = bool(bad) and not (inherited or made_nan)
         foreign = untraced or op.name == "lift_fresh" or not all(map(math.isfinite, op.scalars))
         return (replace(self._record(op, site or self._backward_site(op), output, value, intended), foreign=foreign),)

@@ -45,7 +45,8 @@ class Experiments:
 
 def cause_of(tried: Experiments) -> tuple[str, str]:
     """The cause, and the reason for saying so."""
-    own, first = tried.own, tried.own.first_nonfinite
+    own = tried.own
+    first = tried.own.first_nonfinite
     if own.status == "threw":
         return "unknown", f"the step could not be rerun ({own.error})"
     if own.status == "passed":
@@ -108,7 +109,8 @@ def origin_at(name: str, site: Site, backward: bool, figures: str) -> tuple[str,
     op = f"backward of {name}" if backward else name
     place = ", ".join(filter(None, [op, site.source, site.module and f"in {site.module}"]))
     lines = [place, site.code and f"    {site.code}", figures]
-    return "backward" if backward else "forward" if site.in_model else "loss", "\n".join(filter(None, lines))
+    origin = "forward" if site.in_model else "loss"
+    return "backward" if backward else origin, "\n".join(filter(None, lines))
 
 
 def _tested(tried: Experiments) -> str:
@@ -189,13 +191,17 @@ def failed_reduction(incident: Incident, largest: float, user_code: str | None, 
         user_code: The user's hook that ran between the two measurements, if any.
         link_failure: What a test of the links with known values got wrong, if anything.
     """
-    cause, reason, remedy = "link", "each rank's own gradients were finite, and the reduced ones were not", LINK_REMEDY
+    cause = "link"
+    reason = "each rank's own gradients were finite, and the reduced ones were not"
+    remedy = LINK_REMEDY
     if link_failure:
         reason += f". A test with known values fails too ({link_failure})"
     elif user_code and "fp16" in user_code.lower() and largest > _FLOAT16_MAX:
-        cause, reason = "precision", f"{user_code} sends float16, and gradients of norm {largest:.3g} overflow it"
+        cause = "precision"
+        reason = f"{user_code} sends float16, and gradients of norm {largest:.3g} overflow it"
         remedy = "use bf16_compress_hook, or no compression"
     elif user_code:
-        cause, reason = "unknown", f"{reason}, but {user_code} ran in between. No test of the links has failed"
+        cause = "unknown"
+        reason = f"{reason}, but {user_code} ran in between. No test of the links has failed"
         remedy = "try without that hook; if it fails all the same, run `nanwatch doctor`"
     return incident.because(cause, reason, remedy=remedy)

@@ -7,7 +7,10 @@ import numpy as np
 
 from lightning_nanwatch.reporting.event_reader import Curve
 
-LEFT, RIGHT, TOP, BOTTOM = 56, 436, 22, 190
+LEFT = 56
+RIGHT = 436
+TOP = 22
+BOTTOM = 190
 _COLUMNS = 190
 _COLOURS = ("#1f6fb4", "#e07b00", "#2a9d55", "#c62828", "#6d4c9f", "#8c564b", "#0097a7", "#8a8a00")
 _BANDS = {"band_min": "#b4bac4", "band_median": "#4a5260", "band_max": "#b4bac4"}
@@ -38,12 +41,14 @@ def colours_for(runs: list[str]) -> dict[str, str]:
 
 def chart(title: str, curves: dict[str, Curve], colours: dict[str, str]) -> Chart:
     drawn = {name: curves[name] for name in colours if name in curves}
-    first, last = min(steps[0] for steps, _ in curves.values()), max(steps[-1] for steps, _ in curves.values())
+    first = min(steps[0] for steps, _ in curves.values())
+    last = max(steps[-1] for steps, _ in curves.values())
     finite = np.concatenate([values[np.isfinite(values)] for _, values in (drawn or curves).values()])
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
     logarithmic = bool(low > 0 and high > 1000 * low)
     if high == low:
-        low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
+        low = low - (abs(low) or 1) / 2
+        high = high + (abs(high) or 1) / 2
     scale = np.log10 if logarithmic else np.asarray
 
     def x_of(steps: np.ndarray) -> np.ndarray:
@@ -56,7 +61,8 @@ def chart(title: str, curves: dict[str, Curve], colours: dict[str, str]) -> Char
 
     lines = []
     for name, (steps, values) in drawn.items():
-        x, good = x_of(steps), np.isfinite(values)
+        x = x_of(steps)
+        good = np.isfinite(values)
         places, index = np.unique(x[~good], return_index=True)
         marks = [
             (int(place), f"{'NaN' if math.isnan(value) else 'Inf'} at step {step}")

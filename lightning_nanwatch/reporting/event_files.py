@@ -43,7 +43,8 @@ class EventFiles:
             self._jobs.put((job, when or time.time()))
 
     def release(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         for each in list(held or ()):
             self.submit(*each)
 

@@ -8,14 +8,22 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 #: In units of the usual noise: colour starts at QUIET, a rank is named from FAR, and colour is full at FULL.
-QUIET, FAR, FULL = 4.0, 8.0, 16.0
+QUIET = 4.0
+FAR = 8.0
+FULL = 16.0
 
 _BLOCK = 32  # The noise is assumed to be steady over this many steps.
 _SIZE = (900, 400)
-_LEFT, _TOP, _WIDTH, _HEIGHT = 70, 44, 660, 264
+_LEFT = 70
+_TOP = 44
+_WIDTH = 660
+_HEIGHT = 264
 _MIN_CELL_PIXELS = 4
 _RAMP = np.array([(232, 239, 246), (253, 174, 74), (190, 20, 30)])
-_NAN, _INF, _ABSENT, _INK = (200, 0, 200), (20, 20, 60), (255, 255, 255), (30, 35, 45)
+_NAN = (200, 0, 200)
+_INF = (20, 20, 60)
+_ABSENT = (255, 255, 255)
+_INK = (30, 35, 45)
 
 
 def departure(values: np.ndarray, centre: np.ndarray | None = None) -> np.ndarray:
@@ -33,7 +41,8 @@ def departure(values: np.ndarray, centre: np.ndarray | None = None) -> np.ndarra
     >>> np.argwhere(departure(values) > FAR).tolist()
     [[1, 4]]
     """
-    raw, absent = np.ma.getdata(values).astype(float), np.ma.getmaskarray(values)
+    raw = np.ma.getdata(values).astype(float)
+    absent = np.ma.getmaskarray(values)
     usable = np.isfinite(raw) & ~absent
     scores = np.zeros(raw.shape)
     if usable.any():
@@ -48,7 +57,8 @@ def _scores(values: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
     typical = np.nanmedian(np.abs(values)) or 1.0
     floor = 1e-3 * typical
     if np.nanmin(values) >= 0:  # Use logs, since a non-negative loss has skewed noise in proportion to its size.
-        values, floor = np.log(values + 0.1 * typical), 1e-2
+        values = np.log(values + 0.1 * typical)
+        floor = 1e-2
         centre = None if centre is None else np.log(centre + 0.1 * typical)
     pair = centre is None and len(values) == 2
     gaps = values - (values[::-1] if pair else np.nanmedian(values, axis=0) if centre is None else centre)
@@ -67,7 +77,9 @@ def _scores(values: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
 
 def _median(rows: np.ndarray) -> np.ndarray:
     """Each row's median, ignoring NaN. This is many times faster than ``np.nanmedian`` on short rows."""
-    ordered, count, index = np.sort(rows), (~np.isnan(rows)).sum(axis=1), np.arange(len(rows))
+    ordered = np.sort(rows)
+    count = (~np.isnan(rows)).sum(axis=1)
+    index = np.arange(len(rows))
     return (ordered[index, (count - 1) // 2] + ordered[index, count // 2]) / 2
 
 
@@ -75,7 +87,8 @@ def _departed(pair: np.ndarray, apart: np.ndarray) -> np.ndarray:
     steps = np.arange(pair.shape[1])
     agreed = np.maximum.accumulate(np.where(apart, 0, steps))  # The last step at which the two agreed.
     parted = np.minimum(agreed + 1, steps)
-    high, low = pair.max(axis=0), pair.min(axis=0)
+    high = pair.max(axis=0)
+    low = pair.min(axis=0)
     dropped = apart & (low[agreed] - low[parted] > (high[parted] - low[parted]) / 2)
     return pair == np.where(dropped, low, high)
 
@@ -107,7 +120,8 @@ def draw(
         image.paste(Image.fromarray(_colours(cells)).resize((_WIDTH, _HEIGHT), Image.Resampling.NEAREST), (_LEFT, _TOP))
         _axes(pen, names, steps)
         origins = np.zeros(levels.shape, dtype=bool)
-        rows, columns = {rank: i for i, rank in enumerate(names)}, {step: i for i, step in enumerate(steps)}
+        rows = {rank: i for i, rank in enumerate(names)}
+        columns = {step: i for i, step in enumerate(steps)}
         for rank, step in began:
             if rank in rows and step in columns:
                 origins[rows[rank], columns[step]] = True
@@ -174,11 +188,14 @@ def _axes(pen: ImageDraw.ImageDraw, ranks: list[int], steps: Sequence[int]) -> N
 
 def _name_worst(pen: ImageDraw.ImageDraw, levels: np.ndarray, ranks: list[int]) -> None:
     """Label up to six rows. Those that turned non-finite first take priority, and then the farthest."""
-    broken, peaks = levels > FULL, levels.max(axis=1)
+    broken = levels > FULL
+    peaks = levels.max(axis=1)
     first = np.where(broken.any(axis=1), broken.argmax(axis=1), levels.shape[1])
     order = np.lexsort((-np.where(levels >= FAR, levels, 0).sum(axis=1), first))
     flagged = [row for row in order if peaks[row] >= FAR]
-    rows, edge, y = sorted(flagged[:6]), _LEFT + _WIDTH, 0.0
+    rows = sorted(flagged[:6])
+    edge = _LEFT + _WIDTH
+    y = 0.0
     for place, row in enumerate(rows):
         middle = _row_middle(row, len(ranks))
         y = min(max(middle, y + 17), _TOP + _HEIGHT - 17 * (len(rows) - 1 - place))

@@ -15,7 +15,8 @@ class LossHistory:
     def __init__(self) -> None:
         self._sums: list[np.ndarray] = []
         self._steps: list[int] = []  # The first step of each column.
-        self._width = self._filled = 1
+        self._width = 1
+        self._filled = 1
         self._began: list[tuple[int, int]] = []
         self._waiting: list[tuple[int, np.ndarray]] = []
 
@@ -25,7 +26,8 @@ class LossHistory:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         with np.errstate(invalid="ignore"):
             for step, losses in waiting:
                 self._take(step, losses)

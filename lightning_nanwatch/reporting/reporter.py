@@ -30,7 +30,8 @@ class Reporter:
     def __init__(
         self, folder: Path, writes_notes: bool = True, on_incident: Callable[[Incident], object] | None = None
     ) -> None:
-        self.path, self._on_incident = folder / FILE_NAME, on_incident
+        self.path = folder / FILE_NAME
+        self._on_incident = on_incident
         self._unwritten: list[tuple[Incident, Incident | None]] | None = None if writes_notes else []
         if writes_notes:
             with suppress(OSError):  # Make the folder now, so that reading a healthy run's incidents does not fail.
@@ -105,7 +106,8 @@ class Reporter:
         if self._unwritten is not None:
             self._unwritten.append((incident, replaced))
             if incident.severity != "note" or incident.action != "warn":
-                held, self._unwritten = self._unwritten, None
+                held = self._unwritten
+                self._unwritten = None
                 for each in held:
                     self._write(*each)
             return
@@ -137,13 +139,15 @@ class Reporter:
         """Show the notes together, if the first of them has waited this long."""
         with self._lock:
             if self._notes and time.monotonic() - self._notes[0][0] >= after_seconds:
-                notes, self._notes = [note for _, note in self._notes], []
+                notes = [note for _, note in self._notes]
+                self._notes = []
                 logger.info(notes_in_brief(notes, str(self.path) if self._unwritten is None else None))
 
     def flush(self) -> None:
         """Bring the counts on disk up to date."""
         with self._lock:
-            repeats, self._repeats = self._repeats, Counter()
+            repeats = self._repeats
+            self._repeats = Counter()
             for key, more in repeats.items():
                 old = self._written[key]
                 self._written[key] = replace(old, count=old.count + more)

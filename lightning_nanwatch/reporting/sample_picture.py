@@ -50,7 +50,8 @@ def _parts(bundle: Bundle, position: int) -> Iterator[tuple[str, Tensor]]:
             yield f"{path}[{position}]", tensor[position]
         elif tensor.ndim == 3:
             for found in re.finditer(re.escape(f"[{position}]"), path):
-                before, after = path[: found.start()], path[found.end() :]
+                before = path[: found.start()]
+                after = path[found.end() :]
                 entries = [bundle.batch.get(f"{before}[{index}]{after}") for index in range(bundle.batch_size + 1)]
                 if entries.pop() is None and all(entry is not None and entry.ndim == 3 for entry in entries):
                     yield path, tensor
@@ -62,7 +63,8 @@ def _png(pixels: np.ndarray, broken: np.ndarray) -> bytes:
     # Normalisation is undone by stretching; percentiles keep one huge pixel from blacking out the rest.
     low, high = np.percentile(finite, [2, 98], method="nearest") if finite.size else (0.0, 1.0)
     if low == high:
-        low, high = finite.min(), finite.max()
+        low = finite.min()
+        high = finite.max()
     shades = (np.clip(np.nan_to_num(pixels, nan=low), low, high) - low) / (high - low or 1) * 255
     colours = np.broadcast_to(shades, (*broken.shape, 3)).astype(np.uint8)
     colours[broken] = _HIGHLIGHT

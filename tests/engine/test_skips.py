@@ -2,7 +2,7 @@
 
 import random
 
-from lightning_nanwatch.engine.skips import SkipBudget
+from lightning_nanwatch.engine.policy import SkipBudget
 
 
 def test_skips_never_exceed_their_budget():

@@ -34,7 +34,8 @@ def _simulate_rank(strategy: Any, rank: int, world_size: int, undo: Patches) -> 
     def all_gather(tensor: torch.Tensor, group: object = None, sync_grads: bool = False) -> torch.Tensor:
         return torch.stack([tensor if sync_grads else tensor.detach()] * world_size)
 
-    strategy.global_rank, strategy.world_size = rank, world_size
+    strategy.global_rank = rank
+    strategy.world_size = world_size
     if world_size > 1:
         strategy.all_gather = all_gather
     simulate_process_group(rank, world_size, undo)
@@ -52,7 +53,9 @@ def simulate_process_group(rank: int, world_size: int, undo: Patches) -> None:
 @contextmanager
 def attached(module: LightningModule, device: torch.device, precision: str, bundle: Bundle) -> Iterator[None]:
     """Attach a trainer for the block. Layers that ``setup`` or ``configure_model`` builds remain afterwards."""
-    pl, step, epoch = lightning_of(module), bundle.incident["step"], bundle.incident["epoch"]
+    pl = lightning_of(module)
+    step = bundle.incident["step"]
+    epoch = bundle.incident["epoch"]
     with Patches() as undo:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
@@ -70,7 +73,8 @@ def attached(module: LightningModule, device: torch.device, precision: str, bund
             if hasattr(layer, "_trainer"):
                 undo.set(layer, "_trainer", trainer)
                 undo.set(layer, "_device", device)
-        trainer.state.fn, trainer.training = pl.trainer.states.TrainerFn.FITTING, True
+        trainer.state.fn = pl.trainer.states.TrainerFn.FITTING
+        trainer.training = True
         loop = trainer.fit_loop
         loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 else:
     # Importing either package takes over their shared console logger, so the user's choice is put back.
     _chosen = rank_zero.log if sys.modules.keys() & {"lightning", "pytorch_lightning"} else None
-    _standalone, _unified = import_module("pytorch_lightning"), import_module("lightning.pytorch")
+    _standalone = import_module("pytorch_lightning")
+    _unified = import_module("lightning.pytorch")
     rank_zero.log = _chosen or rank_zero.log
 
     class EitherCallback(_unified.Callback, _standalone.Callback):

@@ -141,7 +141,8 @@ class CheckpointGuard:
 
     def _put_back(self, path: str) -> None:
         """Copy it beside its place first, so that a full disk truncates nothing."""
-        (system, name), copy = fsspec.url_to_fs(path), self._copies[path]
+        (system, name) = fsspec.url_to_fs(path)
+        copy = self._copies[path]
         scratch = f"{name}.part"
         try:
             system.put(f"{copy}/" if copy.is_dir() else str(copy), scratch, recursive=True)

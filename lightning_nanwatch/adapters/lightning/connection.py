@@ -37,7 +37,8 @@ class Connection:
         self._plan = plan
         self._tally = tally
         self.session: Session | None = None
-        self.has_run = self.has_failed = False  # These say whether the loop has returned, or has raised.
+        self.has_run = False  # The loop has returned.
+        self.has_failed = False  # The loop has raised.
         self.patches = Patches()
         self._data = TrainerData(trainer, self.patches)
         self.patches.wrap(trainer, "_run_stage", self._run)

@@ -58,13 +58,15 @@ class TrainerData(Data, Epochs):
 
     def _after_hooks(self, original: Callable[..., object], batch: object, *args: Any, **kwargs: Any) -> object:
         """A hook that reorders the samples must change every tensor."""
-        arrived, self._arrived = self._arrived, []
+        arrived = self._arrived
+        self._arrived = []
         if arrived and not set(arrived) & set(_marks(batch)):
             self._hooks_rewrite_batches = True
         return original(batch, *args, **kwargs)
 
     def _prepare(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> object:
-        prepared, sampler = original(loader, *args, **kwargs), getattr(loader, "sampler", None)
+        prepared = original(loader, *args, **kwargs)
+        sampler = getattr(loader, "sampler", None)
         # torch's own samplers are either random or in the order of the dataset, which sharding keeps.
         is_users = not type(sampler).__module__.startswith("torch.")
         if prepared is not loader and is_users and not _keeps_order(prepared.sampler):
@@ -131,7 +133,8 @@ def _keeps_order(sampler: Any) -> bool:
 def _paths(node: object, loaders: list[Any], path: str = "") -> dict[str, Any]:
     if any(node is loader for loader in loaders):
         return {path: node}
-    parts = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, (list, tuple)) else ()
+    items = enumerate(node) if isinstance(node, (list, tuple)) else ()
+    parts = node.items() if isinstance(node, dict) else items
     return {
         found: loader for key, child in parts for found, loader in _paths(child, loaders, f"{path}[{key!r}]").items()
     }

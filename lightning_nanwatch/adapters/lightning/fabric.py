@@ -16,7 +16,8 @@ def fabric_setup(model: Any, optimizer: Any, loggers: Sequence[Any]) -> Setup | 
     wrapper: Any = uncompiled(model)
     if "_forward_module" not in dict(wrapper.named_children()):
         return None
-    strategy, wrapped = wrapper._strategy, uncompiled(wrapper._forward_module)
+    strategy = wrapper._strategy
+    wrapped = uncompiled(wrapper._forward_module)
     if "DeepSpeed" in type(strategy).__name__:
         raise ValueError("`guard` does not work under DeepSpeed. Use a Trainer with NanWatch() there.")
     wrappers: Any = sys.modules[type(wrapper).__module__]
@@ -29,7 +30,8 @@ def fabric_setup(model: Any, optimizer: Any, loggers: Sequence[Any]) -> Setup | 
         finally:
             wrappers._in_fabric_backward = False
 
-    scaler, precision = getattr(strategy.precision, "scaler", None), str(strategy.precision.precision)
+    scaler = getattr(strategy.precision, "scaler", None)
+    precision = str(strategy.precision.precision)
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
     own = vars(optimizer).get("_optimizer", optimizer)
     return Setup(model, wrapped, own, scaler, backward, precision, support_under(strategy), loggers, strategy)

@@ -34,20 +34,18 @@ def folders_for(loggers: Sequence[Any], root: str) -> Folders:
 
 
 def destinations(loggers: Sequence[Any], patches: Patches) -> list[Destination]:
-    return [
-        _Wandb(each, patches)
-        if _is(each, "WandbLogger")
-        else _MLflow(each)
-        if _is(each, "MLFlowLogger")
-        else _Any(each)
-        for each in loggers
-        if not (_is(each, "TensorBoardLogger") or _is(each, "DummyLogger"))
-    ]
+    def destination(logger: Any) -> Destination:
+        if _is(logger, "WandbLogger"):
+            return _Wandb(logger, patches)
+        return _MLflow(logger) if _is(logger, "MLFlowLogger") else _Any(logger)
+
+    return [destination(each) for each in loggers if not (_is(each, "TensorBoardLogger") or _is(each, "DummyLogger"))]
 
 
 class _Any(Destination):
     def __init__(self, logger: Any) -> None:
-        self._logger, self.name = logger, type(logger).__name__
+        self._logger = logger
+        self.name = type(logger).__name__
         if _is(logger, "CSVLogger"):  # It writes a local file, and loses rows if two threads use it at once.
             self.patience = 30.0
 
@@ -60,10 +58,14 @@ class _Any(Destination):
 class _MLflow(Destination):
     """Each call is a request, so the points of several seconds go into one."""
 
-    name, patience, interval = "MLflow", 0.0, 5.0
+    name = "MLflow"
+    patience = 0.0
+    interval = 5.0
 
     def __init__(self, logger: Any) -> None:
-        self._client, self._run, self._incidents = logger.experiment, logger.run_id, 0
+        self._client = logger.experiment
+        self._run = logger.run_id
+        self._incidents = 0
 
     @override
     def log(self, points: Points) -> None:
@@ -100,7 +102,8 @@ class _Wandb(Destination):
         self._run.define_metric("nanwatch/*", step_metric="nanwatch/step")
         self._waiting: deque[tuple[int, dict[str, float]]] = deque(maxlen=10_000)
         self._open_step: int | None = None  # The open row holds our values of this step.
-        self._highest_step, self._counts_itself = 0, False
+        self._highest_step = 0
+        self._counts_itself = False
         self._rows: list[list[object]] = []
         patches.wrap(logger, "log_metrics", self._lightning_logs)
 
@@ -108,7 +111,9 @@ class _Wandb(Destination):
         if self._open_step not in (None, step):
             self._finish_row()
         original(metrics=metrics, step=step)
-        self._open_step, self._counts_itself, self._highest_step = None, True, max(self._highest_step, step or 0)
+        self._open_step = None
+        self._counts_itself = True
+        self._highest_step = max(self._highest_step, step or 0)
 
     def _finish_row(self) -> None:
         self._run.log({})
@@ -123,7 +128,8 @@ class _Wandb(Destination):
                 self._finish_row()
             axes = {"nanwatch/step": step} | ({_WANDB_STEP: step} if step >= self._highest_step else {})
             self._run.log(values | axes, commit=False)
-            self._open_step, self._highest_step = step, max(self._highest_step, step)
+            self._open_step = step
+            self._highest_step = max(self._highest_step, step)
 
     @override
     def report(self, incident: Incident) -> None:

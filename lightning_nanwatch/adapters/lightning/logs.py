@@ -66,7 +66,8 @@ class TrainerLogging(LoggedValues, Metrics):
         self._is_taking_back = False
 
     def mark(self) -> None:
-        connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
+        connector = self._trainer._logger_connector
+        results = self._trainer.fit_loop.epoch_loop._results
         if self._metrics is None:
             self._patches.wrap(connector, "on_batch_end", self._on_batch_end)
         if self._metrics is None or self._trainer.fit_loop.epoch_loop.batch_idx < 2:
@@ -80,7 +81,8 @@ class TrainerLogging(LoggedValues, Metrics):
         self._is_taking_back = False
 
     def take_back(self) -> None:
-        connector, results = self._trainer._logger_connector, self._trainer.fit_loop.epoch_loop._results
+        connector = self._trainer._logger_connector
+        results = self._trainer.fit_loop.epoch_loop._results
         shown: list[dict[str, Any]] = [connector._callback_metrics, connector._progress_bar_metrics]
         self._is_taking_back = True
         for saved in self._saved.values():

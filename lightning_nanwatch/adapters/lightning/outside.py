@@ -25,7 +25,8 @@ def report_outside(error: Exception, reporter: Reporter, when: Incident, device:
     Args:
         when: This gives the stage, the step and the epoch.
     """
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     with suppress(RuntimeError):  # The store may have gone with rank 0.
         channel = Channel(default_store("nanwatch/outside"), rank, world_size, lambda: None)
         if is_communication_error(error):

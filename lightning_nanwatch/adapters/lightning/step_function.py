@@ -69,7 +69,8 @@ class TrainingStep(StepFunction):
         return self.model._compiler_ctx is not None or is_compiled(self.model)
 
     def isolate(self, on_backward: Callable[[Tensor], None], undo: Patches) -> None:
-        model, trainer = self.model, self.model.trainer
+        model = self.model
+        trainer = self.model.trainer
 
         def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             model.backward(loss, *args, **kwargs)
@@ -115,7 +116,9 @@ class EvaluationStep(TrainingStep):
 
     @override
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
-        model, plugin, logged = self.model, self.model.trainer.precision_plugin, dict[str, Any]()
+        model = self.model
+        plugin = self.model.trainer.precision_plugin
+        logged = dict[str, Any]()
         vars(model).update(log=lambda name, value, *_, **__: logged.update({name: value}))
         vars(model).update(log_dict=lambda dictionary, *_, **__: logged.update(dictionary.items()))
         for metric in (each for each in model.modules() if isinstance(each, Metric)):

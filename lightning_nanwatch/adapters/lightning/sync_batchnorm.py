@@ -12,7 +12,8 @@ from lightning_nanwatch.utils.patches import Patches
 
 def synchronize_fit(trainer: Trainer, patches: Patches) -> None:
     """Call this before the strategy wraps the model. Closing ``patches`` undoes it."""
-    model, strategy = trainer.lightning_module, trainer.strategy
+    model = trainer.lightning_module
+    strategy = trainer.strategy
     # Lightning must not convert the layers. A user's own LayerSync plugin stays, because it may choose process groups.
     if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
         patches.set(strategy, "_layer_sync", None)

@@ -25,7 +25,8 @@ from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.reporting.delivery import Destination
 from lightning_nanwatch.utils.metric_state import SavedMetric
 
-_EVERY_STEP, _THEN_EVERY = 200, 50  # By default the first 200 steps are drawn, and every 50th after that.
+_EVERY_STEP = 200  # By default each of this many first steps is drawn.
+_THEN_EVERY = 50
 
 
 class PlainDashboards(Dashboards):

@@ -36,7 +36,9 @@ class PlainStep(StepFunction):
     """``function`` and ``autocast`` are those of the latest step."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self._setup, self._device, self.model = setup, device, setup.model
+        self._setup = setup
+        self._device = device
+        self.model = setup.model
         self.function: Callable[..., Any] | None = None
         self.autocast: str | None = None
 

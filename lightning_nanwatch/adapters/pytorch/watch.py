@@ -57,8 +57,10 @@ class Watch:
         """
         if not self._is_open:
             raise RuntimeError("This guard has been closed. Call `step` inside its `with` block.")
-        function, outputs = self._loop.function, list[T]()
-        function.function, function.autocast = compute_loss, autocast_now(self._loop.device)
+        function = self._loop.function
+        outputs = list[T]()
+        function.function = compute_loss
+        function.autocast = autocast_now(self._loop.device)
 
         def forward(batch: Any, *args: Any) -> Tensor:
             outputs.append(compute_loss(self._setup.given, batch, *args))
@@ -102,7 +104,8 @@ class Watch:
         """
         if not (self._is_open and self._session.is_watching()):
             return True
-        optimizer, scaler = self._setup.optimizer, self._setup.scaler
+        optimizer = self._setup.optimizer
+        scaler = self._setup.scaler
         if self._session.recorder.view.step is None and self._session.group.rank == 0:
             text = "`ok` was called before any `step`. Only a backward pass that `step` runs is traced to its rank."
             self._session.group.errors.warn_once("no step", text)

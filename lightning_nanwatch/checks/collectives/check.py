@@ -11,7 +11,8 @@ from lightning_nanwatch.liveness.calls import Call, swapped
 from lightning_nanwatch.liveness.history import History
 from lightning_nanwatch.records.incident import Incident, odd_ones_out
 
-_FIRST_STEPS, _PERIOD = (1, 3, 10), 200
+_FIRST_STEPS = (1, 3, 10)
+_PERIOD = 200
 
 
 class CrossedCalls(Check):

@@ -39,7 +39,9 @@ from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, l
 
 _TAGS = {"train_loss": "loss"} | {name: name for name in ("grad_norm", "batch_size", "step_time", "data_wait")}
 _LOSS_KEY = re.compile(r"((val|valid|validation|test)[\W_]?)?loss([\W_](val|valid|validation|test))?", re.IGNORECASE)
-_EPOCH, _EVALUATION, _LAST_LOSS = "the epoch's curves", "the evaluation's curves", "the last step's loss"
+_EPOCH = "the epoch's curves"
+_EVALUATION = "the evaluation's curves"
+_LAST_LOSS = "the last step's loss"
 
 
 def _by_tag(results: dict[int, dict[str, float]], world_size: int) -> Values:
@@ -162,7 +164,8 @@ class CurveCollector(Check):
                 self._pass_on_latest()
 
     def _pass_on_latest(self, even_if_unwanted: bool = False) -> None:
-        unsent, self._unsent = self._unsent, None
+        unsent = self._unsent
+        self._unsent = None
         if unsent is not None and (unsent[1].wanted or even_if_unwanted):
             self._pass_on(unsent[0], unsent[1].values)
 

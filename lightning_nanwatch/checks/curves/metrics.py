@@ -4,9 +4,8 @@ import copy
 import warnings
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection
 
 from lightning_nanwatch.compat.metrics import make_local
 
@@ -36,30 +35,17 @@ def _scalars(name: str, result: object) -> dict[str, Tensor]:
 
 
 class Means:
-    """Keeps this rank's weighted means by name. It waits for the device only once in 1,024 values of a name."""
+    """Keeps this rank's weighted means by name. Only ``take`` waits for the device."""
 
     def __init__(self) -> None:
-        self._pending: dict[str, list[tuple[Tensor, float]]] = {}
-        self._metrics: dict[str, MeanMetric] = {}
+        self._sums: dict[str, tuple[Tensor | float, float]] = {}
 
     def add(self, name: str, value: Tensor, weight: float) -> None:
-        pending = self._pending.setdefault(name, [])
-        pending.append((value.detach().to(torch.float32, copy=True).reshape(()), weight))
-        if len(pending) >= 1024:
-            self._fold(name)
-
-    def _fold(self, name: str) -> None:
-        values, weights = zip(*self._pending.pop(name), strict=True)
-        with torch.inference_mode():
-            if name not in self._metrics:
-                self._metrics[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-            stacked = torch.stack([value.to(values[0].device) for value in values]).cpu()
-            self._metrics[name].update(stacked, torch.tensor(weights, dtype=torch.float32))
+        total, count = self._sums.get(name, (0.0, 0.0))
+        self._sums[name] = total + value.detach().float().reshape(()) * weight, count + weight
 
     def take(self) -> dict[str, float]:
         """Return the means so far, and reset them."""
-        for name in list(self._pending):
-            self._fold(name)
-        metrics, self._metrics = self._metrics, {}
-        with torch.inference_mode():
-            return {name: float(metric.compute()) for name, metric in metrics.items()}
+        means = {name: float(total) / count for name, (total, count) in self._sums.items()}
+        self._sums = {}
+        return means

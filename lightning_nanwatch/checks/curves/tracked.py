@@ -51,7 +51,8 @@ class Tracked:
 
     def step_values(self, with_metrics: bool) -> dict[str, Tensor]:
         """Return the mean of what was logged since the last call, and each metric's value so far."""
-        recent, self._recent = self._recent, {}
+        recent = self._recent
+        self._recent = {}
         values = {name: torch.stack([v.to(each[0].device) for v in each]).mean() for name, each in recent.items()}
         return values | (self._metric_values() if with_metrics else {})
 
@@ -61,7 +62,9 @@ class Tracked:
 
     def take(self) -> dict[str, float]:
         """Return the results for a whole pass over the data, and reset them."""
-        results, self._results, self._recent = self._results, {}, {}
+        results = self._results
+        self._results = {}
+        self._recent = {}
         return results | self._means.take()
 
 

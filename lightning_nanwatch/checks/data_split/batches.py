@@ -24,7 +24,8 @@ from lightning_nanwatch.utils.batches import possible_sizes, structure
 from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
 
 # Each loader's contents are compared at 6 steps in every 500, counted from the start of the epoch.
-_SAMPLED, _PERIOD = 6, 500
+_SAMPLED = 6
+_PERIOD = 500
 
 
 class BatchCheck(Check):
@@ -39,7 +40,9 @@ class BatchCheck(Check):
         self._data = self.loop.get(Data)
         self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
-        self._steps = self._mismatches = self._tiny_steps = 0
+        self._steps = 0
+        self._mismatches = 0
+        self._tiny_steps = 0
         self._has_logged_split = False
         self._knows_sizes: bool | None = None
         self._unsynced: list[str] = []

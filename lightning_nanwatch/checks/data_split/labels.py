@@ -83,7 +83,8 @@ class LabelCheck(Check):
         passes = self.group.progress.passes
         if passes > _EPOCHS:
             return
-        numbers, self._numbers = self._numbers, {}
+        numbers = self._numbers
+        self._numbers = {}
         for path, (indices, column) in numbers.items():
             self._labels.setdefault(path, []).extend(zip(indices, column.read(), strict=False))
         if passes > 1:

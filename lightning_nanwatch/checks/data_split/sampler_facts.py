@@ -146,7 +146,8 @@ def split_of(loader: object, epochs: Epochs) -> Split | None:
     dataset: Any = loader.dataset
     if not (isinstance(dataset, Sized) and len(dataset)):
         return None
-    sampler, base = distributed_sampler(loader), underlying(dataset, 0)[0]
+    sampler = distributed_sampler(loader)
+    base = underlying(dataset, 0)[0]
     if not isinstance(base, Sized):
         return None
     with_replacement = any(getattr(part, "replacement", False) is True for part in parts_of(loader))

@@ -126,7 +126,8 @@ class SamplerCheck(Check):
         self._last_epoch = shuffles, order
         if before is None or not set(before[0]) & set(shuffles):
             return False
-        return len(self._loaders) > 1 or not order or (order == before[1] and order != sorted(order))
+        is_repeated = order == before[1] and order != sorted(order)
+        return is_repeated or len(self._loaders) > 1 or not order
 
 
 class EvaluationPadding(Check):

@@ -61,7 +61,8 @@ def judge_reduction(sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed:
     mean = local.mean(axis=0)
     ratios = np.linalg.norm(reduced, axis=1) / (np.linalg.norm(mean) + 1e-300)
     cosines = reduced @ mean / (np.linalg.norm(reduced, axis=1) * np.linalg.norm(mean) + 1e-300)
-    ratio, cosine = ratios[ranks[0]], cosines[ranks[0]]
+    ratio = ratios[ranks[0]]
+    cosine = cosines[ranks[0]]
     arrived = "all zeros" if ratio == 0 else f"{ratio:.3g} times the size of their mean, at a cosine of {cosine:.2f}"
     reason = f"each rank's own gradients were sound, and the reduced ones were not: they are {arrived}"
     return Incident(

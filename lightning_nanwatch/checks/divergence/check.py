@@ -87,12 +87,15 @@ class DivergenceCheck(Check):
 
     def _judge_all_ranks(self, step: Step, table: Table) -> Generator[Finding, None, bool]:
         """Return whether the step is a spike on all ranks. The first of a series may be one sample's."""
-        warnings, progress = self._warnings[step.series], self.group.progress
+        warnings = self._warnings[step.series]
+        progress = self.group.progress
         if self._action is Action.APPLY:
-            spikes, was_holding = warnings.spikes, warnings.held is not None
+            spikes = warnings.spikes
+            was_holding = warnings.held is not None
             incident = warnings.judge(table, progress.step, progress.epoch, progress.batch_idx)
         else:
-            spikes, was_holding = self._spikes[step.series], False
+            spikes = self._spikes[step.series]
+            was_holding = False
             incident = spikes.judge(table)
         spike = spikes.first_spike(table) if spikes.run_length == 1 else None
         if spikes.run_length:  # A spike on one rank may have led to this one, and so belongs ahead of it.
@@ -128,7 +131,8 @@ class DivergenceCheck(Check):
 
     def _judge_sentinels(self, step: Step, table: Table) -> Iterator[Finding]:
         """A run that only warns says so once. Any other treats each step with the value as a spike."""
-        judge, only_warns = self._sentinels[step.series], self._action is Action.APPLY
+        judge = self._sentinels[step.series]
+        only_warns = self._action is Action.APPLY
         if self._has_sentinel and only_warns:
             return
         jumped, calm = judge.ranks_to_look_at(table, must_look=self._has_sentinel)

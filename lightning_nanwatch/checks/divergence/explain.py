@@ -108,7 +108,8 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
         return unexplained(outlier, f"the batch could not be rerun on other ranks ({error})")
     results = {suspect: own.result} | completed
     numbers = by_rank({rank: f"loss {r.loss:.4g} and gradient norm {r.grad_norm:.4g}" for rank, r in results.items()})
-    incident, tested = outlier.incident(), f"rank {suspect}'s batch gives {numbers}"
+    incident = outlier.incident()
+    tested = f"rank {suspect}'s batch gives {numbers}"
     peer, other = next(iter(completed.items()))
 
     if all(_alike(own.result, each) for each in completed.values()):
@@ -125,7 +126,8 @@ def conclude(outlier: Outlier, own: Rerun, peers: dict[int, Result], world_size:
     if not all(_alike(other, each) for each in completed.values()):
         return incident.because("unknown", "the other ranks differ among themselves too", tested=tested)
 
-    faulty, why = suspect, "the same batch and weights give other numbers on this rank"
+    faulty = suspect
+    why = "the same batch and weights give other numbers on this rank"
     if world_size == 2 and not outlier.settled:
         if _is_worse(other, own.result):
             faulty = peer

@@ -37,7 +37,8 @@ class Level:
     def _limit(self) -> float:
         if not self.steps:
             return math.inf
-        level, swing = math.exp(self.mean), math.sqrt(self.variance)
+        level = math.exp(self.mean)
+        swing = math.sqrt(self.variance)
         above_start = math.exp(self.start) * self.over_start
         above_level = level * self.over_level * (3 if self.signed else 1)
         # Even a noisy quantity may not go far beyond the untrained model's value.
@@ -77,7 +78,8 @@ class Level:
             self.start = max(self.start, self.mean)
 
     def _note_peak(self, value: float) -> None:
-        height, top = value - self.mean, self.rise[1] if self.rise else 0.0
+        height = value - self.mean
+        top = self.rise[1] if self.rise else 0.0
         if height > top:
             self.rise = self.steps, height, value
         elif self.rise and height < top / 3:

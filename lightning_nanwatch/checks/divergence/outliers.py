@@ -18,13 +18,15 @@ from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.table import Table
 
-LOSS, NORM = 0, 1
+LOSS = 0
+NORM = 1
 COLUMNS = ("loss", "grad_norm")
 NAMES = ("loss", "gradient norm")
 
 _HUGE = float(np.finfo(np.float32).max)
 _RATIO = 1.4
-_EACH_STEP, _ON_AVERAGE = math.log(_RATIO), math.log(2)  # These are the smallest gaps that count.
+_EACH_STEP = math.log(_RATIO)  # This and the next are the smallest gaps that count.
+_ON_AVERAGE = math.log(2)
 _SIGMAS = 6.5
 _SPAN = 10  # A gap is averaged over this many steps.
 _MEMORY = 64  # The noise is measured over this many steps.
@@ -62,7 +64,8 @@ class Outlier:
     from_start: bool = False
 
     def incident(self) -> Incident:
-        name, shown = NAMES[self.quantity], f"{self.own:.4g} on rank {self.ranks[0]}"
+        name = NAMES[self.quantity]
+        shown = f"{self.own:.4g} on rank {self.ranks[0]}"
         others = f"; so is that of {name_ranks(self.ranks[1:])}" if self.ranks[1:] else ""
         advice = f"compare the curves of rank {listed(self.ranks)} with the others' in TensorBoard, then look at its "
         since = "since the first step" if self.from_start else f"for {self.steps} steps"
@@ -118,19 +121,22 @@ class RankOutliers:
         for quantity in self._quantities:
             if not (ranks := self._apart(quantity, lengths[quantity], table["batch_size"])):
                 continue
-            steps, early = int(lengths[quantity, ranks[0]]), self._apart_from_start(ranks[0])
+            steps = int(lengths[quantity, ranks[0]])
+            early = self._apart_from_start(ranks[0])
             if self._world > 2:
                 return Outlier(ranks, quantity, steps, values[quantity, ranks[0]], middle[quantity, 0], True, early)
             if self._blamed is None or self._steps - self._blamed_at > _MEMORY:
                 self._blamed = self._rank_that_moved(quantity, steps)
-            (rank, settled), self._blamed_at = self._blamed, self._steps
+            (rank, settled) = self._blamed
+            self._blamed_at = self._steps
             return Outlier([rank], quantity, steps, values[quantity, rank], values[quantity, 1 - rank], settled, early)
         return None
 
     def _apart_from_start(self, rank: int) -> bool:
         """Return whether this rank's loss or norm was well to one side of its peers' at each of the first steps."""
         first = np.array(self._first_readings).reshape(-1, 2, self._world)[:, self._quantities]
-        own, peers = first[..., rank], np.median(np.delete(first, rank, axis=2), axis=2)
+        own = first[..., rank]
+        peers = np.median(np.delete(first, rank, axis=2), axis=2)
         wide = np.abs(own - peers) > (1 - 1 / _RATIO) * np.maximum(np.abs(own), np.abs(peers))
         return bool((np.abs((np.sign(own - peers) * wide).sum(axis=0)) == self._needed).any())
 
@@ -193,7 +199,8 @@ class RankOutliers:
         """Return which of two ranks is the outlier, and whether their history shows it."""
         past = np.array(self._pair)
         levels = np.arcsinh(past / (self._size * self._linear + 1e-20))
-        before, since = levels[:-steps, quantity][-6:], levels[-steps:]
+        before = levels[:-steps, quantity][-6:]
+        since = levels[-steps:]
         if len(before):
             moves = since[:3, quantity].mean(axis=0) - before.mean()
             rank = int(np.abs(moves).argmax())

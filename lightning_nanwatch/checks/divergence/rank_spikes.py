@@ -28,9 +28,11 @@ class RankSpikes:
     """
 
     def __init__(self, resumed: bool = False, limit: int = PATIENCE) -> None:
-        self._levels, self._limit = levels(resumed), max(1, min(limit, PATIENCE))
+        self._levels = levels(resumed)
+        self._limit = max(1, min(limit, PATIENCE))
         self._highest = [0.0, 0.0]
-        self._run_length, self._batch_size = 0, 0.0
+        self._run_length = 0
+        self._batch_size = 0.0
         self._held: list[tuple[int, Spike, Incident]] = []
         self._steps = 0
 
@@ -40,7 +42,8 @@ class RankSpikes:
         if table.high("last") and 0 < size < self._batch_size:  # Each sample weighs more in a short last batch.
             slack = self._batch_size / size
         else:
-            slack, self._batch_size = 1.0, size
+            slack = 1.0
+            self._batch_size = size
         if table.finite(*COLUMNS):
             tops = [max(table.high(name), -table.low(name)) for name in COLUMNS]
         elif math.isnan(sum(tops := np.abs(readings(table)).max(axis=1).tolist())):
@@ -51,7 +54,8 @@ class RankSpikes:
         if self._run_length > self._limit:
             for level, top in zip(self._levels, tops, strict=True):
                 level.adopt([top])
-            self._run_length, spike = 0, None
+            self._run_length = 0
+            spike = None
         if slack == 1 and not (spike and spike.is_extreme):
             for quantity, level in enumerate(self._levels):
                 if (top := tops[quantity]) or level.steps:

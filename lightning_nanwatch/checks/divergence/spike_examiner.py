@@ -41,6 +41,10 @@ def _worst(step: Step) -> int:
     return losses.index(max(losses))
 
 
+def _source(spike: Spike, incident: Incident) -> int:
+    return incident.samples[0]["rank"] if incident.samples else spike.ranks[0]
+
+
 def with_seen(incident: Incident, seen: dict[int, Seen]) -> Incident:
     if not (found := {rank: each for rank, each in seen.items() if each.samples}):
         return incident
@@ -71,11 +75,14 @@ class SpikeExaminer:
 
     def _look(self, step: Step) -> Seen | None:
         index = _worst(step)
-        micro, case = step.micro_batches[index], case_of(self._view, step, index)
+        micro = step.micro_batches[index]
+        case = case_of(self._view, step, index)
         if micro.batch is None:
             return None
         sighting = wild_samples(case, micro.output)
-        positions = [*sighting.positions, *sighting.rivals] if sighting else [0] if case.size == 1 else []
+        positions = [0] if case.size == 1 else []
+        if sighting:
+            positions = [*sighting.positions, *sighting.rivals]
         paths = [sighting.path.removeprefix("batch")] if sighting else []
         samples = self._context.names(may_load=False).at(micro, case, positions, paths)
         if sighting and sighting.rivals:
@@ -108,41 +115,29 @@ class SpikeExaminer:
 
     def _search(self, replayer: Replayer, step: Step, spike: Spike) -> tuple[int, SpikeSearch]:
         index = _worst(step)
-        micro, case = step.micro_batches[index], case_of(self._view, step, index)
+        micro = step.micro_batches[index]
+        case = case_of(self._view, step, index)
         if reason := obstacle(self._view, micro):
             return micro.batch_idx, SpikeSearch(reason)
-        names, thorough = self._context.names(may_load=True), self._searches <= _MOST_SEARCHES
+        names = self._context.names(may_load=True)
+        thorough = self._searches <= _MOST_SEARCHES
         size = spike.size * len(step.micro_batches)
         found = search_spike(replayer, names, micro, case, COLUMNS[spike.quantity], size, spike.level, thorough)
         return micro.batch_idx, found
 
-    def _fetch(self, step: Step, spike: Spike, incident: Incident, has_failed: bool) -> Recording | None:
-        def record() -> Recording | None:
-            index = _worst(step)
-            micro = step.micro_batches[index]
-            if obstacle(self._view, micro):
-                return None
-            return self._context.bundles.record(
-                case_of(self._view, step, index),
-                self._context.names(may_load=False).certain_indices(micro),
-                quantity=COLUMNS[spike.quantity],
-                size=spike.size * len(step.micro_batches),
-                level=spike.level,
-            )
-
-        source = incident.samples[0]["rank"] if incident.samples else spike.ranks[0]
-        return self._context.bundles.fetch(source, record, has_failed)
+    def _record(self, step: Step, spike: Spike) -> Recording | None:
+        index = _worst(step)
+        micro = step.micro_batches[index]
+        if obstacle(self._view, micro):
+            return None
+        size = spike.size * len(step.micro_batches)
+        case = case_of(self._view, step, index)
+        return self._context.bundles.record(micro, case, quantity=COLUMNS[spike.quantity], size=size, level=spike.level)
 
     def with_bundle(self, step: Step, spike: Spike, incident: Incident, stops: bool) -> Incident:
         """Write the bundle at once. Only a spike that ``stops`` the run may take the last one."""
-        bundles, recording = self._context.bundles, self._fetch(step, spike, incident, stops)
-
-        def write(_: object) -> Incident | None:
-            if recording is None:
-                return None
-            return bundles.write(recording, incident, self._view.weights.untouched(), stops)
-
-        return self._group.agree("the spike's bundle", lambda: None, write) or incident
+        record = partial(self._record, step, spike)
+        return self._context.bundles.write_from(_source(spike, incident), record, incident, stops)
 
     def draft_bundle(self, step: Step, spike: Spike, incident: Incident) -> None:
         """Keep the weights and the batch of a spike that may turn out to need no warning."""
@@ -152,8 +147,9 @@ class SpikeExaminer:
         if self._allowance < 1:
             return
         self._allowance -= 1
-        recording = self._fetch(step, spike, incident, has_failed=False)
-        if recording and (draft := self._context.bundles.draft(recording, incident, self._view.weights.untouched())):
+        bundles = self._context.bundles
+        recording = bundles.fetch(_source(spike, incident), partial(self._record, step, spike), has_failed=False)
+        if recording and (draft := bundles.draft(recording, incident)):
             self._drafts[incident.step] = draft
 
     def with_draft(self, incident: Incident) -> Incident:

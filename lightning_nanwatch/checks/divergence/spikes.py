@@ -23,7 +23,8 @@ from lightning_nanwatch.records.table import Table
 
 PATIENCE = 5  # After this many spikes in a row, a steady size becomes the new level.
 # These are factors of growth a step. A size between them is watched until the skip limit.
-_STEADY, _CLIMBING = 1.15, 1.35
+_STEADY = 1.15
+_CLIMBING = 1.35
 _MOST_RISES = 3  # One more new level than this within 100 steps counts as a climb.
 HOLD = 40  # A warning waits this many steps to see whether the size lasts or recurs.
 
@@ -59,12 +60,16 @@ class Spikes:
         self.exploding = False
 
     def judge(self, table: Table) -> Incident | None:
-        world, ordered, slack = table.world_size, _ordered_sizes(table), self._slack(table)
+        world = table.world_size
+        ordered = _ordered_sizes(table)
+        slack = self._slack(table)
         self._levels[LOSS].signed |= -math.inf < table.low("loss") < 0 and table["loss"].item(0) < 0
-        spike, typical = None, {}
+        spike = None
+        typical = {}
         for quantity, level in enumerate(self._levels):
             # Three quarters of the ranks stand for all, since among hundreds one always has an easy batch.
-            low, middle = float(ordered[quantity][(world - 1) // 4]), float(ordered[quantity][world // 2])
+            low = float(ordered[quantity][(world - 1) // 4])
+            middle = float(ordered[quantity][world // 2])
             if math.isnan(middle):
                 continue
             if spike is None and level.is_spike(low / slack):
@@ -75,7 +80,8 @@ class Spikes:
         if spike is not None and self._is_new_level(spike, typical, weights):
             spike = None
         if spike is None:
-            self.run_length, self.exploding = 0, False
+            self.run_length = 0
+            self.exploding = False
             self._weights.extend([weights] if weights else [])
         if slack == 1:
             for quantity, middle in typical.items():
@@ -101,16 +107,19 @@ class Spikes:
             self._latest.clear()
         self.run_length += 1
         self._latest.append(typical)
-        steps, at_limit = self._levels[LOSS].steps, self.run_length > self._limit
+        steps = self._levels[LOSS].steps
+        at_limit = self.run_length > self._limit
         growth = _growth([each.get(quantity, size) for each in self._latest])
         # A change of task or of the loss leaves the weights as they were, and an explosion does not. Weights that
         # begin at zero grow quickly in any run, so a young run is given more room.
         earlier = list(self._weights)
-        weights_grew = bool(earlier) and weights > (2 if len(earlier) > 24 else 20) * max(earlier[:-8] or earlier[:1])
+        room = 2 if len(earlier) > 24 else 20
+        weights_grew = weights > room * max(earlier[:-8] or earlier[:1], default=math.inf)
         in_stages = len(self._rises) == _MOST_RISES and steps - self._rises[0] < 100
         far_beyond = quantity == self.first[0] and size > 1000 * self.first[1]
         self.exploding = weights_grew or in_stages or far_beyond or (at_limit and growth >= _CLIMBING)
-        if self.exploding or not (at_limit or (self.run_length > PATIENCE and growth < _STEADY)):
+        is_steady = self.run_length > PATIENCE and growth < _STEADY
+        if self.exploding or not (at_limit or is_steady):
             return False
         for each in typical:
             self._levels[each].adopt([sizes[each] for sizes in self._latest if each in sizes])
@@ -136,21 +145,26 @@ class SpikeWarnings:
     def __init__(self, resumed: bool = False) -> None:
         self.spikes = Spikes(resumed)
         self.held: Incident | None = None
-        self._size, self._age, self._has_warned = (LOSS, 0.0), 0, False
+        self._size = (LOSS, 0.0)
+        self._age = 0
+        self._has_warned = False
 
     def judge(self, table: Table, step: int = 0, epoch: int = 0, batch_idx: int | None = None) -> Incident | None:
         spike = self.spikes.judge(table)
         if self._has_warned:
             return spike
         if spike is not None and self.held is None:
-            self.held, self._size = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx), self.spikes.first
+            self.held = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx)
+            self._size = self.spikes.first
             self._age = 0
         self._age += 1
-        return self.release() if self.spikes.exploding or (spike is None and self._age > HOLD) else None
+        has_passed = spike is None and self._age > HOLD
+        return self.release() if self.spikes.exploding or has_passed else None
 
     def release(self) -> Incident | None:
         """Return the spike that is held back, if any, as a warning or a note according to the steps since."""
-        held, self.held = self.held, None
+        held = self.held
+        self.held = None
         if held is None:
             return None
         if self.spikes.exploding or self.spikes.is_spike(*self._size):

@@ -71,5 +71,6 @@ def exception(raised: dict[int, Raised], world_size: int) -> Incident:
         ),
     )
     incident = with_samples(incident, [sample for each in raised.values() for sample in each.samples], rank)
-    explanation = first.known or (first.likely if 0 not in raised else None) or _NOTHING
+    likely = None if 0 in raised else first.likely
+    explanation = first.known or likely or _NOTHING
     return incident.with_evidence(**vars(first.evidence)).with_evidence(**vars(explanation))

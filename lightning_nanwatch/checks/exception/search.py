@@ -87,7 +87,8 @@ def in_loader(context: Context, raised: Raised, loader: DataLoader | None, indic
 
 def in_step(context: Context, raised: Raised, error: BaseException, micro: MicroBatch, is_training: bool) -> Raised:
     """Rerun the step on parts of its batch."""
-    loop, drawn = context.loop, micro.drawn.get("", [])
+    loop = context.loop
+    drawn = micro.drawn.get("", [])
     if context.group.errors.device_is_lost:
         return _after_device_error(context, raised, micro, is_training)
     if reason := _why_not_rerun(context, error, micro):
@@ -100,14 +101,14 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
         return replace(raised, evidence=Evidence(reason="a rerun of this batch does not raise it"))
 
     def shows_in(result: Result) -> bool | None:
-        is_alike = (result.raised_at, result.error.partition(":")[0]) == (
-            whole.raised_at,
-            whole.error.partition(":")[0],
-        )
-        return result.status == "threw" and (is_alike or None)
+        if result.status != "threw":
+            return False
+        is_same_type = result.error.partition(":")[0] == whole.error.partition(":")[0]
+        return True if is_same_type and result.raised_at == whole.raised_at else None
 
     finder = SampleFinder(replayer, context.names(may_load=True), micro, case, Symptom(shows_in))
-    samples = [lone] if (lone := finder.lone_sample()) else finder.find()[0]
+    lone = finder.lone_sample()
+    samples = finder.samples()
     kind, _, text = whole.error.partition(": ")
     value = odd_value(case, sorted({each.position for each in samples})) if samples else None
     value = "; ".join(filter(None, [text if kind == OutOfRangeError.__name__ else None, value]))
@@ -121,7 +122,7 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
         raised = replace(raised, evidence=evidence)
     raised = replace(raised, samples=samples)
 
-    return _with_bundle(context, raised, micro, case, context.view.weights.untouched()) if is_training else raised
+    return _with_bundle(context, raised, micro, case) if is_training else raised
 
 
 def _why_not_rerun(context: Context, error: BaseException, micro: MicroBatch) -> str | None:
@@ -148,14 +149,11 @@ def _after_device_error(context: Context, raised: Raised, micro: MicroBatch, is_
     if drawn and is_training and micro.random is not None and context.reruns(has_failed=True):
         with suppress(RuntimeError), reloading(micro.loaders[""], drawn, context.options.diagnosis_timeout) as again:
             case = Case(again.run(Records.collated), micro.arguments, micro.size, micro.random, {})
-            return _with_bundle(context, raised, micro, case, None)
+            return _with_bundle(context, raised, micro, case)
     return raised
 
 
-def _with_bundle(context: Context, raised: Raised, micro: MicroBatch, case: Case, base: set[str] | None) -> Raised:
-    group, bundles = context.group, context.bundles
-    if not (bundles.has_room(has_failed=True) and group.claim("the exception's bundle")):
-        return raised
-    recording = bundles.record(case, context.names(may_load=False).certain_indices(micro))
-    incident = bundles.write(recording, exception({group.rank: raised}, group.world_size), base, has_failed=True)
+def _with_bundle(context: Context, raised: Raised, micro: MicroBatch, case: Case) -> Raised:
+    incident = exception({context.group.rank: raised}, context.group.world_size)
+    incident = context.bundles.write_first("the exception", micro, case, incident, has_failed=True)
     return replace(raised, bundle=incident.bundle, evidence=replace(raised.evidence, replay=incident.evidence.replay))

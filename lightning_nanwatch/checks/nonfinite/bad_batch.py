@@ -25,17 +25,20 @@ from lightning_nanwatch.replay.verdict import Experiments
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import has_values
 
-_MOST_BYTES, _MOST_BATCHES = 16 << 20, 1024  # The latest batch is kept even if it is larger.
+_MOST_BYTES = 16 << 20  # The latest batch is kept even if it is larger.
+_MOST_BATCHES = 1024
 
 
 class _Flag:
     """Whether a batch's values were all finite. On CUDA, reading it does not wait for later batches."""
 
     def __init__(self, values: list[Tensor]) -> None:
-        self._finite, self._event = torch.stack(values).isfinite().all(), None
+        self._finite = torch.stack(values).isfinite().all()
+        self._event = None
         if self._finite.is_cuda:
             stream = torch.cuda.current_stream(self._finite.device)
-            self._finite, self._event = self._finite.to("cpu", non_blocking=True), stream.record_event()
+            self._finite = self._finite.to("cpu", non_blocking=True)
+            self._event = stream.record_event()
 
     def __bool__(self) -> bool:
         if self._event is not None:
@@ -57,16 +60,16 @@ class FirstBadBatch:
         size = sum([each.numel() * each.element_size() for _, each in tensors_of(micro.batch)])
         self._kept.append((micro, _Flag(values), size))
         self._bytes += size
-        while self._kept and (
-            values[0].is_cpu or len(self._kept) > _MOST_BATCHES or (self._bytes > _MOST_BYTES and len(self._kept) > 1)
-        ):
+        room = 0 if values[0].is_cpu else _MOST_BATCHES
+        while len(self._kept) > (min(room, 1) if self._bytes > _MOST_BYTES else room):
             self._read_oldest()
 
     def _read_oldest(self) -> None:
         micro, is_finite, size = self._kept.popleft()
         self._bytes -= size
         if not is_finite:
-            self._bad, self._bytes = micro, 0
+            self._bad = micro
+            self._bytes = 0
             self._kept.clear()
 
     def take(self) -> MicroBatch | None:
@@ -99,7 +102,8 @@ def examine(
 def _look(context: Context, micro: MicroBatch, case: Case, faults: list[EvaluationFault]) -> Examined:
     """Name the samples that the outputs or the batch show, without running any of the user's code."""
     sighting = _nonfinite_rows(micro, faults) or nonfinite_samples(case) or wild_samples(case)
-    positions = sighting.positions if sighting else [0] if case.size == 1 else []
+    lone = [0] if case.size == 1 else []
+    positions = sighting.positions if sighting else lone
     samples = context.names(may_load=False).at(micro, case, positions)
     is_sharded = context.loop.support.sharded
     reason = "a sharded model is not rerun here" if is_sharded else context.why_no_rerun
@@ -118,14 +122,10 @@ def _with_bundle(
     context: Context, examined: Examined, micro: MicroBatch, case: Case, faults: list[EvaluationFault]
 ) -> Examined:
     """The first rank that asks writes one bundle for each key of a run."""
-    group, bundles, model = context.group, context.bundles, context.loop.model
-    is_wanted = context.responder.wants("nonfinite") and bundles.has_room(has_failed=False)
-    if not (is_wanted and group.claim(f"the bundle of {faults[0].key}")):
+    incident = judge_evaluation({context.group.rank: EvaluationResult(faults, {}, examined)})
+    if incident is None or not context.responder.wants("nonfinite"):
         return examined
-    incident = judge_evaluation({group.rank: EvaluationResult(faults, {}, examined)})
-    assert incident is not None
-    case = replace(case, state={name: each for name, each in model.named_buffers() if has_values(each)})
-    recording = bundles.record(case, context.names(may_load=False).certain_indices(micro))
-    base = context.view.weights.untouched() if context.loop.stage == "fit" else set()
-    written = bundles.write(recording, incident, base, has_failed=False)
+    buffers = {name: each for name, each in context.loop.model.named_buffers() if has_values(each)}
+    case = replace(case, state=buffers)
+    written = context.bundles.write_first(faults[0].key, micro, case, incident, has_failed=False)
     return replace(examined, bundle=written.bundle, replay=written.evidence.replay)

@@ -62,12 +62,17 @@ class Diagnosis:
         else:
             incident = self._observed(step, verdict.undiagnosed(incident, self._context.why_no_rerun))
         self._context.damage.failed_indices |= {each["index"] for each in incident.samples if each["index"] is not None}
-        return self._with_bundle(incident, replay, has_failed)
+
+        def record() -> Recording | None:
+            return None if replay.case.batch is None else self._context.bundles.record(replay.micro, replay.case)
+
+        return self._context.bundles.write_from(replay.source_rank, record, incident, has_failed)
 
     def _replay(
         self, step: Step, incident: Incident, failure: Failure, thorough: bool, weights: dict[str, Tensor] | None = None
     ) -> PeerReplay:
-        replayer, names = self._context.replayer(loss_suffices=failure.is_harmless), self._context.names(may_load=True)
+        replayer = self._context.replayer(loss_suffices=failure.is_harmless)
+        names = self._context.names(may_load=True)
         return PeerReplay(
             self._group, self._view, replayer, names, step, incident, failure.failed_at, thorough, weights
         )
@@ -108,19 +113,3 @@ class Diagnosis:
         if self._group.is_alone and self._group.rank not in failure.incident.ranks:
             return "the ranks did not come to this update together, so it was not rerun"
         return None
-
-    def _with_bundle(self, incident: Incident, replay: PeerReplay, has_failed: bool) -> Incident:
-        """Send the failed batch to rank 0, which writes the bundle."""
-        bundles = self._context.bundles
-
-        def record() -> Recording | None:
-            indices = self._context.names(may_load=False).certain_indices(replay.micro)
-            return None if replay.case.batch is None else bundles.record(replay.case, indices)
-
-        def write(_: object) -> Incident | None:
-            if recording is None:
-                return None
-            return bundles.write(recording, incident, self._view.weights.untouched(), has_failed)
-
-        recording = bundles.fetch(replay.source_rank, record, has_failed)
-        return self._group.agree("the replay bundle", lambda: None, write) or incident

@@ -126,7 +126,8 @@ class EvaluationCheck(Check):
 
     def _computed(self, results: Mapping[str, Tensor]) -> None:
         """Check the final values of the logged metrics, which can be NaN even though every state was finite."""
-        names, self._metrics = self._metrics, set()
+        names = self._metrics
+        self._metrics = set()
         for key, value in results.items():
             if key.partition("/dataloader_idx_")[0] in names and value.is_floating_point():
                 self._note(f"logged metric {key!r}", value.sum())
@@ -158,7 +159,8 @@ class EvaluationCheck(Check):
             self._read()
 
     def _read(self) -> None:
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         finite = torch.stack([value for _, value in pending]).isfinite().tolist() if pending else []
         for fault in (fault for (fault, _), ok in zip(pending, finite, strict=True) if not ok):
             first = self._faults.get((fault.key, fault.dataloader_idx))

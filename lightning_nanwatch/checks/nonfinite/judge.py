@@ -1,4 +1,4 @@
-"""Works out from every rank's examined where a NaN or an Inf began."""
+"""Works out from what each rank has examined where a NaN or an Inf began."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +8,7 @@ from lightning_nanwatch.capture.step import Flag
 from lightning_nanwatch.checks.nonfinite.examination import Examination
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.finding import Finding, Harm
-from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.incident import Incident, listed, module_of, name_ranks
 from lightning_nanwatch.records.table import Table
 
 
@@ -47,7 +47,7 @@ def judge_state(examined: dict[int, Examination], before_step: bool = False) -> 
         origin="buffer",
         cause="state",
         path=name,
-        module=name.rpartition(".")[0] or None,
+        module=module_of(name),
         evidence=Evidence(
             origin=f"buffer {_some(found)}",
             reason="it was damaged outside a training step, or loaded that way",
@@ -84,7 +84,7 @@ def _broken_weights(broken: dict[int, Examination]) -> Failure:
         origin="optimizer" if by_optimizer else "parameter",
         cause="optimizer" if by_optimizer else "state",
         path=name,
-        module=name.rpartition(".")[0] or None,
+        module=module_of(name),
         evidence=Evidence(origin=f"parameter {_some(first.parameters)}", reason=reason, remedy=remedy),
     )
     return Failure(incident, harm=Harm.STATE)
@@ -190,7 +190,7 @@ def judge_step(examined: dict[int, Examination], scaled: bool) -> Failure | None
         batch_idx=own.batch_indices[flag.micro],
         origin=origin,
         path=path,
-        module=(path or "").rpartition(".")[0] or None if origin == "buffer" else None,
+        module=module_of(path or "") if origin == "buffer" else None,
         evidence=evidence,
     )
     return Failure(incident, harm=Harm.NONE if harmless else Harm.UPDATE, failed_at=failed_at, is_harmless=harmless)
@@ -204,7 +204,8 @@ def _origin(
         path = next((path for path, kind in suspects.items() if kind != "-Inf"), next(iter(suspects)))
         return "input", path, f"{suspects[path]} in {_some({path: '', **suspects})}"
     buffer = next(iter(examined.buffers), None)
-    if flag.place == "forward" and not (buffer and not examined.loss and not gradients):
+    is_only_in_buffer = buffer and not (examined.loss or gradients)
+    if flag.place == "forward" and not is_only_in_buffer:
         return "forward", None, "the forward pass, ahead of a synced layer or a gather"
     if flag.place == "loss":
         return ("forward", buffer, "the forward pass") if buffer else ("loss", None, "the loss, or the forward pass")
@@ -266,7 +267,8 @@ def judge_spoiled(buffers: dict[int, dict[str, str]], where: str = "outside the 
         found=f"{_some(first)} turned non-finite {where}. No loss or gradient has been hit",
         remedy="If training does not read it, ignore this. A step that depends on it still fails",
     )
-    summary, path = f"{_kind(first)} in a buffer", next(iter(first))
+    summary = f"{_kind(first)} in a buffer"
+    path = next(iter(first))
     return Incident("nonfinite", summary, sorted(found), "note", origin="buffer", path=path, evidence=evidence)
 
 

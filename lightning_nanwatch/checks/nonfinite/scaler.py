@@ -22,7 +22,8 @@ def is_ordinary_overflow(table: Table, compressed: bool, sharded: bool) -> bool:
     """
     if table.high("unmeasured") or not table.finite("loss", "buffers", "weights"):
         return False
-    return sharded or not table.finite("grad_norm") or (compressed and not np.isfinite(table["other_norms"]).any())
+    overflowed_on_the_way = compressed and not np.isfinite(table["other_norms"]).any()
+    return sharded or overflowed_on_the_way or not table.finite("grad_norm")
 
 
 def collapsing(incident: Incident, scale: float, overflows: int, stops: bool) -> Incident:

@@ -50,7 +50,8 @@ def partial_results(results: dict[int, dict[str, EpochResult]]) -> Incident | No
 
 def partial_predictions(seen: dict[int, tuple[int, int | None]]) -> Incident | None:
     """Each rank gives its count of samples, and the dataset's length unless its predictions are taken care of."""
-    counts, totals = {rank: count for rank, (count, _) in seen.items()}, {total for _, total in seen.values()}
+    counts = {rank: count for rank, (count, _) in seen.items()}
+    totals = {total for _, total in seen.values()}
     if len(totals) > 1 or (total := totals.pop()) is None or not 0 < max(counts.values()) < total:
         return None
     if sum(counts.values()) > total + len(counts):  # The ranks have not split the data, and were cut short.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.records.evidence import Evidence
-from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, module_of, name_ranks, odd_ones_out
 from lightning_nanwatch.utils.fingerprint import tensor_hashes
 from lightning_nanwatch.utils.tensors import dense, nonfinite_kind
 
@@ -27,7 +27,8 @@ class Buffer:
 
 def compared_buffers(view: View) -> dict[str, Tensor]:
     """The copies from the start of the step, which is before DDP's broadcast and after any reduction of the user's."""
-    model, ddp = view.loop.model, view.tap.ddp
+    model = view.loop.model
+    ddp = view.tap.ddp
     ignored = ddp.parameters_to_ignore if ddp is not None else set()
     observers = tuple(f"{name}." for name, layer in model.named_modules() if hasattr(layer, "calculate_qparams"))
     return {
@@ -39,11 +40,9 @@ def compared_buffers(view: View) -> dict[str, Tensor]:
 
 def describe_buffers(view: View, is_within_epoch: bool) -> dict[str, Buffer]:
     """``is_within_epoch`` says that only training steps have run since DDP last made the buffers alike."""
-    saved, device, current = (
-        compared_buffers(view),
-        view.loop.device,
-        dict(view.loop.model.named_buffers()),
-    )
+    saved = compared_buffers(view)
+    device = view.loop.device
+    current = dict(view.loop.model.named_buffers())
     before, now = (tensor_hashes([each.get(name, saved[name]) for name in saved], device) for each in (saved, current))
     return {
         name: Buffer(
@@ -66,9 +65,8 @@ def differing(ranks: dict[int, dict[str, Buffer]]) -> list[str]:
 
 
 def _incident(summary: str, name: str, ranks: list[int], severity: str, evidence: Evidence) -> Incident:
-    module = name.rpartition(".")[0] or None
     return Incident(
-        "replica_drift", summary, ranks, severity, origin="buffer", path=name, module=module, evidence=evidence
+        "replica_drift", summary, ranks, severity, origin="buffer", path=name, module=module_of(name), evidence=evidence
     )
 
 

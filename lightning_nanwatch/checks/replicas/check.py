@@ -42,7 +42,8 @@ class ReplicaComparison(Check):
         super().__init__(context)
         self._interval = context.options.every_n_steps or _INTERVAL
         self._steps = 0
-        self._rates_differed = self._reported = False
+        self._rates_differed = False
+        self._reported = False
         self._is_broadcast = self.view.tap.ddp is not None and self.view.tap.ddp.broadcast_buffers
         self._unseen_backward: tuple[str, int] | None = None
         self._batches = 0
@@ -73,7 +74,8 @@ class ReplicaComparison(Check):
         row["rates"] = hash(tuple(learning_rates(view))) % EXACT
         if steps == _FIRST_COMPARISON or steps % self._interval == 0:
             total = checksum((replicated_parameters if steps else optimizer_state)(view).values(), device)
-            row["weights_high"], row["weights_low"] = (total >> 16).float(), (total & 0xFFFF).float()
+            row["weights_high"] = (total >> 16).float()
+            row["weights_low"] = (total & 0xFFFF).float()
         if (steps in _BUFFER_STEPS or steps % self._interval == 0) and view.buffers.exist:
             row["buffers_hash"] = (checksum(buffers.compared_buffers(view).values(), device) & EXACT - 1).float()
 

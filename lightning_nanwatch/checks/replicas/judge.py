@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_nanwatch.records.evidence import Evidence
-from lightning_nanwatch.records.incident import Incident, by_rank, listed, name_ranks, odd_ones_out
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, module_of, name_ranks, odd_ones_out
 from lightning_nanwatch.records.user_code import code_at, short
 
 
@@ -147,7 +147,7 @@ def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
         "Ranks no longer hold the same weights",
         odd_ones_out({rank: each.hashes.get(names[0]) for rank, each in replicas.items()}),
         path=names[0],
-        module=names[0].rpartition(".")[0] or None,
+        module=module_of(names[0]),
         evidence=Evidence(
             found=f"{len(names)} of {total} parameters differ between ranks, and the first is {names[0]}"
         ),

@@ -63,7 +63,8 @@ def _hashes(named: dict[Any, Tensor], device: torch.device) -> dict[Any, int]:
 
 
 def describe(view: View, unseen_backward: tuple[str, int] | None) -> Replica:
-    loop, named = view.loop, replicated_parameters(view)
+    loop = view.loop
+    named = replicated_parameters(view)
     averaged = set(map(id, view.tap.averaged_parameters))
     groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
     return Replica(

@@ -25,7 +25,8 @@ class Stragglers:
     def __init__(self, on_accelerator: bool) -> None:
         self._share = _COMPUTE_SHARE[on_accelerator]
         self._tables: deque[Table] = deque(maxlen=_WINDOW)
-        self._steps, self._last_gap = 0, -_WINDOW
+        self._steps = 0
+        self._last_gap = -_WINDOW
 
     @property
     def needs_sizes(self) -> bool:
@@ -76,7 +77,8 @@ def _typical(values: np.ndarray) -> np.ndarray:
 
 
 def _incident(ranks: list[int], share: float, seconds: np.ndarray, is_data: bool) -> Incident:
-    own, usual = seconds[:, ranks[0]].mean(), _typical(seconds).mean()
+    own = seconds[:, ranks[0]].mean()
+    usual = _typical(seconds).mean()
     what = "waits for its loader" if is_data else "computes"
     found = (
         f"the other ranks have lost {min(share, 0.99):.0%} of their time over the last {_WINDOW} steps. "

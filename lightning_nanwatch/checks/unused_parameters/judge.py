@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_nanwatch.records.evidence import Evidence
-from lightning_nanwatch.records.incident import Incident, by_rank, listed
+from lightning_nanwatch.records.incident import Incident, by_rank, listed, module_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def unused_parameters(missing: dict[int, Missing], world_size: int, finds_unused
         sorted(missing),
         origin="backward",
         path=first.names[0] if first.names else None,
-        module=(first.names[0].rpartition(".")[0] or None) if first.names and not first.is_everything else None,
+        module=(module_of(first.names[0])) if first.names and not first.is_everything else None,
         action="raise",
         evidence=Evidence(found=f"no gradient for {by_rank(lists)}", why=cause, remedy=remedy),
     )

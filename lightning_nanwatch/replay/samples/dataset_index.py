@@ -50,6 +50,12 @@ def is_in_order(micro: MicroBatch, prefix: str, may_reorder: bool) -> bool:
     return is_plain and len(micro.drawn[prefix]) == micro.size and not (may_reorder or fetches_whole_batches(loader))
 
 
+def certain_indices(micro: MicroBatch, may_reorder: bool) -> list[int]:
+    """The dataset index at each position, if that is known without loading a record."""
+    prefix = loader_path(micro, None)
+    return micro.drawn[prefix] if prefix is not None and is_in_order(micro, prefix, may_reorder) else []
+
+
 def rows_of(micro: MicroBatch, prefix: str, positions: list[int]) -> dict[int, Any]:
     """A batch of one sample for each position, on the host, with only the tensors of this loader."""
     part = map_leaves(micro.batch, lambda path, leaf: leaf if path.startswith(prefix) else None)

@@ -53,9 +53,14 @@ class SampleFinder:
         self._case = case
         self._micro = micro
         self._trials = 0
-        self._threw = self._has_collated = False
+        self._threw = False
+        self._has_collated = False
         self._is_packed = len(micro.drawn.get("", ())) > case.size
         self._has_own_collate = getattr(micro.loaders.get(""), "collate_fn", default_collate) is not default_collate
+
+    def samples(self, thorough: bool = True) -> list[Sample]:
+        """The batch's only sample, or else those that ``find`` gives."""
+        return [lone] if (lone := self.lone_sample()) else self.find(thorough)[0]
 
     def find(self, thorough: bool = True) -> tuple[list[Sample], bool]:
         """Return the samples, and whether the batch passed without them.
@@ -64,7 +69,8 @@ class SampleFinder:
         """
         samples, confirmed = self._in_batch(thorough)
         is_mixed = any(each.is_candidate for each in samples) or self._is_packed
-        is_vague = not samples or samples[0].index is None or (is_mixed and (len(samples) > 1 or not self._paths))
+        is_unclear = is_mixed and (len(samples) > 1 or not self._paths)
+        is_vague = not samples or samples[0].index is None or is_unclear
         if thorough and is_vague and self._has_own_collate and (records := self._by_collating()):
             return [replace(each, is_candidate=is_mixed) for each in records], True
         return samples, confirmed

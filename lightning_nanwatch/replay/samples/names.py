@@ -136,11 +136,6 @@ class SampleNames:
             samples = [self.with_index(Sample(self._rank, place, None), micro, place, prefix) for place in places]
         return [replace(each, is_candidate=True) for each in samples]
 
-    def certain_indices(self, micro: MicroBatch) -> list[int]:
-        """The dataset index at each position, if that is known without loading a record."""
-        prefix = loader_path(micro, None)
-        return micro.drawn[prefix] if prefix is not None and is_in_order(micro, prefix, self._may_reorder) else []
-
     def _matched(
         self, samples: list[Sample], micro: MicroBatch, prefix: str, is_nonfinite: bool, seconds: float
     ) -> list[Sample]:

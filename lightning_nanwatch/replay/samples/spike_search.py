@@ -41,8 +41,7 @@ def search_spike(
         return SpikeSearch(f"a rerun of the batch gives only {size_of(whole):.4g}")
     limit = math.sqrt(min(size_of(whole), size) * level)
     symptom = Symptom(lambda result: None if result.status == "threw" else not size_of(result) < limit)
-    finder = SampleFinder(replayer, names, micro, case, symptom)
-    samples = [lone] if (lone := finder.lone_sample()) else finder.find(thorough)[0]
+    samples = SampleFinder(replayer, names, micro, case, symptom).samples(thorough)
     positions = sorted({each.position for each in samples})
     value = odd_value(case, positions) if samples else None
     if not thorough:
