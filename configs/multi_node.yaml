@@ -1,4 +1,4 @@
-# Every GPU of several machines. Start it on each node, with torchrun or srun (see docs/launching.md).
+# Every GPU of several machines. Start it on each node, with torchrun or srun (see docs/commands.md).
 trainer:
   accelerator: gpu
   devices: auto  # on each node; must match the launcher's processes per node

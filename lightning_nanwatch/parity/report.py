@@ -58,7 +58,7 @@ class ParityError(RuntimeError):
 
 @dataclass(frozen=True)
 class ParityReport:
-    """The result of ``check_parity``. The page ``docs/parity.md`` describes each field.
+    """The result of ``check_parity``. The page ``docs/commands.md`` describes each field.
 
     ``ok`` says whether the gradients agree to within rounding, and ``message`` explains any difference.
     """
