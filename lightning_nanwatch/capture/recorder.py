@@ -37,10 +37,13 @@ from lightning_nanwatch.capture.update import Decision, Update
 from lightning_nanwatch.capture.view import Phase, Timeline, View
 from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.autograd import without_gradients
 from lightning_nanwatch.records.user_code import calling_line
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
+
+_PLACES = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}
 
 
 class Judge(Protocol):
@@ -76,6 +79,7 @@ class Recorder:
         self.measuring = group.errors.tolerated(
             "measure a step", "Such a step's tensors are checked one by one before its update.", self._note_failure
         )
+        self._noting = group.errors.tolerated("note a batch's random state and indices")
         self.view = View(loop, group, self.timeline, self.measuring)
         self.stopwatch = Stopwatch(loop.device)
         self.data_wait = Stopwatch(torch.device("cpu"))  # The loop starts and stops it around each fetch.
@@ -128,8 +132,7 @@ class Recorder:
         self._group.progress.enter("forward")
         with self.measuring:
             self.stopwatch.start()
-        with self.timeline.entering(Phase.FORWARD):
-            output = original(*args, **kwargs)
+        output = self.timeline.call_in(Phase.FORWARD, original, *args, **kwargs)
         self._count_batch(step)
         loss = None
         with self.measuring:
@@ -157,7 +160,7 @@ class Recorder:
         micro = MicroBatch(None, place.batch_idx, args[1:], 0, place.is_last, None, {})
         micro.is_accumulated = place.is_accumulated
         micro.cuts_window_short = place.cuts_window_short
-        with self._group.errors.tolerated("note a batch's random state and indices"):
+        with self._noting:
             micro.random = RandomState.take(self._loop.device)
             if self._data is not None:
                 micro.drawn = self._data.drawn()
@@ -180,8 +183,7 @@ class Recorder:
                 buffers.rescan()  # Buffers may be registered in the first forward pass, or between epochs.
             if buffers.exist:
                 step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
-                with torch.no_grad():
-                    buffers.save()
+                without_gradients(buffers.save)
         return step
 
     def _count_batch(self, step: Step) -> None:
@@ -226,8 +228,8 @@ class Recorder:
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.timeline.step
-        place = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}.get(self.timeline.phase)
-        if step is not None and place is not None and (floats := list(filter(is_float, tensors))):
+        floats = list(filter(is_float, tensors))
+        if floats and step is not None and (place := _PLACES.get(self.timeline.phase)):
             with self.measuring:
                 step.mark(place, total_norm(floats, self._loop.device), spreads=True, in_collective=True)
             step.collectives += 1
@@ -250,10 +252,9 @@ class Recorder:
         finish = partial(self._finish_pass, step, line)
         progress.enter("backward")
         progress.is_computing = True
+        run = partial(self.timeline.call_in, Phase.BACKWARD, original, loss, *args, **kwargs)
         try:
-            with self.timeline.entering(Phase.BACKWARD):
-                run = partial(original, loss, *args, **kwargs)
-                result, unfinished = self.view.tap.backward(run, loss, groups, self._computed, finish)
+            result, unfinished = self.view.tap.backward(run, loss, groups, self._computed, finish)
         finally:
             progress.is_computing = False
             self.backward_passes += 1
@@ -287,8 +288,7 @@ class Recorder:
             self._set_optimizer(step, expected)
             if measured.has_returned and self.view.tap.ddp is not None:
                 reduced_norm = self.gradient_norm(step, expected)
-        with self.timeline.entering(Phase.JUDGING), torch.no_grad():
-            self._judge.send_row(step, reduced_norm)
+        self.timeline.call_in(Phase.JUDGING, without_gradients, self._judge.send_row, step, reduced_norm)
 
     def _brings_ranks_together(self, step: Step) -> bool:
         """Whether all ranks have just made the same backward pass, and an update may follow."""
@@ -310,8 +310,7 @@ class Recorder:
         return self.view.tap.gradient_norm(parameters_of(optimizer), step.optimizer_index)
 
     def ask(self, update: Update) -> Decision:
-        with self.timeline.entering(Phase.JUDGING), torch.no_grad():
-            return self._judge.decide(update)
+        return self.timeline.call_in(Phase.JUDGING, without_gradients, self._judge.decide, update)
 
     def update_is_due(self, step: Step, optimizer: Optimizer) -> None:
         """Note that this optimizer is about to make the step's own update."""

@@ -86,6 +86,10 @@ class Status(Enum):
     DROPPED = "its update was refused"
 
 
+_UNDECIDED = (Status.OPEN, Status.DOOMED)
+_DROPPED = (Status.DOOMED, Status.DROPPED)
+
+
 @dataclass
 class Step:
     """The micro-batches since the last update, and the measurements taken on the way. Checks only read it."""
@@ -115,11 +119,11 @@ class Step:
 
     @property
     def decided(self) -> bool:
-        return self.status not in (Status.OPEN, Status.DOOMED)
+        return self.status not in _UNDECIDED
 
     @property
     def dropped(self) -> bool:
-        return self.status in (Status.DOOMED, Status.DROPPED)
+        return self.status in _DROPPED
 
     def pack(self, packer: Packer) -> None:
         self.marks = [(flag, packer.pack(value), optimizer) for flag, value, optimizer in self.marks]

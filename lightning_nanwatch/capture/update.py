@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -44,7 +45,7 @@ class Decision:
     limit: str | None = None  # This says why the run stops although the user asked for it to go on.
     restores_snapshot: bool = False  # A run that stops after too many rollbacks still goes back first.
 
-    @property
+    @cached_property
     def applies(self) -> bool:
         return self.action is Action.APPLY
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -20,6 +20,8 @@ from lightning_nanwatch.compat.modules import CALL
 from lightning_nanwatch.records.internal_errors import InternalErrors, Tolerance
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import dense
+
+T = TypeVar("T")
 
 
 class Phase(Enum):
@@ -48,12 +50,11 @@ class Timeline:
     step: Step | None = None
     updates: Updates = Updates()  # noqa: RUF009
 
-    @contextmanager
-    def entering(self, phase: Phase) -> Iterator[None]:
+    def call_in(self, phase: Phase, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         before = self.phase
         self.phase = phase
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self.phase = before
 
@@ -86,10 +87,12 @@ class View:
     def rerunning(self) -> Iterator[None]:
         """Treat nothing that runs in the block as part of the step."""
         self._progress.enter("diagnosis")
+        before = self._timeline.phase
+        self._timeline.phase = Phase.RERUN
         try:
-            with self._timeline.entering(Phase.RERUN):
-                yield
+            yield
         finally:
+            self._timeline.phase = before
             self._progress.enter("optimizer")
 
     def repair_buffers(self, step: Step) -> None:

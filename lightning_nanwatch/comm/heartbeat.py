@@ -73,8 +73,7 @@ class Heartbeat(threading.Thread):
             self._progress.idle = time.monotonic() - since
             try:
                 if not self.over:
-                    self._progress.beat += 1
-                    self.channel.put_latest(f"progress/{self._rank}", replace(self._progress))
+                    self.beat()
                     self.listen()
                     if self._rank and self._progress.idle > 1:
                         self.host = self.channel.peek("progress/0")
@@ -85,6 +84,11 @@ class Heartbeat(threading.Thread):
                     task()
             if self.stop_incident is not None:
                 self._free_training_thread()
+
+    def beat(self) -> None:
+        """Publish this rank's progress. A task that waits for long must call this, or its rank looks silent."""
+        self._progress.beat += 1
+        self.channel.put_latest(f"progress/{self._rank}", replace(self._progress))
 
     def training_stack(self) -> Stack:
         top = sys._current_frames().get(self._training_thread)

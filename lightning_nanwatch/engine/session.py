@@ -276,8 +276,7 @@ class Session:
         progress.needs_peers |= is_automatic and progress.exchanges == 0
         self.events.emit(FetchStarted())
         exchanges = progress.exchanges
-        with recorder.timeline.entering(Phase.BATCH):
-            run(*args)
+        recorder.timeline.call_in(Phase.BATCH, run, *args)
         if not is_automatic or recorder.view.updates.are_local:
             progress.needs_peers = progress.exchanges > exchanges
         if not self.gate.updates and any(isinstance(check, Guard) for check in self._checks):

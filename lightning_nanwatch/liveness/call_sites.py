@@ -1,14 +1,15 @@
 """Reads from the Python stack what a collective is for, and which lines of the user's code led to it."""
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import islice, takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FrameType
 
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_nanwatch.capture.loop import Framework, Loop
@@ -45,13 +46,14 @@ class CallSites:
         #: This has the line at which each key was first logged, since it may be synced only at the epoch's end.
         self.logged_at: dict[str, tuple[str, int] | None] = {}
 
-    def call(self, op: str, size: str, purpose: Purpose | None = None) -> Call:
+    def call(self, op: str, tensors: Sequence[Tensor] = (), purpose: Purpose | None = None) -> Call:
         """Describe the coming collective. A ``purpose`` is given for those that torch makes in C++."""
         is_in_cpp = purpose is not None
         feature = None
         labels: list[str] = []
         lines: list[tuple[str, int]] = []
         strings: dict[str, int] = {}
+        variables: list[str] = []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(lines) < _MOST_LINES:
             if (known := self._roles.get(id(frame.f_code))) is None:
@@ -62,16 +64,18 @@ class CallSites:
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
                 if purpose is None:
-                    strings = _strings(frame) | strings
+                    held = dict(islice(frame.f_locals.items(), 256))
+                    strings = _strings(held) | strings
+                    variables += [name for name, value in held.items() if tensors and value is tensors[0]]
             elif role is _OBJECTS:
                 op = code.co_name
-                size = ""
+                tensors = ()  # The sizes of pickled objects may differ.
             elif role is _MODULE and purpose is None and len(labels) < 2:
                 labels += [f"in {name}"] if (name := self._name(frame.f_locals["self"])) else []
             elif callable(role):
                 found = role(frame)
                 if found.is_routine:
-                    return Call(op, size, found)
+                    return _routine(op, found)
                 if purpose is not None and found.key is not None:  # A metric is being computed because it was logged.
                     purpose = replace(found, subject=f"{purpose.subject}, under {found.subject}")
                 if feature is None and found.is_feature:
@@ -80,7 +84,10 @@ class CallSites:
             frame = frame.f_back
         if purpose is not None and purpose.key and (line := self.logged_at.get(purpose.key)) and line not in lines:
             lines.insert(0, line)
-        return Call(op, size, purpose, feature, tuple(lines), ", ".join(labels[:2]), is_in_cpp, strings)
+        size = f"{str(tensors[0].dtype)[6:]}[{sum([each.numel() for each in tensors])}]" if tensors else ""
+        return Call(
+            op, size, purpose, feature, tuple(lines), ", ".join(labels[:2]), is_in_cpp, strings, tuple(variables)
+        )
 
     def _role(self, code: CodeType) -> Callable[[FrameType], Purpose] | str | None:
         file = Path(code.co_filename).as_posix()
@@ -134,7 +141,11 @@ class CallSites:
         return Purpose(f"the synced BatchNorm {self._name(layer)}".rstrip(), f"{_SAME_LAYERS}, or leave it unsynced")
 
 
-def _strings(frame: FrameType) -> dict[str, int]:
+@cache
+def _routine(op: str, purpose: Purpose) -> Call:
+    return Call(op, purpose=purpose)
+
+
+def _strings(variables: dict[str, object]) -> dict[str, int]:
     """Only hashes are kept, since a string may be a secret."""
-    variables = islice(frame.f_locals.items(), 256)
-    return {name: text_hash(value[:256]) for name, value in variables if type(value) is str and name[:2] != "__"}
+    return {name: text_hash(each[:256]) for name, each in variables.items() if type(each) is str and name[:2] != "__"}

@@ -37,6 +37,7 @@ class Call:
     is_in_cpp: bool = False  # It stands for however many collectives torch makes before the next call.
     #: These are hashes of the strings that the user's variables held, which tell the turns of a loop apart.
     strings: dict[str, int] = field(default_factory=dict, compare=False)
+    variables: tuple[str, ...] = field(default=(), compare=False)  # The user's code has these names for the tensor.
 
     @property
     def is_routine(self) -> bool:
@@ -91,7 +92,7 @@ def swapped(one_turn: tuple[Call, Call], another_turn: tuple[Call, Call]) -> str
         second = [mark(call) for call in another_turn]
         return first[0] != first[1] and first == second[::-1]
 
-    if is_swapped(lambda call: (call.places, call.label)):
+    if is_swapped(lambda call: (call.places, call.label)) or is_swapped(lambda call: call.variables):
         return "these calls"
     if len({call.places for call in (*one_turn, *another_turn)}) == 1:
         for name in one_turn[0].strings:

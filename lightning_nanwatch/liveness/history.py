@@ -83,19 +83,17 @@ class History:
         group, method, args = event
         if not is_rerunning():  # A rerun makes no real collective.
             with self._noting:
-                tensors = collective_tap.contribution(method, args)
-                size = f"{str(tensors[0].dtype)[6:]}[{sum([each.numel() for each in tensors])}]" if tensors else ""
-                self._note(group, self._sites.call(COLLECTIVES[method][0], size))
+                self._note(group, self._sites.call(COLLECTIVES[method][0], collective_tap.contribution(method, args)))
 
     def _broadcast_buffers(self, original: Callable[..., None], group: dist.ProcessGroup, *args: Any) -> None:
         with self._noting:
-            self._note(group, self._sites.call("broadcast", "", BUFFERS))
+            self._note(group, self._sites.call("broadcast", (), BUFFERS))
         original(group, *args)
 
     @on_event
     def _backward_start(self, event: BackwardStarted) -> None:
         is_users = not self._is_automatic  # A rank may then make a backward pass too many.
-        self._note(self._gradient_group, self._sites.call("all_reduce", "", GRADIENTS) if is_users else _BACKWARD)
+        self._note(self._gradient_group, self._sites.call("all_reduce", (), GRADIENTS) if is_users else _BACKWARD)
 
     def _note(self, group: Any, call: Call) -> None:
         turn = max(collectives_made(group), self._next_turns.get(group, 0))
@@ -122,7 +120,7 @@ class History:
 
     def _encode(self, group: Any, call: Call) -> bytes:
         ranks = () if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
-        encoded = pickle.dumps(((group.group_name, ranks[:128]), replace(call, strings={})))
+        encoded = pickle.dumps(((group.group_name, ranks[:128]), replace(call, strings={}, variables=())))
         fits = len(encoded) < _SLOT_BYTES - _HEAD.size
         return encoded if fits else pickle.dumps(((group.group_name, ranks[:128]), Call(call.op, call.size)))
 

@@ -59,7 +59,9 @@ class StatusCollector:
         group = self._group
         try:
             before = self.heartbeats()
-            time.sleep(0 if group.world_size == 1 or group.dead_local_peers() else 4 * group.heartbeat.interval)
+            for _ in range(0 if group.world_size == 1 or group.dead_local_peers() else 4):
+                time.sleep(group.heartbeat.interval)
+                group.heartbeat.beat()
             after = self.heartbeats()
             stacks = group.heartbeat.channel.peek_ranks("status")
         except RuntimeError:  # The store has gone with its host.
