@@ -322,18 +322,17 @@ class Recorder:
         self._set_optimizer(step, optimizer)
         self._next_optimizer.stepped(optimizer)
         updates = self.timeline.updates
-        self.timeline.updates = updates._replace(
-            times=hash((updates.times, progress.position)), are_local=updates.are_local or self._is_unsynchronised
-        )
+        updates.times = hash((updates.times, progress.position))
+        updates.are_local |= self._is_unsynchronised
 
     def update_was_made(self, step: Step) -> None:
         step.updates += 1
-        self.timeline.updates = self.timeline.updates._replace(last_step=step.number)
+        self.timeline.updates.last_step = step.number
 
     def look_for_updates_by_hand(self) -> None:
         """Call this after each batch, for as long as no optimizer has stepped."""
         if self._unseen_updates.after_batch():
-            self.timeline.updates = self.timeline.updates._replace(are_by_hand=True)
+            self.timeline.updates.are_by_hand = True
             if (step := self.timeline.step) is not None:
                 step.status = Status.DROPPED if step.dropped else Status.UPDATED
             self._events.emit(UpdatedByHand())

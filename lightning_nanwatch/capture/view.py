@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
 
 from torch import Tensor
 
@@ -33,7 +33,8 @@ class Phase(Enum):
     RERUN = "in a rerun, which is no part of the step"
 
 
-class Updates(NamedTuple):
+@dataclass
+class Updates:
     """What is known of this rank's updates so far."""
 
     last_step: int | None = None
@@ -48,7 +49,7 @@ class Timeline:
 
     phase: Phase = Phase.IDLE
     step: Step | None = None
-    updates: Updates = Updates()  # noqa: RUF009
+    updates: Updates = field(default_factory=Updates)
 
     def call_in(self, phase: Phase, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         before = self.phase

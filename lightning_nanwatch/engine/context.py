@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lightning_nanwatch.capture.events import Events
@@ -37,7 +38,7 @@ class Context:
     tally: Tally
     damage: Damage
 
-    @property
+    @cached_property
     def view(self) -> View:
         return self.loop.get(View)
 

@@ -1,7 +1,8 @@
 """Decides on each update, and acts on every finding."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from types import GeneratorType
 
 from lightning_nanwatch.capture.events import FindingsDue, TableArrived, UpdateAllowed
 from lightning_nanwatch.capture.recorder import Recorder
@@ -82,7 +83,8 @@ class Engine:
 
     def _judge(self, check: Check, update: Update) -> Decision:
         try:
-            found = check.judge_update(update) if isinstance(check, Guard) else check.judge(update.step, update.table)
+            guard = self._guard
+            found = guard.judge_update(update) if guard and check is guard else check.judge(update.step, update.table)
             decision = self.respond(check, found, update)
         except Exception:
             return self._fail_closed(check, update)
@@ -127,7 +129,7 @@ class Engine:
                 self._report(self._carry_out(check, diagnosed, decision, concerned), diagnosed, decision)
                 outcome = outcome if decision.applies else decision
         finally:
-            if isinstance(findings, Generator):
+            if isinstance(findings, GeneratorType):
                 findings.close()  # A stop must also end any block that the check is in, such as `group.alone()`.
         return outcome
 

@@ -24,15 +24,14 @@ def tolerance(epsilon: float, world_size: int) -> float:
     return 1e-3 + 4 * epsilon * world_size**0.5
 
 
-def looks_odd(applied: np.ndarray, local: float) -> bool:
+def looks_odd(low: float, high: float, local: float) -> bool:
     """Return whether the norms suggest a wrong reduction. That only calls for an audit, as a hook may do it.
 
     Args:
-        applied: Each rank's norm of the averaged gradients.
+        low: The smallest of the ranks' norms of the averaged gradients.
+        high: The largest of those.
         local: The largest norm of the gradients that went into that reduction.
     """
-    low = float(applied.min())
-    high = float(applied.max())
     return high > 1.05 * local or high > 1.001 * low or high == 0 < local
 
 

@@ -98,7 +98,7 @@ class ReductionAudit(Check):
             if judge.wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), self._allowed()):
                 yield from self._compare()
         elif self._parameters and self._early_audits < _MAX_EARLY_AUDITS and table.low("has_applied"):
-            self._audit_next = judge.looks_odd(table[_APPLIED], self._earlier_own)
+            self._audit_next = judge.looks_odd(table.low(_APPLIED), table.high(_APPLIED), self._earlier_own)
             if self._audit_next:
                 yield from self._compare()
 
