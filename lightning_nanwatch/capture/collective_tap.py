@@ -6,7 +6,7 @@ methods are wrapped while there is a listener. DDP's own reduction runs in C++ a
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -67,14 +67,9 @@ def before_each(function: _Hook) -> Iterator[None]:
             _wrapped_methods.close()
 
 
-def listening(listener: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
-    """Call ``listener`` with the tensors that this rank contributes to each collective that mixes values."""
-
-    def hook(_: dist.ProcessGroup, name: str, args: tuple[Any, ...]) -> None:
-        if COLLECTIVES[name][0] in _MIXING and (tensors := _given(name, args)):
-            listener(tensors)
-
-    return before_each(hook)
+def mixed(name: str, args: tuple[Any, ...]) -> list[Tensor]:
+    """The tensors that this rank puts into a collective, if that mixes the ranks' values."""
+    return _given(name, args) if COLLECTIVES[name][0] in _MIXING else []
 
 
 def contribution(name: str, args: tuple[Any, ...]) -> list[Tensor]:

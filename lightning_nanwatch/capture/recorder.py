@@ -21,9 +21,11 @@ from lightning_nanwatch.capture.events import (
     BackwardStarted,
     BatchEnded,
     BatchStarted,
+    CollectiveComing,
     Events,
     StepDropped,
     UpdatedByHand,
+    on_event,
 )
 from lightning_nanwatch.capture.gradient_tap import BackwardPass
 from lightning_nanwatch.capture.kept_batches import MOST_MICRO_BATCHES, BatchKeeper
@@ -94,10 +96,9 @@ class Recorder:
         for optimizer in loop.optimizers:  # During a step, FSDP1 shows views in place of the parameters.
             self.view.ownership.updates_model(optimizer)
         patches.callback(self._close)
-        if group.world_size > 1:
-            patches.enter_context(collective_tap.listening(self._on_collective))
-            if loop.support.sharded:
-                collective_tap.listen_to_functional(patches, self._on_collective)
+        events.add(self)
+        if group.world_size > 1 and loop.support.sharded:
+            collective_tap.listen_to_functional(patches, self._on_collective)
 
     def _close(self) -> None:
         """Free device memory now. The pack's objects refer to each other, so they last until a garbage collection."""
@@ -225,6 +226,11 @@ class Recorder:
             if self.view.buffers.exist and (norm := self.view.buffers.measure()) is not None:
                 step.buffer_norms.append(norm)
                 step.mark("buffer", norm)
+
+    @on_event
+    def _before_collective(self, event: CollectiveComing) -> None:
+        if self.timeline.phase in _PLACES:
+            self._on_collective(collective_tap.mixed(event.method, event.arguments))
 
     def _on_collective(self, tensors: list[Tensor]) -> None:
         step = self.timeline.step

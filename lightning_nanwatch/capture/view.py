@@ -24,7 +24,7 @@ from lightning_nanwatch.utils.tensors import dense
 T = TypeVar("T")
 
 
-class Phase(Enum):
+class Phase(str, Enum):
     IDLE = "between batches"
     BATCH = "in a batch, and outside the user's step"
     FORWARD = "in the user's step"

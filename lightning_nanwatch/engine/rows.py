@@ -96,7 +96,8 @@ class Rows:
             recorder.stopwatch.stop()
             self._times["step_time"] += recorder.stopwatch.read()
             self._times["data_wait"] += recorder.data_wait.read()
-        row = row_of(recorder, step, reduced_norm) | self._times
+        row = row_of(recorder, step, reduced_norm)
+        row.update(self._times)
         row["stop"] = self._context.responder.pending_stop is not None
         row["rolled_back"] = self._context.damage.awaits_rollback
         for check in self._measuring:

@@ -9,7 +9,7 @@ import pickle
 import struct
 import tempfile
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from types import CodeType
@@ -54,7 +54,7 @@ class History:
         self._peers: dict[int, mmap.mmap] = {}
         self._count = 0
         self._next_turns: dict[Any, int] = {}
-        self._encoded: dict[tuple[Any, Call], bytes] = {}
+        self._encoded: dict[Hashable, bytes] = {}
         # gloo may abort a rank on another host too, whose last call must then be in the store.
         self._uses_store = group.device.type == "cpu" and len(group.local_peers) + 1 < group.world_size
         self._noting = group.errors.tolerated("note a collective")
@@ -99,17 +99,19 @@ class History:
         turn = max(collectives_made(group), self._next_turns.get(group, 0))
         self._next_turns[group] = turn + (not call.is_in_cpp)
         step = self._group.progress.step
-        if (encoded := self._encoded.get((group, call))) is None:
+        is_routine = call.is_routine
+        key = (group, call.op, call.subject) if is_routine else (group, call)  # A whole call is slow to hash.
+        if (encoded := self._encoded.get(key)) is None:
             if len(self._encoded) > 4096:
                 self._encoded.clear()
-            encoded = self._encoded[group, call] = self._encode(group, call)
+            encoded = self._encoded[key] = self._encode(group, call)
         self._count += 1
         start = self._count % _SLOTS * _SLOT_BYTES
         slot = _HEAD.pack(self._count, turn, step) + encoded
         self._ring[start : start + len(slot)] = slot
         if self._uses_store:
             self._group.channel.put_latest(f"last call/{self._group.rank}", slot)
-        if not (call.is_routine or call.is_in_cpp) and group is dist.group.WORLD:
+        if not (is_routine or call.is_in_cpp) and group is dist.group.WORLD:
             self._unusual.append((turn, step, call))
 
     def take_unusual(self) -> list[tuple[int, int, Call]]:

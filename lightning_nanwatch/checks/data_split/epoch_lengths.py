@@ -68,8 +68,7 @@ class EpochLengths(Check):
         self._ended = {}
         self._may_be_alone = False
         self._collectives = 0
-        finished = peers.finished_before(self.group)
-        if finished and progress.needs_peers:
+        if self.group.heartbeat.finished and progress.needs_peers and (finished := peers.finished_before(self.group)):
             yield from self._stop(sorted(finished), next(iter(finished.values())))
 
     @on_event

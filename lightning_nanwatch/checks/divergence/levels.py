@@ -32,6 +32,8 @@ class Level:
     rise: tuple[int, float, float] | None = None  # This is the peak that is not over yet.
 
     def is_spike(self, size: float) -> bool:
+        if size <= math.exp(self.mean) * self.over_level:  # Nearly every step ends here.
+            return False
         return size > self._limit() and size > self._recurring_limit()
 
     def _limit(self) -> float:
