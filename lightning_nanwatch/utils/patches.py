@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_nanwatch.compat.dynamo import MARK_PREFIX
+from lightning_nanwatch.compat.dynamo import MARK_PREFIX, set_eval_frame
 from lightning_nanwatch.utils.untraced import call_around
 
 _ABSENT = object()
@@ -44,6 +44,10 @@ class _Wrapper:
 class _UntracedWrapper(_Wrapper):
     @torch.compiler.disable(recursive=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = set_eval_frame(None)
+        if compiler is None:  # This saves each of a step's dozen wrappers two calls.
+            return self._around(self.__wrapped__, *args, **kwargs)
+        set_eval_frame(compiler)
         return call_around(self._around, self.__wrapped__, *args, **kwargs)
 
 

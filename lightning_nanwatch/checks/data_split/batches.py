@@ -37,7 +37,6 @@ class BatchCheck(Check):
         super().__init__(context)
         self._minimum = context.options.min_batch_size
         self._shard_ranks = self.group.shard_ranks()
-        self._data = self.loop.get(Data)
         self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
         self._steps = 0
@@ -58,7 +57,7 @@ class BatchCheck(Check):
     def measure(self, step: Step, row: Row) -> None:
         batch = step.micro_batches[-1].batch
         row["smallest"] = min([micro.size for micro in step.micro_batches])
-        loaders = self._data.loaders
+        loaders = step.micro_batches[-1].loaders
         turn = self._steps % _PERIOD // _SAMPLED  # Several loaders take turns.
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
