@@ -318,6 +318,14 @@ class Recorder:
     def ask(self, update: Update) -> Decision:
         return self.timeline.call_in(Phase.JUDGING, without_gradients, self._judge.decide, update)
 
+    def judge_left_out_update(self) -> None:
+        """Read the table of a batch after which this rank has not stepped, since other ranks may have."""
+        step = self.timeline.step
+        if step is None or step.decided:
+            return
+        if self._group.world_size > 1 and self._brings_ranks_together(step):
+            self.ask(Update(step, scaler_follows=self._loop.style.loss_scale() is not None))
+
     def update_is_due(self, step: Step, optimizer: Optimizer) -> None:
         """Note that this optimizer is about to make the step's own update."""
         step.moved_midway = step.status is Status.UPDATING

@@ -23,8 +23,9 @@ from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import Status, Step
 from lightning_nanwatch.capture.update import APPLY, SKIP, Decision, Update
 from lightning_nanwatch.capture.view import Phase
-from lightning_nanwatch.capture.weights import parameters_of
+from lightning_nanwatch.capture.weights import gradients_of, parameters_of
 from lightning_nanwatch.compat.optimizers import forget_unscaling, mark_stepped
+from lightning_nanwatch.compat.tensors import version_of
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.progress import Progress
@@ -49,6 +50,17 @@ class _Allowed(NamedTuple):
     optimizer: Optimizer
     backward_passes: int  # It was allowed after this many. A closure that makes another needs a new decision.
     is_side: bool
+    marks: object = None  # If the loop has asked ahead of its step, these show whether the gradients have changed.
+
+
+def _take_gradients(optimizer: Optimizer) -> None:
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
+
+
+def _marks(optimizer: Optimizer) -> object:
+    gradients = gradients_of(parameters_of(optimizer))
+    return list(map(id, gradients)), list(map(version_of, gradients))
 
 
 class UpdateGate:
@@ -127,7 +139,22 @@ class UpdateGate:
 
     def ask(self, optimizer: Optimizer) -> bool:
         """Judge the update now, for a loop that asks before it steps, and return whether it may be made."""
-        return self._allows(optimizer, scaler_follows=True)
+        is_allowed = self._allows(optimizer, scaler_follows=True)
+        if self._allowed is not None and self._allowed.marks is None:
+            self._allowed = self._allowed._replace(marks=_marks(optimizer))
+        return is_allowed
+
+    def _still_allows(self, optimizer: Optimizer) -> bool:
+        """Judge the gradients once more, if the loop has changed them since it asked."""
+        allowed = self._allowed
+        if allowed is None or allowed.optimizer is not optimizer or allowed.marks is None:
+            return True
+        is_left_to_scaler = getattr(optimizer, "found_inf", None) is not None
+        if allowed.marks == _marks(optimizer) or self._decide_side(optimizer, is_left_to_scaler).applies:
+            return True
+        self._allowed = None
+        _take_gradients(optimizer)
+        return False
 
     def _watches(self, optimizer: Optimizer) -> bool:
         return self._recorder.is_active() and (
@@ -174,7 +201,7 @@ class UpdateGate:
 
     def _check(self, optimizer: Optimizer) -> None:
         """Call off the update that is about to be made, if it is dropped."""
-        if self._allows(optimizer) or is_torchs_own(optimizer):
+        if (self._allows(optimizer) and self._still_allows(optimizer)) or is_torchs_own(optimizer):
             return  # A dropped update has lost its gradients, so torch's own step does nothing.
         if not self._stepping:
             self._stop(_unskippable(optimizer, self._loop.placement.rank))
@@ -199,8 +226,7 @@ class UpdateGate:
             else self._decide(step, optimizer, scaler_follows)
         )
         if not decision.applies:
-            for parameter in parameters_of(optimizer):
-                parameter.grad = None
+            _take_gradients(optimizer)
         if not is_inner:
             self._allowed = _Allowed(optimizer, passes, is_side=step is None) if decision.applies else None
         if decision.applies and not is_inner:

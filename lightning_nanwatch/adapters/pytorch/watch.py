@@ -31,6 +31,7 @@ class Watch:
         self._epoch = 0
         self._batches = 0
         self._is_open = True
+        self._has_asked = False
 
     def _connect(self) -> None:
         session = self._session
@@ -70,6 +71,8 @@ class Watch:
             self._backward(forward(batch, *args))
             return outputs[0]
         recorder = self._session.recorder
+        if not self._has_asked:
+            recorder.judge_left_out_update()
         place = self._begin_batch(batch)
         self._session.batch(lambda: recorder.backward(self._backward, recorder.forward(place, forward, batch, *args)))
         return outputs[0]
@@ -102,6 +105,10 @@ class Watch:
         Raises:
             NanWatchError: On every rank, if the run is stopped.
         """
+        self._has_asked = True
+        return self._ask()
+
+    def _ask(self) -> bool:
         if not (self._is_open and self._session.is_watching()):
             return True
         optimizer = self._setup.optimizer
@@ -121,14 +128,14 @@ class Watch:
 
     def _scaler_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """A scaler leaves out ``optimizer.step`` after a NaN, so a loop that has not asked is judged here."""
-        return original(optimizer, *args, **kwargs) if optimizer is not self._setup.optimizer or self.ok() else None
+        return original(optimizer, *args, **kwargs) if optimizer is not self._setup.optimizer or self._ask() else None
 
     def _clip(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Fabric's clipping raises on a non-finite norm, so such a step is judged here, before the loop can ask."""
         try:
             return original(*args, **kwargs)
         except RuntimeError as error:
-            if "non-finite" not in str(error) or self.ok():
+            if "non-finite" not in str(error) or self._ask():
                 raise
         return torch.full((), torch.nan, device=self._loop.device)
 

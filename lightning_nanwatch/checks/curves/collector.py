@@ -154,7 +154,7 @@ class CurveCollector(Check):
         if self._latest is not None and self._merge(step, values, suffix, *self._latest):
             return
         point = Point(step.number, values, self._dashboards.is_due())
-        self._latest = (step, step.series, point, 1) if self._manual else None
+        self._latest = (step, step.series, point, 1)
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
         if self._others:

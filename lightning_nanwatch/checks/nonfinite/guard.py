@@ -95,8 +95,12 @@ class NonfiniteGuard(Guard):
         earlier = self._pending
         self._pending = None
         failure = yield from self._steps.examine(update)
-        if failure is None or failure.harm is Harm.NONE:
-            yield from self._steps.findings(update.step, failure)
+        if failure is None:
+            return
+        if failure.harm is Harm.NONE:
+            # A rank that has not stepped since still holds the loss of the earlier failure.
+            if earlier is None or earlier.failure.incident.batch_idx != failure.incident.batch_idx:
+                yield from self._steps.findings(update.step, failure)
         elif failure.harm is Harm.STATE or update.table.high("by_hand"):  # The user's code can no longer avert it.
             yield from self._steps.findings(update.step, replace(failure, obstacle=_BY_HAND))
         else:

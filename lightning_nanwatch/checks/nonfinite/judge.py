@@ -252,7 +252,7 @@ def side_update(optimizer: str, gradients: dict[str, str], ranks: list[int]) -> 
     """Report the non-finite gradients of an optimizer that is not the training step's own."""
     evidence = Evidence(
         reached=f"the gradient of {_some(gradients)}",
-        reason=f"this update of {optimizer} is apart from the step's own, so it was not traced or rerun",
+        reason=f"{optimizer} got these gradients apart from the step's backward pass, so nothing was traced or rerun",
     )
     summary = f"{_kind(gradients)} gradient"
     return Incident("nonfinite", summary, ranks, origin="backward", path=next(iter(gradients)), evidence=evidence)

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch import NanWatchError, guard, replay_bundle
-from tests.support.models import NAN, alarms, curve, finite, same, state_of, the_alarm
+from tests.support.models import NAN, alarms, curve, events, finite, same, state_of, the_alarm
 from tests.support.ranks import launch, run_python, run_ranks
 from tests.support.records import in_order, line_of, named, records
 
@@ -317,3 +317,60 @@ def test_uneven_inputs_under_join(tmp_path):
 
     first, second = run_ranks(job)
     assert finite(first) and same(first, second) and the_alarm(tmp_path).ranks == [1]
+
+
+@pytest.mark.parametrize("mode", ["raise", "skip"])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_gradients_that_are_spoiled_after_ok_never_reach_the_weights(tmp_path, mode, in_place):
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with suppress(NanWatchError), guard(model, optimizer, mode, tmp_path) as watch:
+        for step in range(6):
+            optimizer.zero_grad()
+            watch.step(lambda model, batch: model(batch).square().mean(), torch.randn(8, 4) * (step != 3))
+            if watch.ok():
+                gradient = model.weight.grad
+                model.weight.grad = (gradient.div_ if in_place else gradient.div)(gradient.norm())
+                optimizer.step()
+    incident = the_alarm(tmp_path)
+    assert (incident.step, incident.action) == (3, mode)
+    assert model.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("left_out", [0, 1, 17])
+def test_a_loop_that_never_asks_may_leave_out_a_step_on_one_rank(tmp_path, left_out):
+    def job(rank):
+        dist.init_process_group("gloo")
+        torch.manual_seed(rank)
+        model = DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with guard(model, optimizer, dirpath=tmp_path) as watch:
+            for step in range(24):
+                optimizer.zero_grad()
+                watch.step(lambda model, batch: model(batch).square().mean(), torch.randn(8, 4))
+                if (rank, step) != (1, left_out):
+                    optimizer.step()
+        return step
+
+    assert run_ranks(job) == [23, 23]
+    assert {each.kind for each in alarms(tmp_path)} <= {"replica_drift"}
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_an_accumulating_loop_has_one_point_for_each_update(tmp_path, asks):
+    def job(rank):
+        dist.init_process_group("gloo")
+        torch.manual_seed(rank)
+        model = DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with guard(model, optimizer, dirpath=tmp_path) as watch:
+            for _ in range(4):
+                optimizer.zero_grad()
+                for batch in torch.randn(3, 8, 4):
+                    watch.step(lambda model, batch: model(batch).square().mean(), batch)
+                if not asks or watch.ok():
+                    optimizer.step()
+
+    run_ranks(job)
+    assert [each.step for each in events(tmp_path, "rank_1").Scalars("nanwatch/train_loss")] == [0, 1, 2, 3]
+    assert not alarms(tmp_path)
