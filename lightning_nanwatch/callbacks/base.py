@@ -9,16 +9,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities.core.rank_zero import rank_zero_only
 from typing_extensions import override
 
+from lightning_nanwatch.adapters.lightning import lifetime
 from lightning_nanwatch.adapters.lightning.both_lightnings import EitherCallback
-from lightning_nanwatch.adapters.lightning.connection import Connection, explain_outside_loop
+from lightning_nanwatch.adapters.lightning.connection import Connection
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.adapters.lightning.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.callbacks.stored import migrated
-from lightning_nanwatch.capture.events import EvaluationBatchesEnded, TrainingEnded
+from lightning_nanwatch.capture.events import TrainingEnded
+from lightning_nanwatch.checks.exception.outside import explain_outside_loop
 from lightning_nanwatch.checks.registry import CHECKS
 from lightning_nanwatch.engine.session import Plan, Session
+from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.options import NAMES, Options
 from lightning_nanwatch.records.tally import Tally
 
@@ -98,16 +100,6 @@ class PackCallback(EitherCallback):
         if (ours := _pack_in(trainer))[0] is self and not any(callback._connection for callback in ours):
             self._cannot_guard("it was added after the trainer's set-up, or its `setup` was not called")
 
-    @override
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        ours = _pack_in(trainer)
-        connection = self._connection
-        is_handled = connection is not None and connection.has_failed
-        if ours[0] is self and not is_handled and any(each._concern is None for each in ours):
-            has_run = connection is not None and connection.has_run
-            with InternalErrors().tolerated("report an exception"):
-                explain_outside_loop(trainer, exception, _plan(ours).options, has_run)
-
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Warn that Fabric is not supported. Only Fabric calls this hook."""
         self._cannot_guard(
@@ -153,7 +145,8 @@ class PackCallback(EitherCallback):
             self._running.evaluation_batch_end(outputs, batch)
 
     def _evaluation_batches_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._emit(EvaluationBatchesEnded())
+        if self._running is not None:
+            self._running.evaluation_batches_end()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_batch_start
     on_validation_batch_end = on_test_batch_end = _evaluation_batch_end
@@ -194,4 +187,13 @@ def _plan(callbacks: Sequence[PackCallback]) -> Plan:
     options = {name: replace(owner.settings, **shared) for name, owner in owners.items()}
     checks = {check: options[name] for name in options for check in CHECKS[name]}
     asks_for_curves = any(each._concern == "curves" for each in callbacks)
-    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves)
+    explain = explain_outside_loop if "exception" in owners else None
+    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves, explain)
+
+
+def _plan_of_job(trainer: Trainer) -> JobPlan | None:
+    ours = _pack_in(trainer)
+    return _plan(ours).of_job if ours else None
+
+
+lifetime.install(_plan_of_job)

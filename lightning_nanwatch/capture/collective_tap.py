@@ -40,7 +40,7 @@ def _wrapped(name: str) -> Callable[..., Any]:
 
     @untraced
     def observe(group: dist.ProcessGroup, args: tuple[Any, ...]) -> None:
-        for hook in _hooks:
+        for hook in _hooks[::-1]:  # A later one may stop the call, which an earlier one should then not note.
             hook(group, name, args)
 
     @torch.compiler.disable(recursive=False)

@@ -130,6 +130,10 @@ class IncidentWritten(NamedTuple):
     incident: Incident
 
 
+class HeartbeatCame(NamedTuple):
+    """This comes several times a second on the heartbeat's thread, even if the run is stuck."""
+
+
 class Failed(NamedTuple):
     """This rank is leaving on an exception that is not ``NanWatchError``. A finding is told to the others."""
 

@@ -12,6 +12,7 @@ from lightning_nanwatch.checks.device.reduction_audit import ReductionAudit
 from lightning_nanwatch.checks.device.start_up import StartUpTest
 from lightning_nanwatch.checks.divergence.check import DivergenceCheck
 from lightning_nanwatch.checks.exception.check import ExceptionCheck
+from lightning_nanwatch.checks.exception.outside import explain_outside_loop
 from lightning_nanwatch.checks.nonfinite.evaluation import EvaluationCheck
 from lightning_nanwatch.checks.nonfinite.guard import NonfiniteGuard
 from lightning_nanwatch.checks.nonfinite.state import StateCheck
@@ -43,4 +44,10 @@ CHECKS: dict[str, list[type[Check]]] = {
 
 def plan_for_all(options: Options) -> Plan:
     """Every check and the watchdog, with one set of options."""
-    return Plan(options, {check: options for checks in CHECKS.values() for check in checks}, options)
+    return Plan(
+        options,
+        {check: options for checks in CHECKS.values() for check in checks},
+        options,
+        False,
+        explain_outside_loop,
+    )

@@ -20,6 +20,7 @@ COMMANDS = {
     "parity": "compare one batch on one device and split over several",
     "doctor": "test this machine's devices and links on known values",
     "demo": "train on 2 ranks with a fault to catch; `demo NAME` replays a reported case",
+    "status": "show whether a run is going, how it ended, and where each rank is",
     "report": "print a run's incidents, or write them and its curves to one HTML page",
 }
 _TRAINER_METHODS = ("fit", "validate", "test")  # These need no module.

@@ -63,6 +63,17 @@ class Channel:
         else:
             self.side_files.write(key, pickle.dumps(value))
 
+    def rest(self, is_resting: bool) -> None:
+        """Leave no file beside the store between runs, since a process may then exit without its exit handlers.
+
+        The latest values move into the store, and later ones are dropped until the rest ends.
+        """
+        if self.side_files is not None:
+            for key, data in self.side_files.rest(is_resting).items():
+                self.put(key, pickle.loads(data))
+            if is_resting:
+                self.side_files.remove()
+
     def remove_latest(self) -> None:
         """Clean up after ``put_latest``. Readers then get whatever ``put`` has left under those keys."""
         if self.side_files is not None:

@@ -46,6 +46,11 @@ class Mailbox:
     def subscribe(self, topic: str, judge: Judge) -> None:
         self._judges[topic] = judge
 
+    def unsubscribe_all(self) -> None:
+        """Let go of the judges, which may hold the user's model. Later posts are dropped."""
+        with self._lock:
+            self._judges = {}
+
     def post(self, topic: str, look: Callable[[], object], round: Hashable = None) -> None:
         """Send what ``look`` returns for comparison within its ``round``, which defaults to the count of posts."""
         seen = []
@@ -107,7 +112,7 @@ class Mailbox:
                 self._judge(rounds.pop(next(iter(rounds))))
 
     def _judge(self, by_rank: dict[int, _Post]) -> None:
-        if posts := [post for _, post in sorted(by_rank.items()) if post.seen]:
+        if posts := [post for _, post in sorted(by_rank.items()) if post.seen and post.topic in self._judges]:
             with self._errors.tolerated(f"judge {posts[0].topic}"):
                 seen = {p.rank: p.seen[0] for p in posts}
                 places = {p.rank: p.progress for p in posts}

@@ -24,7 +24,7 @@ from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
 from lightning_nanwatch.comm.side_files import SideFiles
 from lightning_nanwatch.comm.transfers import abort_collectives
-from lightning_nanwatch.compat.distributed import collectives_made, default_store
+from lightning_nanwatch.compat.distributed import collectives_made, default_store, timeout_of
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
 from lightning_nanwatch.records.progress import Progress
@@ -44,57 +44,103 @@ class Placement:
     rank: int = 0
     world_size: int = 1
     shard: int = 0  # Ranks with the same number read the same data by design, as under tensor parallelism.
-    timeout: float = 1800.0  # This is the backend's time-out for a collective, in seconds.
+    timeout: float = 1800.0  # This is the backend's time-out in seconds, unless the process group gives its own.
     run_id: str = ""  # With several ranks, it is the same on all of them, and differs from run to run.
+    local_rank: int = 0
+    node_rank: int = 0
+    address: tuple[str, int] | None = None  # This is the host and the port of the rendezvous.
 
 
 @dataclass(frozen=True)
 class Member:
+    """A rank that has not arrived yet has no process id."""
+
     rank: int
-    host: str
-    device: str
-    pid: int
-    shard: int
+    host: str = ""
+    device: str = ""
+    pid: int = 0
+    shard: int = 0
 
 
 class RankGroup:
-    """Every rank must create its group at the same time. Closing ``patches`` stops the heartbeat."""
+    """Closing ``patches`` stops the heartbeat, and lets go of the store and the process group.
 
-    def __init__(self, placement: Placement, progress: Progress, patches: Patches) -> None:
+    Args:
+        meets: Every rank creates its group at the same time. Otherwise this one has only a store of its own, and knows
+            no other rank, until a ``RollCall`` finds them.
+    """
+
+    def __init__(self, placement: Placement, progress: Progress, patches: Patches, meets: bool = True) -> None:
+        self.placement = placement
         self.rank = placement.rank
         self.world_size = placement.world_size
         self.device = placement.device
         self.timeout = placement.timeout
         self.progress = progress
         self.errors = InternalErrors()
-        self.members: list[Member] = []
+        self.own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)
+        self.members = [self.own if rank == self.rank else Member(rank) for rank in range(self.world_size)]
         self.local_peers: list[Member] = []
         self.is_alone = False
+        self.is_cut_off = self.world_size > 1  # Its store is not that of the other ranks.
         self._barriers: Counter[str] = Counter()
-        self._process_group = dist.group.WORLD if self.world_size > 1 else None
-        store: dist.Store = dist.HashStore()
-        if self.world_size > 1:
-            pause_at_exit()
-            store = default_store(f"nanwatch/{placement.run_id}")
-        self.channel = Channel(store, self.rank, self.world_size, self._keep_waiting)
-        self.channel.patience = max(self.channel.patience, placement.timeout)
+        self._process_group: dist.ProcessGroup | None = None
+        self.channel = Channel(dist.HashStore(), self.rank, self.world_size, self._keep_waiting)
         self._liveness = PeerLiveness(self.channel, progress)
         self.mailbox = Mailbox(self.channel, progress, self.errors)
-        channel = Channel(store, self.rank, self.world_size, lambda: None)
-        channel.side_files = self.channel.side_files = SideFiles.beside(store, placement.run_id)
-        self.heartbeat = Heartbeat(channel, progress, 0.25 + self.world_size / 500, self.errors)
+        channel = Channel(self.channel.store, self.rank, self.world_size, lambda: None)
+        self.heartbeat = Heartbeat(channel, progress, self.errors, self.collectives_made)
         self.heartbeat.tasks.append(lambda: None if self.heartbeat.over else self.mailbox.collect(channel))
-        self.heartbeat.tasks.append(lambda: setattr(progress, "collectives", self.collectives_made()))
-        own = Member(self.rank, socket.gethostname(), str(self.device), os.getpid(), placement.shard)
-        self.members = self.channel.agree("members", own, list)
+        self.heartbeat.on_host_leaving = self.cut_off
+        patches.callback(self._release)
         if self.world_size > 1:
-            channel.store = self._second_connection(store)
+            pause_at_exit()
             # A rank that waits in gloo is freed when its peer leaves, but one that waits for NCCL is not.
             self.heartbeat.unblock = abort_collectives if self.device.type != "cpu" else None
+            if meets:
+                self._meet()
         self.heartbeat.start()
         patches.callback(self.heartbeat.stop)
+
+    def _meet(self) -> None:
+        store = default_store(f"nanwatch/{self.placement.run_id}")
+        self.use_process_group()
+        self.use_store(store, self.placement.run_id)
+        members = self.channel.agree("members", self.own, list)
+        self.heartbeat.channel.store = self._second_connection(store)
+        self.use_members(members)
+
+    def use_process_group(self) -> None:
+        self._process_group = dist.group.WORLD
+        self.timeout = timeout_of(self._process_group) or self.timeout
+        self.channel.patience = max(self.channel.patience, self.timeout)
+
+    def use_store(self, store: dist.Store, name: str) -> None:
+        side_files = SideFiles.beside(store, name)
+        for channel in (self.channel, self.heartbeat.channel):
+            channel.store = store
+            channel.side_files = side_files
+        self.is_cut_off = False
+
+    def use_members(self, members: list[Member]) -> None:
         # Containers can share a host name but not their process ids, so only processes visible now are followed.
-        self.local_peers = [m for m in self.members if m.host == own.host and m != own and is_running(m.pid)]
+        new = set(members) - set(self.members)
+        self.local_peers += [each for each in members if each in new and self._is_visible(each)]
+        self.members = members
+
+    def _is_visible(self, member: Member) -> bool:
+        return member.host == self.own.host and is_running(member.pid)
+
+    def cut_off(self) -> None:
+        """Stop using the ranks' store, because torch prints a long warning for each request to one that has gone."""
+        self.heartbeat.channel.remove_latest()
+        self.use_store(dist.HashStore(), "")
+        self.is_cut_off = self.world_size > 1
+
+    def _release(self) -> None:
+        """A reference to rank 0's store would keep its port open after ``destroy_process_group``."""
+        self.cut_off()
+        self._process_group = None
 
     def _second_connection(self, store: dist.Store) -> dist.Store:
         """Open a connection for the heartbeat, so that it never waits behind a request of torch's. This is collective.
@@ -239,7 +285,11 @@ class RankGroup:
     def claim(self, task: str) -> bool:
         """Return True on the first rank that asks for this task. Without the store, that is the lowest live rank."""
         with suppress(RuntimeError):
-            return self.heartbeat.channel.store.add(f"first/{task}", 1) == 1
+            is_first = self.heartbeat.channel.store.add(f"first/{task}", 1) == 1
+            if not (is_first and self.is_cut_off):
+                return is_first
+        if self.placement.local_rank == 0 and not all(each.pid for each in self.members):
+            return True  # The ranks have never met, so each node speaks for itself.
         return self.rank == min(set(range(self.world_size)) - set(self.dead_local_peers() or [0]), default=0)
 
     def collectives_made(self) -> int:
@@ -257,4 +307,4 @@ class RankGroup:
         self.raise_if_stopped()
         if self.heartbeat.lost:
             raise RankLostError(f"Rank {self.rank} cannot go on: {self.heartbeat.lost}.")
-        return self._liveness.poll(self.dead_local_peers) if self.members else []
+        return self._liveness.poll(self.dead_local_peers) if self.heartbeat.is_alive() else []

@@ -1,15 +1,19 @@
 """Ending a run on every rank, even if the other ranks are waiting in a collective."""
 
+import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 import torch.distributed as dist
 
-from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
+from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT, HostLeaves
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.transfers import abort_collectives
 from lightning_nanwatch.records.incident import Incident, NanWatchError
-from lightning_nanwatch.utils.processes import end_process
+
+_TOGETHER = 2.0  # Ranks that leave within this many seconds of each other leave together.
+_HOST_FIRST = 0.2
 
 
 def announce(group: RankGroup, news: Incident | str, written: bool = False) -> None:
@@ -41,7 +45,7 @@ def end_processes(group: RankGroup, also: list[int]) -> NoReturn:
         group.channel.wait(
             lambda: len(group.dead_local_peers()) == len(group.local_peers), seconds, interruptible=False
         )
-    end_process([member.pid for member in group.local_peers if some_remain and member.rank in also])
+    group.heartbeat.end_process([member.pid for member in group.local_peers if some_remain and member.rank in also])
 
 
 def leave(group: RankGroup, after_report: bool, seconds: float) -> None:
@@ -57,15 +61,38 @@ def leave(group: RankGroup, after_report: bool, seconds: float) -> None:
             if group.rank == 0:
                 store.set("reported", "")
             group.channel.wait(lambda: heartbeat.over or store.check(["reported"]), 6 * BRIEF_WAIT, interruptible=False)
-    group.progress.enter("finished")
+    group.progress.finished = True
+    group.progress.has_left = True
     heartbeat.stop()
     if group.rank == 0:
         _wait_for_sign_offs(group, seconds)
 
 
-def _wait_for_sign_offs(group: RankGroup, seconds: float) -> bool:
+def leave_after_the_run(group: RankGroup, may_meet_again: bool) -> None:
+    """Do the same for a rank that exits or destroys its process group, while the others may still be at work.
+
+    Args:
+        may_meet_again: The process goes on. It may make a new process group at once, which must not find the old store.
+    """
+    heartbeat = group.heartbeat
+    if heartbeat.over or group.is_cut_off:
+        return leave(group, False, 0)
+    if group.rank == 0:
+        group.progress.has_left = True
+        _wait_for_sign_offs(group, _TOGETHER, apart_from=1)  # Until then they can still report through this rank.
+        with suppress(RuntimeError):
+            heartbeat.post(HostLeaves(replace(group.progress)))
+            heartbeat.listen()
+        return leave(group, False, 3 * heartbeat.interval)
+    leave(group, False, 0)
+    if may_meet_again:
+        time.sleep(_HOST_FIRST)
+
+
+def _wait_for_sign_offs(group: RankGroup, seconds: float, apart_from: int = 0) -> bool:
     def all_gone() -> bool:
-        return group.heartbeat.signed_off() >= group.world_size - len(group.dead_local_peers())
+        present = sum(each.pid > 0 for each in group.members) - len(group.dead_local_peers())
+        return group.is_cut_off or group.heartbeat.signed_off() >= present - apart_from
 
     with suppress(RuntimeError):
         return group.channel.wait(all_gone, seconds, interruptible=False)

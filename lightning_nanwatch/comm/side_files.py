@@ -15,6 +15,9 @@ class SideFiles:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._written: set[Path] = set()
+        self._latest: dict[str, bytes] = {}
+        self._is_resting = False
+        self._lock = threading.Lock()
 
     @classmethod
     def beside(cls, store: dist.Store, run_id: str) -> "SideFiles | None":
@@ -29,10 +32,22 @@ class SideFiles:
     def write(self, key: str, data: bytes) -> None:
         path = self._path(key)
         scratch = Path(f"{path}.{os.getpid()}.{threading.get_ident()}")
-        self._written |= {path, scratch}
-        with suppress(OSError):  # On a full disk, the last value stays.
-            scratch.write_bytes(data)
-            scratch.replace(path)
+        with self._lock, suppress(OSError):  # On a full disk, the last value stays.
+            if not self._is_resting:
+                self._written |= {path, scratch}
+                self._latest[key] = data
+                scratch.write_bytes(data)
+                scratch.replace(path)
+
+    def rest(self, is_resting: bool) -> dict[str, bytes]:
+        """Stop writing, or begin again. On stopping, return what was last written under each key."""
+        with self._lock:
+            self._is_resting = is_resting
+            if not is_resting:
+                return {}
+            latest = self._latest
+            self._latest = {}
+            return latest
 
     def read(self, key: str) -> bytes | None:
         with suppress(OSError):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightning_nanwatch.compat.distributed import process_groups
+from lightning_nanwatch.compat.distributed import nccl_group_call, process_groups
 
 
 def all_reduce(values: np.ndarray, device: torch.device) -> np.ndarray:
@@ -43,6 +43,7 @@ def swap(values: np.ndarray) -> np.ndarray:
 
 def abort_collectives() -> None:
     """Make this rank's unfinished collectives end, in every process group. NCCL allows this from any thread."""
-    for group in process_groups():
-        with suppress(RuntimeError):
-            group.abort()
+    with suppress(RuntimeError), nccl_group_call():
+        for group in process_groups():
+            with suppress(RuntimeError):
+                group.abort()

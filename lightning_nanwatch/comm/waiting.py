@@ -16,6 +16,7 @@ Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and fu
 _PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|/_dynamo/")
 # Writing a sharded checkpoint is work, although its code is under torch/distributed too.
 _COMMUNICATES = re.compile(r"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/")
+_LOADS = re.compile(r"torch/utils/data/dataloader\.py$|/loops/fetchers\.py$")
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
 _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 
@@ -32,8 +33,15 @@ def waits_for_peers(stack: Stack, is_computing: bool) -> bool:
     Args:
         is_computing: The rank has not finished its own part of a backward pass.
     """
+    if any(function == dist.destroy_process_group.__name__ for _, _, function in stack):
+        return False  # The rank is done, however long the backend keeps it there.
     file = stack[0][0] if stack else ""
     return bool(_COMMUNICATES.search(file)) or (_AUTOGRAD in file and not is_computing)
+
+
+def is_loading(stack: Stack) -> bool:
+    """Whether the stack is that of a rank which fetches a batch, or waits for its loader's workers."""
+    return any(_LOADS.search(file) for file, _, _ in stack)
 
 
 def is_communication_error(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """Process groups, their store, and ``DistributedDataParallel``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -26,6 +27,8 @@ COLLECTIVES: dict[str, tuple[str, int | None]] = {
 }
 #: DDP broadcasts buffers with this function of ``torch.distributed``.
 BROADCAST_BUFFERS = "_broadcast_coalesced"
+#: This function of ``distributed_c10d`` is given None when the default group is destroyed or aborted.
+SET_DEFAULT_GROUP = "_update_default_pg"
 #: This method of DDP refuses ``nn.SyncBatchNorm`` on the CPU, and does nothing else.
 REFUSE_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"
 
@@ -43,7 +46,31 @@ def default_store(prefix: str) -> dist.Store:
 
 
 def process_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
+    """All process groups, in the order in which torch aborts them. That is the same on every rank."""
+    names = dict(dist.distributed_c10d._world.pg_names)
+    return sorted(names, key=names.__getitem__, reverse=True)
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+@contextmanager
+def nccl_group_call() -> Iterator[None]:
+    """Have NCCL take the calls in the block together. Aborts that it takes one by one can wait for each other."""
+    with ExitStack() as stack:
+        with suppress(AttributeError, RuntimeError, StopIteration):  # Other backends have no such call.
+            backend = next(each for each in _backends(dist.group.WORLD) if hasattr(each, "_group_start"))
+            backend._group_start()
+            stack.callback(backend._group_end)
+        yield
+
+
+def timeout_of(group: Any) -> float | None:
+    """The seconds after which a collective fails in this process group, if its backend says so."""
+    with suppress(AttributeError, RuntimeError, ValueError):
+        return min(each.options._timeout for each in _backends(group)).total_seconds()
+    return None
 
 
 def collectives_made(group: Any) -> int:

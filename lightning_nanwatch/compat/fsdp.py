@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.compat.dispatch import outside_modes
@@ -28,6 +29,12 @@ def _units(model: nn.Module) -> list[Any]:
     for state in _states(model):
         units += getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return [unit for unit in units if unit is not None]
+
+
+def compute_device(model: nn.Module) -> torch.device | None:
+    """The device on which FSDP runs this model. Under CPU offload its parameters lie elsewhere."""
+    of_fsdp1 = (vars(layer).get("compute_device") for layer in model.modules() if "_handle" in vars(layer))
+    return next(filter(None, [*(unit.device for unit in _units(model)), *of_fsdp1]), None)
 
 
 def gradient_receivers(model: nn.Module) -> dict[int, tuple[Tensor, slice]]:

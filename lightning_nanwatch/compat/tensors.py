@@ -47,3 +47,7 @@ def fused_norm(tensors: Any, device: torch.device) -> Tensor:
         norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
         norms.append(norm if place == device else norm.to(device, non_blocking=True))
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+#: ``torch.save`` gives its file to this function of ``torch.serialization``, before it opens that.
+CHECK_SAVED_FILE = "_check_save_filelike"

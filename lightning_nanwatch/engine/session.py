@@ -4,10 +4,12 @@ The loop's adapter wraps its whole run in ``run_loop``, and each epoch, batch an
 The session keeps the rank's progress, emits the events, and hands each update to the engine.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -18,6 +20,7 @@ from lightning_nanwatch.capture.events import (
     EpochEnded,
     EpochStarted,
     EvaluationBatchEnded,
+    EvaluationBatchesEnded,
     EvaluationBatchStarted,
     EvaluationEnded,
     EvaluationStarted,
@@ -25,6 +28,7 @@ from lightning_nanwatch.capture.events import (
     Failed,
     FetchStarted,
     FindingsDue,
+    HeartbeatCame,
     IncidentWritten,
     LoopEnded,
     RunStarted,
@@ -35,27 +39,21 @@ from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.update import Action, Decision, Update
 from lightning_nanwatch.capture.update_gate import UpdateGate
 from lightning_nanwatch.capture.view import Phase
-from lightning_nanwatch.comm import shutdown
-from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
-from lightning_nanwatch.comm.rank_group import RankGroup
-from lightning_nanwatch.comm.waiting import is_communication_error
 from lightning_nanwatch.engine.bundles import Bundles
 from lightning_nanwatch.engine.capabilities import Evaluation, Metrics
 from lightning_nanwatch.engine.check import Check, Guard
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.engine import Engine
+from lightning_nanwatch.job.life import job
+from lightning_nanwatch.job.plan import Explain, JobPlan
 from lightning_nanwatch.liveness.history import History
-from lightning_nanwatch.liveness.status import StatusCollector
-from lightning_nanwatch.liveness.watchdog import Watchdog
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.damage import Damage
 from lightning_nanwatch.records.finding import Finding
-from lightning_nanwatch.records.incident import NanWatchError
-from lightning_nanwatch.records.internal_errors import RankLostError, is_device_error
+from lightning_nanwatch.records.internal_errors import RankLostError
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, map_tensors
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
@@ -72,6 +70,11 @@ class Plan:
     checks: Mapping[type[Check], Options]  # Each check has the options of the callback that has turned it on.
     watchdog: Options | None = None
     asks_for_curves: bool = False  # The user wants them written even if the loop has no logger.
+    explain: Explain | None = None
+
+    @property
+    def of_job(self) -> JobPlan:
+        return JobPlan(self.options, self.watchdog, self.asks_for_curves, self.explain)
 
 
 class Session:
@@ -83,15 +86,17 @@ class Session:
     def __init__(self, loop: Loop, plan: Plan, patches: Patches, tally: Tally | None = None) -> None:
         self._loop = loop
         self._plan = plan
-        self.group = group = RankGroup(loop.placement, Progress(step=loop.global_step, epoch=loop.first_epoch), patches)
+        progress = Progress(step=loop.global_step, epoch=loop.first_epoch)
+        self._call, self._ends_call = job.enter_loop(loop.placement, progress, plan.of_job, loop.folders)
+        self._monitor = self._call.monitor
+        self.group = group = self._monitor.group
         self.events = Events(group.errors)
-        self._responder = responder = Responder(group, plan.options, loop.folders, plan.asks_for_curves)
+        self._responder = responder = self._monitor.responder
         bundles = Bundles(loop, group, responder, plan.options.max_bundles)
         self.context = Context(
             plan.options, loop, group, responder, self.events, patches, bundles, tally or Tally(), Damage()
         )
         self._checks: list[Check] = []
-        self._watchdog: Watchdog | None = None
         self._is_off = False
         self._evaluation_batch: MicroBatch | None = None
         self._dataloader_idx = 0
@@ -107,14 +112,18 @@ class Session:
         try:
             self._open(connect)
             yield
-            together = self._finish()
+            self._finish()
         except BaseException as error:
-            stop = self._explain(error)
-            self._close(stop or error, BRIEF_WAIT)
+            stop = None
+            try:
+                failed = Failed(error, self._evaluation_batch)
+                stop = self._monitor.explain(error, partial(self.events.emit, failed))
+            finally:
+                self._close(stop or error)
             if stop is not None:
                 raise stop from None
             raise
-        self._close(None, BRIEF_WAIT if together else 0)
+        self._close(None)
 
     def _open(self, connect: Callable[[], None]) -> None:
         loop = self._loop
@@ -126,19 +135,20 @@ class Session:
             return
         if loop.stage == "fit" and loop.support.reduced and group.rank == 0:
             logger.warning(f"NanWatch is reduced: {loop.support.reduced}.")
-        history = self._watch_for_hangs(self._plan.watchdog) if self._plan.watchdog is not None else None
+        history = self._lend_loop_to_monitor()
+        job.compare_settings(self._monitor, {})
         self._checks = self._build_checks()
         may_drop = any(
             each.response and each.response.action in (Action.SKIP, Action.ROLL_BACK) for each in self._checks
         )
-        for subscriber in [*self._checks, history, self._watchdog, may_drop and loop.find(Metrics)]:
+        for subscriber in [*self._checks, history, may_drop and loop.find(Metrics)]:
             if subscriber:
                 self.events.add(subscriber)
         self._engine = Engine(self.context, self._checks, self.recorder if loop.stage == "fit" else None)
         self.events.respond = self._respond
         self._responder.stop_on_pending = self._engine.stop_on_pending
-        if self._responder.reporter is not None:
-            self._responder.reporter.sinks.append(lambda incident: self.events.emit(IncidentWritten(incident)))
+        self._while_running(self._responder.sinks, lambda incident: self.events.emit(IncidentWritten(incident)))
+        self._while_running(group.heartbeat.tasks, partial(self.events.emit, HeartbeatCame()))
         if group.world_size > 1:
             announce = collective_tap.before_each(lambda *call: self.events.emit(CollectiveComing(*call)))
             self.context.patches.enter_context(announce)
@@ -158,19 +168,20 @@ class Session:
             is_ready = True
         return all(group.gather("the set-up", lambda: is_ready).values())
 
-    def _watch_for_hangs(self, options: Options) -> History | None:
-        """The watchdog also works without the history of collectives."""
-        group = self.group
+    def _while_running(self, functions: list[Any], function: Callable[..., None]) -> None:
+        """The monitor outlives the loop, and must not keep it alive."""
+        functions.append(function)
+        self.context.patches.callback(functions.remove, function)
+
+    def _lend_loop_to_monitor(self) -> History | None:
         patches = self.context.patches
-        history = None
-        if group.world_size > 1:
-            with group.errors.tolerated("keep a history of collectives", "Hangs are reported without it."):
-                history = History(self._loop, group, patches, (Session.run_loop.__code__, Session.batch.__code__))
-                self._loop.capabilities.append(history)
-        if self._responder.wants("hang"):
-            with group.errors.tolerated("set up the watchdog", "Hangs are not reported."):
-                collector = StatusCollector(group, history, Session.run_loop.__name__)
-                self._watchdog = Watchdog(self._loop, group, self._responder, options, collector, patches)
+        history = self._monitor.history
+        if history is not None:
+            with self.group.errors.tolerated("name the collectives of this loop"):
+                history.follow(self._loop, patches, (Session.run_loop.__code__, Session.batch.__code__))
+            self._loop.capabilities.append(history)
+        if self._monitor.watchdog is not None:
+            self._monitor.watchdog.follow(self._loop, patches, Session.run_loop.__name__)
         return history
 
     def _build_checks(self) -> list[Check]:
@@ -183,7 +194,7 @@ class Session:
                     made[number] = kind(context)
         everywhere = set.intersection(*self.group.gather("the checks", lambda: set(made)).values())
         for number in made.keys() - everywhere:
-            self._close_part(made.pop(number), None)
+            self._close_check(made.pop(number), None)
         return list(made.values())
 
     def _respond(self, check: Check, event: object, found: Iterable[Finding]) -> None:
@@ -193,11 +204,12 @@ class Session:
         else:
             self._engine.respond(check, found)
 
-    def _finish(self) -> bool:
-        """Collect the last results, and return whether all ranks finished together."""
+    def _finish(self) -> None:
+        """Collect the last results."""
         group = self.group
         deadline = time.monotonic() + _LAST_WAIT
         group.progress.enter("end of run")
+        self._monitor.record.publish()
         self.events.emit(LoopEnded(deadline))
         together = group.try_barrier("end", max(deadline - time.monotonic(), 0.5))
         group.mailbox.close(not group.heartbeat.over)
@@ -206,36 +218,28 @@ class Session:
                 if together:
                     self._engine.finish_together()
                 self._engine.stop_on_pending()
-        return together
 
-    def _explain(self, error: BaseException) -> NanWatchError | None:
-        """Return the stop that another rank has ordered, if that is why a collective failed here."""
-        if isinstance(error, NanWatchError):
-            return None
-        heartbeat = self.group.heartbeat
-        with suppress(RuntimeError):
-            heartbeat.listen()
-        if heartbeat.stop_incident is not None and is_communication_error(error):
-            return NanWatchError(heartbeat.stop_incident)
-        self.group.errors.device_is_lost |= is_device_error(error)
-        self.events.emit(Failed(error, self._evaluation_batch))
-        shutdown.announce(self.group, f"rank {self.group.rank} has stopped with {type(error).__name__}")
-        return None
-
-    def _close(self, error: BaseException | None, seconds: float) -> None:
+    def _close(self, error: BaseException | None) -> None:
+        monitor = self._monitor
         try:
             self.group.mailbox.close(not self.group.heartbeat.over)
             self.events.emit(FindingsDue())
-            for part in filter(None, [*self._checks, self._watchdog]):
-                self._close_part(part, error)
-            self._responder.close()
+            if error is not None:
+                monitor.end(error)
+            for check in self._checks:
+                self._close_check(check, error)
         finally:
             self._is_off = True  # Other code may have kept one of our wrappers.
-            shutdown.leave(self.group, isinstance(error, NanWatchError), seconds)
+            if error is None:
+                monitor.leave_loop(self._loop.global_step)
+            else:
+                monitor.fail(error)
+            if self._ends_call:
+                job.finish(self._call)
 
-    def _close_part(self, part: Check | Watchdog, error: BaseException | None) -> None:
-        with self.group.errors.tolerated(f"close {type(part).__name__}"):
-            part.close(error)
+    def _close_check(self, check: Check, error: BaseException | None) -> None:
+        with self.group.errors.tolerated(f"close {type(check).__name__}"):
+            check.close(error)
 
     def is_watching(self) -> bool:
         return not self._is_off and self._loop.is_active()
@@ -274,6 +278,8 @@ class Session:
         is_automatic = self._loop.style.automatic
         progress.advance(False, self.group.collectives_made())
         progress.needs_peers |= is_automatic and progress.exchanges == 0
+        if self._monitor.record.wants_device_memory:
+            self._read_device_memory()
         self.events.emit(FetchStarted())
         exchanges = progress.exchanges
         recorder.timeline.call_in(Phase.BATCH, run, *args)
@@ -284,6 +290,14 @@ class Session:
                 recorder.look_for_updates_by_hand()
         recorder.release_batches()
 
+    def _read_device_memory(self) -> None:
+        with self.group.errors.tolerated("read the device's memory"):
+            self._monitor.record.read_device_memory()
+
+    def evaluation_batches_end(self) -> None:
+        self.group.progress.is_in_evaluation_batch = False
+        self.events.emit(EvaluationBatchesEnded())
+
     def evaluation(self, run: Callable[[], T], is_sanity_check: bool) -> T:
         if not self.is_watching():
             return run()
@@ -293,8 +307,12 @@ class Session:
         before = progress.stage, progress.batch_idx
         progress.stage = "test" if self._loop.stage == "test" else "validate"
         progress.step = self._loop.global_step
+        progress.evaluations += 1
+        progress.evaluation_batches = 0
+        progress.evaluation_length = 0
         progress.enter("evaluation")
         result = run()
+        progress.is_in_evaluation_batch = False
         progress.batch_idx = None
         progress.enter("end of evaluation")
         self.events.emit(EvaluationEnded())
@@ -303,8 +321,16 @@ class Session:
 
     def evaluation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         self.group.raise_if_stopped()
-        self.group.progress.batch_idx = batch_idx
-        self.group.progress.enter("evaluation")
+        progress = self.group.progress
+        if progress.evaluation_batches == 0 and (evaluation := self._loop.find(Evaluation)) is not None:
+            length = sum(batches for _, batches in evaluation.loaders())
+            progress.evaluation_length = int(length) if math.isfinite(length) else 0
+        progress.evaluation_batches += 1
+        progress.is_in_evaluation_batch = True
+        progress.batch_idx = batch_idx
+        progress.enter("evaluation")
+        if self._monitor.record.wants_device_memory:
+            self._read_device_memory()
         self._dataloader_idx = dataloader_idx
         self.events.emit(EvaluationBatchStarted(batch, batch_idx, dataloader_idx))
 

@@ -1,7 +1,7 @@
 """Lines up the ranks' histories of collectives, and words the first turn at which they differ."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, islice
 from operator import ne
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from typing import NamedTuple
 from lightning_nanwatch.liveness.calls import GRADIENTS, Call, conflict
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import name_ranks
+from lightning_nanwatch.records.progress import Place
 
 Group = tuple[str, tuple[int, ...]]  # This is a process group's name and its ranks, or no ranks for all of them.
-Place = tuple[Group, int]  # This is one turn in a group.
-Turns = dict[Place, tuple[int, Call]]  # This has the step and the call at each turn, in the order made.
+Turn = tuple[Group, int]
 _MOST_SHOWN = 4
 _SAME_CALLS = "every rank must make the same collectives in the same order, so take this one out of its branch"
 
@@ -22,6 +22,10 @@ class Entry(NamedTuple):
     turn: int
     step: int
     call: Call
+    place: Place = Place()
+
+
+Turns = dict[Turn, Entry]  # These are in the order made.
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Difference:
     calls: dict[int, Call | None]
     ranks: list[int]  # These are the minority, or else the ranks with the extra call. It may be empty.
     step: int
+    places: dict[int, Place] = field(default_factory=dict)  # The ranks were here when they made those calls.
 
     def evidence(self, usual_remedy: str = _SAME_CALLS) -> Evidence:
         groups: dict[str, list[int]] = {}
@@ -65,7 +70,7 @@ def turns_of(history: list[Entry], made: int | None = None) -> Turns:
     def fill(group: Group, end: int) -> None:
         if (entry := in_cpp.get(group)) is not None:
             start = max(next_turns[group], end - 1024)
-            turns.update({(group, turn): (entry.step, entry.call) for turn in range(start, end)})
+            turns.update({(group, turn): entry for turn in range(start, end)})
 
     for entry in history:
         fill(entry.group, entry.turn)
@@ -73,7 +78,7 @@ def turns_of(history: list[Entry], made: int | None = None) -> Turns:
         if entry.call.is_in_cpp:
             in_cpp[entry.group] = entry
         else:
-            turns[entry.group, entry.turn] = entry.step, entry.call
+            turns[entry.group, entry.turn] = entry
     if history and history[-1].call.is_in_cpp:
         last = history[-1]
         fill(last.group, last.turn + 1 if made is None or last.group[1] else made)
@@ -83,11 +88,11 @@ def turns_of(history: list[Entry], made: int | None = None) -> Turns:
 def first_difference(turns: dict[int, Turns], finished: Collection[int] = ()) -> Difference | None:
     """Return None if the ranks agree as far as they have come, as when one of them is merely behind."""
     ends: dict[int, dict[Group, int]] = {rank: {} for rank in turns}
-    made: dict[Place, dict[Call, None]] = {}
+    made: dict[Turn, dict[Call, None]] = {}
     for rank, own in turns.items():
-        for (group, turn), (_, call) in own.items():
+        for (group, turn), entry in own.items():
             ends[rank][group] = turn
-            made.setdefault((group, turn), {})[call] = None
+            made.setdefault((group, turn), {})[entry.call] = None
     groups = {group for group, _ in made}
     common = {g: min(ends[rank].get(g, -1) for rank in turns if not g[1] or rank in g[1]) for g in groups}
     clashes = {place for place, calls in made.items() if any_conflict(calls)}
@@ -95,19 +100,22 @@ def first_difference(turns: dict[int, Turns], finished: Collection[int] = ()) ->
     shifts = {shift for place in clashes if (shift := _where_shift_began(made, place)) is not None}
     unmet |= shifts
     firsts = {rank: place for rank, own in turns.items() if (place := next(filter(unmet.__contains__, own), None))}
-    calls: dict[int, Call | None] = {rank: turns[rank][place][1] for rank, place in firsts.items()}
+    entries = {rank: turns[rank][place] for rank, place in firsts.items()}
+    calls: dict[int, Call | None] = {rank: entry.call for rank, entry in entries.items()}
     calls |= dict.fromkeys(rank for rank in finished if rank not in calls)
     is_shifted = not shifts.isdisjoint(firsts.values())
     sides = _sides(calls, {rank: place[0] for rank, place in firsts.items()}, ne if is_shifted else conflict)
     if len(sides) < 2:
         return None
 
-    later = {rank: turns[rank].get((group, turn + 1), (0, None))[1] for rank, (group, turn) in firsts.items()}
-    step = min(turns[rank][place][0] for rank, place in firsts.items())
-    return Difference(calls, _odd_side(sides, calls, later), step)
+    following = {rank: turns[rank].get((group, turn + 1)) for rank, (group, turn) in firsts.items()}
+    later = {rank: None if entry is None else entry.call for rank, entry in following.items()}
+    step = min(entry.step for entry in entries.values())
+    places = {rank: entry.place for rank, entry in entries.items()}
+    return Difference(calls, _odd_side(sides, calls, later), step, places)
 
 
-def _where_shift_began(made: dict[Place, dict[Call, None]], place: Place) -> Place | None:
+def _where_shift_began(made: dict[Turn, dict[Call, None]], place: Turn) -> Turn | None:
     """An extra call can meet one that is like it. From there on, its rank makes each call a turn after the others."""
     group, turn = place
     began = None

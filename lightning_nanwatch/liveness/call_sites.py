@@ -35,10 +35,10 @@ _OBJECTS = "objects"
 class CallSites:
     """What each function is to us is worked out once, so that a walk up the stack takes a few microseconds."""
 
-    def __init__(self, loop: Loop, entries: Container[CodeType]) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop | None = None, entries: Container[CodeType] = ()) -> None:
+        self._model = None if loop is None else loop.model
         self._entries = entries
-        self._framework = loop.find(Framework)
+        self._framework = None if loop is None else loop.find(Framework)
         # The key is the id of the code, because a code object's own hash goes through all of its contents.
         self._roles: dict[int, tuple[CodeType, Callable[[FrameType], Purpose] | str | None]] = {}
         self._names: dict[int, str] = {}
@@ -62,7 +62,7 @@ class CallSites:
                 break
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
-                if purpose is None:
+                if purpose is None and self._model is not None:  # Only a loop's calls are compared by these.
                     held = dict(islice(frame.f_locals.items(), 256))
                     strings = _strings(held) | strings
                     variables += [name for name, value in held.items() if tensors and value is tensors[0]]
@@ -110,8 +110,10 @@ class CallSites:
         return None if self._framework is None else self._framework.purpose_reader(code)
 
     def _name(self, module: object) -> str:
+        if self._model is None:
+            return ""
         if id(module) not in self._names:
-            self._names = {id(module): ""} | {id(layer): name for name, layer in self._loop.model.named_modules()}
+            self._names = {id(module): ""} | {id(layer): name for name, layer in self._model.named_modules()}
         return self._names[id(module)]
 
     def _metric(self, frame: FrameType) -> Purpose:

@@ -1,31 +1,27 @@
 """Judges which rank the others are waiting for."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from lightning_nanwatch.comm.waiting import Stack, waits_for_peers
-from lightning_nanwatch.liveness.alignment import Difference, Entry, first_difference, turns_of
+from lightning_nanwatch.comm.waiting import is_loading
+from lightning_nanwatch.liveness.alignment import Difference, first_difference, turns_of
+from lightning_nanwatch.liveness.parting import with_parting
+from lightning_nanwatch.liveness.rank_status import RankStatus, in_groups
 from lightning_nanwatch.records.evidence import Evidence
-from lightning_nanwatch.records.incident import Incident, name_ranks
+from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.progress import Progress
-from lightning_nanwatch.records.user_code import FRAMEWORK, code_at, distance, short, user_line
+from lightning_nanwatch.records.user_code import code_at, short, user_line
+from lightning_nanwatch.replay.samples.names import Sample
 
 _PHASES = (
-    *("setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis", "between steps"),
-    *("evaluation", "end of evaluation", "end of epoch", "end of run", "finished"),
+    *("start-up", "rendezvous", "setup", "start of epoch", "forward", "backward", "optimizer", "diagnosis"),
+    *("between steps", "evaluation", "end of evaluation", "end of epoch", "end of run", "teardown", "between runs"),
 )
-_MOST_GROUPS = 4
-
-
-@dataclass(frozen=True)
-class RankStatus:
-    """A rank in a run that has stopped moving. ``stack`` is ``(file, line, function)``, innermost first."""
-
-    progress: Progress
-    state: str = "alive"  # The other states are "silent" (with no heartbeat), "dead" and "finished".
-    stack: Stack = ()
-    collectives: int = 0
-    history: list[Entry] | None = None
+DEATH = "A rank has died"
+LEFT_ALONE = ". The run is left alone; set hang_timeout to end it"
+_NETWORK = (
+    "see that the nodes can reach each other, and that NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names that network"
+)
 
 
 def _position(rank: RankStatus) -> tuple[object, ...]:
@@ -33,8 +29,12 @@ def _position(rank: RankStatus) -> tuple[object, ...]:
     return progress.position, progress.passes, _PHASES.index(progress.phase), rank.collectives
 
 
-def is_waiting(rank: RankStatus) -> bool:
-    return rank.state == "finished" or waits_for_peers(rank.stack, rank.progress.is_computing)
+def _in_state(ranks: dict[int, RankStatus], state: str) -> list[int]:
+    return [rank for rank, each in ranks.items() if each.state == state]
+
+
+def _is_in_loop(ranks: dict[int, RankStatus]) -> bool:
+    return any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values())
 
 
 def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
@@ -43,10 +43,14 @@ def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
     Args:
         queued: Collectives return before they finish, so a rank that makes an extra one runs ahead of the others.
     """
-    for state in ("dead", "silent"):
-        if found := [rank for rank, each in ranks.items() if each.state == state]:
+    for state in ("dead", "silent", "missing"):
+        if found := _in_state(ranks, state):
             return found, "furthest behind"
-    busy = {rank: each for rank, each in ranks.items() if not is_waiting(each)}
+    busy = {rank: each for rank, each in ranks.items() if not each.is_waiting}
+    if not _is_in_loop(ranks):
+        if busy or not _in_state(ranks, "finished"):
+            return sorted(busy), "at work while the others wait"
+        return _in_state(ranks, "alive"), "waiting for ranks that have finished"
     last = min(map(_position, ranks.values()))
     behind = [rank for rank, each in busy.items() if _position(each) == last]
     places = Counter(map(_position, ranks.values()))
@@ -59,28 +63,13 @@ def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
     return (odd, "apart from the others") if odd else (sorted(busy), "not waiting for the others")
 
 
-def _place(rank: RankStatus) -> str:
-    progress = rank.progress
-    batch = "" if progress.batch_idx is None else f", batch {progress.batch_idx}"
-    where = f"step {progress.step}{batch}, {progress.phase}"
-    if rank.state == "dead":
-        return f"has died; last seen at {where}"
-    if rank.state == "finished" or progress.phase == "end of run":
-        return f"has finished its run, after step {progress.step}"
-    silent = "no heartbeat, as when the GIL is held or the process is stopped; last seen at "
-    head = silent + where if rank.state == "silent" else f"{where}, after {rank.collectives} collectives"
-    frames = [frame for frame in rank.stack if distance(frame[0]) < FRAMEWORK][:3]
-    frames = [*rank.stack[:1], *frames] if rank.stack[:1] != tuple(frames[:1]) else frames
-    return "\n".join([head, *(f"    {short(file, line)} in {name}" for file, line, name in frames)])
-
-
 def difference_of(ranks: dict[int, RankStatus]) -> Difference | None:
     """The first turn at which the ranks' collectives differ, if there is one."""
     known = {rank: each for rank, each in ranks.items() if each.history is not None}
     turns = {
         rank: turns_of(each.history or [], each.collectives if each.stack else None) for rank, each in known.items()
     }
-    finished = [rank for rank, each in ranks.items() if each.progress.phase in ("end of run", "finished")]
+    finished = [rank for rank, each in ranks.items() if each.state == "finished" or each.progress.phase == "end of run"]
     found = first_difference(turns | {rank: {} for rank in finished if rank not in turns}, finished) if turns else None
     purposes = [call.purpose for call in found.calls.values() if call is not None] if found else []
     return None if any(each is not None and each.ends_run for each in purposes) else found
@@ -88,41 +77,27 @@ def difference_of(ranks: dict[int, RankStatus]) -> Difference | None:
 
 def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
     """Report a difference that has made a collective fail, or has made gloo abort a rank."""
-    dead = [rank for rank, each in ranks.items() if each.state == "dead"]
+    dead = _in_state(ranks, "dead")
     found = f"{name_ranks(dead)} died there, as gloo aborts on a mismatch" if dead else "a collective has failed"
     evidence = replace(difference.evidence(), found=f"the calls below were made at the same turn, and {found}")
     alive = [each for each in ranks.values() if each.stack]  # The last heartbeat of a dead rank may be some steps old.
     when = min(alive or ranks.values(), key=_position).progress
     guilty = difference.ranks or sorted(difference.calls)
-    summary = "The ranks made different collectives"
-    return Incident(
-        "collective_mismatch",
-        summary,
-        guilty,
-        stage=when.stage,
-        step=difference.step,
-        epoch=when.epoch,
-        batch_idx=when.batch_idx,
-        source=difference.source,
-        action="raise",
-        evidence=evidence,
-    )
+    incident = Incident("collective_mismatch", "The ranks made different collectives", guilty, action="raise")
+    incident = replace(_at(incident, when), step=difference.step, source=difference.source, evidence=evidence)
+    return with_parting(incident, ranks, difference)
 
 
-def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queued: bool) -> Incident:
-    """Report ``seconds`` without progress. That is None if a rank's death showed before any time-out."""
-    difference = difference_of(ranks) if seconds is not None else None
+def hang(ranks: dict[int, RankStatus], summary: str, stops: bool, queued: bool) -> Incident:
+    """Report the rank that the others wait for, or the collective at which they parted."""
+    difference = difference_of(ranks)
     # A rank runs ahead only after an extra collective, and histories that agree show that there was none.
     may_run_ahead = queued and any(each.history is None for each in ranks.values())
     behind, reason = blame(ranks, may_run_ahead) if difference is None else (difference.ranks, "")
     first = ranks[behind[0]] if behind else min(ranks.values(), key=_position)
-    groups: dict[str, list[int]] = {}
-    for rank in [*behind, *(rank for rank in ranks if rank not in behind)]:
-        groups.setdefault(_place(ranks[rank]), []).append(rank)
-    lines = [f"{name_ranks(members)}: {place}" for place, members in list(groups.items())[:_MOST_GROUPS]]
-    lines += [f"and {len(groups) - _MOST_GROUPS} more groups"] * (len(groups) > _MOST_GROUPS)
+    if first.state == "dead" and difference is None:
+        return _acting(death(ranks), stops)
     frame = user_line((file, line) for file, line, _ in first.stack)
-    line = short(*frame) if frame and behind else None
     origin = None
     if not behind:
         origin = "the evidence does not single out a rank, so compare the groups below"
@@ -130,35 +105,86 @@ def hang(ranks: dict[int, RankStatus], seconds: float | None, stops: bool, queue
         origin = f"the ranks made different collectives at the same turn, at step {difference.step}"
     elif frame is not None:
         origin = f"{reason}, at {short(*frame)}\n    {code_at(*frame)}".rstrip()
-
     calls = Evidence() if difference is None else difference.evidence()
-    if first.state == "dead":
-        summary = "A rank has died"
-        remedy = "look in its output and the kernel's log; running out of memory is usual"
-    else:
-        summary = f"No progress for {seconds:g} s"
-        remedy = "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
-        if behind and not is_waiting(first):
-            remedy = "see what keeps this rank there. If it has passed over a collective, make that call on every rank"
-        remedy = calls.remedy or remedy
-        remedy += "" if stops else ". The run is left alone; set hang_timeout to end it"
+    remedy = calls.remedy or _remedy(first, bool(behind))
+    evidence = replace(calls, origin=origin, ranks=in_groups(ranks, behind), remedy=remedy)
+    source = difference.source if difference else short(*frame) if frame and behind else None
 
     # The last heartbeat of a rank that gave no stack may be some steps old.
     alive = [each for each in ranks.values() if each.state == "alive"]
     when = min([each for each in alive if each.stack] or alive, key=_position, default=first).progress
-    return Incident(
-        "hang",
-        summary,
-        behind or sorted(ranks),
-        stage=when.stage,
-        step=when.step,
-        epoch=when.epoch,
-        batch_idx=when.batch_idx,
-        source=difference.source if difference else line,
-        severity="error" if stops else "warning",
-        action="raise" if stops else "warn",
-        evidence=replace(calls, origin=origin, ranks="\n".join(lines), remedy=remedy),
+    incident = _at(Incident("hang", summary, behind or sorted(ranks), source=source, evidence=evidence), when)
+    is_stuck_by_itself = difference is None and behind and not first.is_waiting
+    return _acting(incident if is_stuck_by_itself else with_parting(incident, ranks, difference), stops)
+
+
+def _remedy(rank: RankStatus, is_blamed: bool) -> str:
+    if rank.state == "missing":
+        return "see what keeps this rank from building its Trainer, or from calling it"
+    if rank.state == "silent" and not rank.stack:
+        return "see whether its node is up and on the network, and whether its process is stopped"
+    if rank.progress.phase == "rendezvous" and rank.is_waiting:
+        return f"all ranks have arrived but cannot connect, so {_NETWORK}"
+    if not is_blamed or rank.is_waiting:
+        return "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
+    if is_loading(rank.stack):
+        return "its loader gives no batch. See what the dataset or its workers wait for, such as a mount or a lock"
+    if not rank.progress.is_in_loop:
+        return (
+            "if this work is meant to take so long, do it before the job, or raise the process group's time-out and "
+            "hang_timeout. If this rank has passed over a collective, make that call on every rank"
+        )
+    return "see what keeps this rank there. If it has passed over a collective, make that call on every rank"
+
+
+def _at(incident: Incident, when: Progress) -> Incident:
+    return replace(incident, stage=when.stage, step=when.step, epoch=when.epoch, batch_idx=when.batch_idx)
+
+
+def _acting(incident: Incident, stops: bool) -> Incident:
+    return replace(incident, severity="error" if stops else "warning", action="raise" if stops else "warn")
+
+
+def death(ranks: dict[int, RankStatus]) -> Incident:
+    """Report the dead ranks, with the last batch and the last memory figures of the first of them."""
+    dead = _in_state(ranks, "dead")
+    last = ranks[dead[0]].progress
+    samples = [
+        Sample(dead[0], position, index, is_candidate=True).entry() for position, index in enumerate(last.indices)
+    ]
+    remedy = "look at the end of its output, and in the kernel's log"
+    if last.memory.is_host_nearly_full:
+        remedy = f"its host's memory was nearly full, and the kernel kills a process when that runs out; {remedy}"
+    evidence = Evidence(
+        ranks=in_groups(ranks, dead),
+        memory=last.memory.words() and f"last seen with {last.memory.words()}",
+        batch=f"its last batch had the dataset indices {listed(last.indices, 16)}" if last.indices else None,
+        remedy=remedy,
     )
+    incident = Incident("hang", DEATH, dead, samples=samples, action="raise", evidence=evidence)
+    alive = [each for each in ranks.values() if each.state == "alive" and each.stack]
+    return _at(incident, min(alive, key=_position).progress if alive else last)
+
+
+def arrivals(ranks: dict[int, RankStatus], address: str, is_cut_off: bool) -> str:
+    """Say who is at the rendezvous. A rank that is cut off from the store knows only of itself."""
+    absent = _in_state(ranks, "missing")
+    present = f"{name_ranks(sorted(ranks.keys() - set(absent)))} of {len(ranks)}"
+    if is_cut_off:
+        return f"Waiting at {address}: {present}. Nothing answers there, where rank 0 should listen"
+    return f"Waiting at {address}: {present}. Missing: {name_ranks(absent)}"
+
+
+def missing(ranks: dict[int, RankStatus], address: str, is_cut_off: bool, stops: bool) -> Incident:
+    """Report a rendezvous that some ranks have not come to."""
+    absent = _in_state(ranks, "missing")
+    remedy = (
+        "look in the missing ranks' output for an early error. Every node must be started, with its own NODE_RANK, "
+        "the same MASTER_ADDR and MASTER_PORT, and the same devices and num_nodes. No firewall may block that port"
+    )
+    evidence = Evidence(found=arrivals(ranks, address, is_cut_off), remedy=remedy)
+    guilty = [0] if is_cut_off and 0 in absent else absent
+    return _acting(Incident("hang", "Ranks are missing from the rendezvous", guilty, evidence=evidence), stops)
 
 
 def moved_again(warning: Incident, seconds: float) -> Incident:

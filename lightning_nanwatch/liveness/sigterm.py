@@ -1,4 +1,4 @@
-"""Decides whether a rank that has had SIGTERM is waiting in vain.
+"""Decides whether a rank that has had SIGTERM in a loop is waiting in vain.
 
 Lightning acts on SIGTERM between batches, which a rank that waits for a peer may never reach. But the peer may be
 writing the checkpoint that the signal has asked for. So a rank exits only while no rank can be at work.
@@ -6,22 +6,19 @@ writing the checkpoint that the signal has asked for. So a rank exits only while
 
 import signal
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.waiting import waits_for_peers
 from lightning_nanwatch.liveness.calls import conflict
-from lightning_nanwatch.liveness.judge import RankStatus
+from lightning_nanwatch.liveness.rank_status import RankStatus
 from lightning_nanwatch.liveness.signals import ArrivedSignals
 from lightning_nanwatch.liveness.status import StatusCollector
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
 
 _AFTER_SIGTERM = 10.0  # The ranks must stand still for this many seconds.
-_ASKED = "stacks are wanted"
 _ON_DEVICE = ("forward", "optimizer", "evaluation")
 
 
@@ -57,32 +54,17 @@ class AfterSigterm:
         self._got_sigterm = got_sigterm
         self._collector = collector
         self._signals = patches.enter_context(ArrivedSignals())
-        self._last_seen = Progress()
-        self._longest_idle: dict[str, float] = defaultdict(float)
         self._standstill: object = None  # This says where all ranks were when none was last seen at work.
         self._since = 0.0
 
-    def waits_in_vain(self) -> bool:
-        patience = self._patience()
+    def waits_in_vain(self, usual_pause: float) -> bool:
         if self._group.progress.idle < 1:
             return False
-        with suppress(RuntimeError):  # The store may have gone with rank 0.
-            if not self._group.heartbeat.over and self._group.heartbeat.channel.store.check([_ASKED]):
-                self._collector.publish()
         standstill = self._look()
         if standstill is None or standstill != self._standstill:
             self._standstill = standstill
             self._since = time.monotonic()
-        return time.monotonic() - self._since > patience
-
-    def _patience(self) -> float:
-        """A pause that this run has come back from before, such as a slow all-reduce, is no sign of a hang."""
-        progress = self._group.progress
-        last = self._last_seen
-        if progress.moves != last.moves:
-            self._longest_idle[last.phase] = max(self._longest_idle[last.phase], last.idle)
-        self._last_seen = replace(progress)
-        return max(_AFTER_SIGTERM, min(3 * self._longest_idle[progress.phase], 60))
+        return time.monotonic() - self._since > max(_AFTER_SIGTERM, usual_pause)
 
     def _look(self) -> object:
         """Return where the ranks stand if this one has had SIGTERM and none is at work, and otherwise None."""
@@ -104,8 +86,6 @@ class AfterSigterm:
         group = self._group
         with suppress(RuntimeError):
             if not group.heartbeat.over:
-                if not group.heartbeat.channel.store.check([_ASKED]):
-                    group.heartbeat.channel.store.set(_ASKED, "")
                 ranks = self._collector.collect()
                 return ranks | dict.fromkeys(group.dead_local_peers(), RankStatus(Progress(), "dead"))
         # The heartbeats have ended. A rank that has left its loop may still be saving, until its process is gone.

@@ -23,18 +23,39 @@ from lightning_nanwatch.utils.patches import Patches
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _DUMP_SECONDS = 0.2
+_descriptors: list[int] = []
 
 
 def offer_stack(group: RankGroup, patches: Patches) -> None:
     """Let the ranks on this host ask for this rank's stack. Call this on the training thread."""
     file = patches.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     _dump_on_signal(file.fileno(), patches)
-    group.channel.put(f"dump/{group.rank}", (file.fileno(), threading.get_ident(), group.heartbeat.native_id))
+    offer = file.fileno(), threading.get_ident(), group.heartbeat.native_id
+
+    def put_once_connected() -> None:
+        if not (group.is_cut_off or group.heartbeat.over):
+            group.heartbeat.tasks.remove(put_once_connected)
+            with suppress(RuntimeError):
+                group.heartbeat.channel.put(f"dump/{group.rank}", offer)
+
+    if group.is_cut_off:
+        group.heartbeat.tasks.append(put_once_connected)
+    else:
+        group.channel.put(f"dump/{group.rank}", offer)
 
 
 def _dump_on_signal(descriptor: int, patches: Patches) -> None:
+    """A process has only one such handler, so the earlier one is put back afterwards."""
+
+    def undo() -> None:
+        _descriptors.remove(descriptor)
+        faulthandler.unregister(signal.SIGURG)
+        if _descriptors:
+            faulthandler.register(signal.SIGURG, _descriptors[-1], chain=True)
+
     faulthandler.register(signal.SIGURG, descriptor, chain=True)
-    patches.callback(faulthandler.unregister, signal.SIGURG)
+    _descriptors.append(descriptor)
+    patches.callback(undo)
 
 
 def ask_for_stack(group: RankGroup, peer: Member) -> Stack:

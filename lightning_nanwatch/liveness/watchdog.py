@@ -2,104 +2,141 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from lightning_nanwatch.capture.events import Failed, IncidentWritten, on_event
 from lightning_nanwatch.capture.loop import Framework, Loop
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
-from lightning_nanwatch.comm.waiting import is_communication_error
-from lightning_nanwatch.liveness.judge import RankStatus, difference_of, hang, mismatch, moved_again
+from lightning_nanwatch.comm.waiting import is_communication_error, waits_for_peers
+from lightning_nanwatch.liveness.hang_reports import HangReports
+from lightning_nanwatch.liveness.history import History
+from lightning_nanwatch.liveness.judge import LEFT_ALONE, difference_of
 from lightning_nanwatch.liveness.sigterm import AfterSigterm
+from lightning_nanwatch.liveness.silence import Silence
 from lightning_nanwatch.liveness.stack_dumps import Sentry, offer_stack
+from lightning_nanwatch.liveness.stalled_sigterm import StalledSigterm
 from lightning_nanwatch.liveness.status import StatusCollector
+from lightning_nanwatch.liveness.waits import Waits
 from lightning_nanwatch.records.console import logger
-from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
-_DEFAULT = 600.0  # This and the next two are in seconds.
+_DEFAULT = 600.0  # This and the next three are in seconds.
 _DIAGNOSIS = 300.0  # A run that is replaying a failed step gets this much longer.
 _HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat busy for this long.
+_MENTION_ARRIVALS = 30.0
 
 _REPORTERS = 3  # This many ranks take turns to report, because the first of them may be the ones that hang.
 
 
-@dataclass(frozen=True)
-class _Pause:
-    """A pause whose warning this rank has written."""
-
-    warning: Incident
-    moves: int
-    began: float
-
-
 class Watchdog:
+    """It lasts until ``patches`` is closed. ``follow`` adds the parts that are only for a loop."""
+
     def __init__(
         self,
-        loop: Loop,
         group: RankGroup,
         responder: Responder,
         options: Options,
-        collector: StatusCollector,
+        history: History | None,
+        other_moves: Callable[[], int],
         patches: Patches,
     ) -> None:
         self._group = group
-        self._responder = responder
-        self._collector = collector
-        self._framework = loop.find(Framework)
+        self._history = history
+        self._hang_timeout = options.hang_timeout
         self._ends = options.hang_timeout is not None or "hang" in options.fatal
-        self._timeout = options.hang_timeout or min(_DEFAULT, group.timeout / 2)
+        self._collector = StatusCollector(group, history)
+        self._waits = Waits(group, history, other_moves)
+        self.reports = HangReports(group, responder)
+        self.silence = Silence(group, responder, self._collector, self.reports)
+        self.sigterm = StalledSigterm(group, self._collector, self.reports, self._waits, patches)
 
         self._reported_at = -1  # This is the value of ``progress.moves`` at the last hang that was reported.
-        self._pause: _Pause | None = None
+        self._next_look = 0.0
+        self._has_mentioned_arrivals = False
+        self._is_failing = False
+        self._framework: Framework | None = None
         self._sentry: Sentry | None = None
         self._after_sigterm: AfterSigterm | None = None
-        self._start_optional_parts(patches)
-        self._group.heartbeat.tasks.append(self._on_heartbeat)
-
-    def _got_sigterm(self, functions: Iterable[str] = ()) -> bool:
-        return self._framework is not None and self._framework.got_sigterm(functions)
-
-    def _start_optional_parts(self, patches: Patches) -> None:
-        group = self._group
         with group.errors.tolerated("watch for a rank that holds the GIL", "Other hangs are reported as usual."):
-            if sys.platform == "linux" and group.local_peers:
+            if sys.platform == "linux" and group.world_size > 1:
                 offer_stack(group, patches)
-            elif sys.platform != "win32" and self._ends:
-                self._sentry = Sentry(group, 1.1 * self._timeout + _HEARTBEAT_BUSY, patches)
+        group.heartbeat.tasks.append(self._on_heartbeat)
+
+    @property
+    def timeout(self) -> float:
+        """A collective fails after the time-out of its own process group, which may be less than the default's."""
+        of_last_call = self._history and self._history.timeout
+        return self._hang_timeout or min(_DEFAULT, self._group.timeout / 2, (of_last_call or 2 * _DEFAULT) / 2)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._waits.is_stalled
+
+    def follow(self, loop: Loop, patches: Patches, entry: str) -> None:
+        """``entry`` is the name of the function through which the pack calls the loop."""
+        group = self._group
+        self._collector.entry = entry
+        self._framework = loop.find(Framework)
+        with group.errors.tolerated("watch for a rank that holds the GIL", "Other hangs are reported as usual."):
+            has_peer = sys.platform == "linux" and group.local_peers
+            if self._ends and not has_peer and sys.platform != "win32":
+                self._sentry = Sentry(group, 1.1 * self.timeout + _HEARTBEAT_BUSY, patches)
         with group.errors.tolerated("watch for SIGTERM", "Hangs are reported as usual."):
             if group.world_size > 1:
                 self._after_sigterm = AfterSigterm(group, self._collector, self._got_sigterm, patches)
+        patches.callback(self._leave_loop)
+
+    def _leave_loop(self) -> None:
+        self._framework = None
+        self._sentry = None
+        self._after_sigterm = None
+
+    def _got_sigterm(self, functions: Iterable[str] = ()) -> bool:
+        framework = self._framework
+        return framework is not None and framework.got_sigterm(functions)
 
     def _on_heartbeat(self) -> None:
         group = self._group
-        heartbeat = self._group.heartbeat
-        if self._sentry is not None:
-            self._sentry.beat()
+        heartbeat = group.heartbeat
+        if (sentry := self._sentry) is not None:
+            sentry.beat()
+        with group.errors.tolerated("watch for hangs"):
+            self._waits.update()
+            if group.progress.idle > 0.2 and not heartbeat.over and not self._is_failing:
+                self._collector.answer()
+        with group.errors.tolerated("watch for SIGTERM", "Hangs are reported as usual."):
+            self.sigterm.update()
         with group.errors.tolerated("watch for hangs"):
             self._check_for_exits()
-            if not heartbeat.over and group.progress.phase != "diagnosis":
-                self._end_pause()
-        if group.progress.idle < self._timeout / 2:
-            return
-        with group.errors.tolerated("watch for hangs"):
-            if (stop := heartbeat.stop_incident) is not None:
-                if self._ends and (stop.kind == "hang" or self._overdue(group.progress)):
-                    shutdown.end_processes(group, also=stop.ranks if stop.kind == "hang" else [])
-                return
+            if not (heartbeat.over or self._is_failing) and group.progress.phase != "diagnosis":
+                self.reports.end_pause(got_sigterm=self.sigterm.has_come)
+            if self._waits.is_stalled and not heartbeat.over:
+                self.silence.check_neighbour(self._waits.silence)
+                self._mention_arrivals()
+            if group.progress.idle >= self.timeout / 2:
+                self._check_time()
 
-            if heartbeat.lost is None:
-                self._collector.publish()
-            turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
-            overdue = self._overdue(replace(group.progress, idle=group.progress.idle - turn))
-            may_report = group.rank < _REPORTERS or heartbeat.lost
-            if overdue and may_report and self._reported_at != group.progress.moves:
-                self._investigate()
+    def _check_time(self) -> None:
+        group = self._group
+        heartbeat = group.heartbeat
+        if (stop := heartbeat.stop_incident) is not None:
+            is_overdue = self._waits.is_stalled and self._overdue(group.progress)
+            if self._ends and (stop.kind == "hang" or is_overdue):
+                shutdown.end_processes(group, also=stop.ranks if stop.kind == "hang" else [])
+            return
+        turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
+        is_overdue = self._waits.is_stalled and self._overdue(replace(group.progress, idle=group.progress.idle - turn))
+        is_rank_0_missing = not group.members[0].pid and (group.is_cut_off or group.placement.local_rank == 0)
+        may_report = group.rank < _REPORTERS or heartbeat.lost or is_rank_0_missing
+        is_new = self._reported_at != group.progress.moves
+        if is_overdue and may_report and is_new and time.monotonic() > self._next_look:
+            self._investigate()
 
     def _check_for_exits(self) -> None:
         """Handle a rank that is stuck after SIGTERM, or has died, without waiting for the time-out.
@@ -107,79 +144,95 @@ class Watchdog:
         A death may raise no error on the other ranks, because the dead rank's loader workers keep its connections open.
         """
         group = self._group
-        if self._after_sigterm is not None and self._after_sigterm.waits_in_vain():
+        after_sigterm = self._after_sigterm
+        if after_sigterm is not None and after_sigterm.waits_in_vain(self._waits.usual_pause):
+            if self.reports.open_warning is None and not group.heartbeat.over:
+                ranks = self._collector.collect()
+                self.reports.stall(ranks, "The ranks wait for each other after SIGTERM", False, "after SIGTERM")
             logger.error(f"NanWatch: rank {group.rank} got SIGTERM and waits for ranks that cannot come, so it exits.")
+            self.sigterm.has_come = True
             shutdown.end_processes(group, also=[])
         is_idle = group.progress.idle > 0.5 and not group.heartbeat.over
-        if is_idle and not self._got_sigterm() and self._collector.someone_died():
-            self._report(self._collector.collect(), None, stops=True, once="death")
+        if is_idle and not (self._got_sigterm() or self.sigterm.has_come) and self._collector.someone_died():
+            self.reports.failure(self._collector.collect())
 
-    @on_event
-    def _recorded(self, event: IncidentWritten) -> None:
-        if event.incident.kind == "hang" and event.incident.severity == "warning":
-            progress = self._group.progress
-            self._pause = _Pause(event.incident, progress.moves, time.monotonic() - max(progress.idle, self._timeout))
+    def _mention_arrivals(self) -> None:
+        progress = self._group.progress
+        is_due = progress.idle > min(_MENTION_ARRIVALS, self.timeout / 2 + progress.allowance)
+        is_incomplete = progress.is_waiting and not all(each.pid for each in self._group.members)
+        if is_due and is_incomplete and not self._has_mentioned_arrivals and self._group.placement.local_rank < 2:
+            self._has_mentioned_arrivals = True
+            self.reports.mention_arrivals(self._collector.collect(rounds=0))
 
-    def _end_pause(self, has_finished: bool = False) -> None:
-        """Turn the warning for a pause into a note, if the run has moved since."""
-        pause = self._pause
-        if pause is not None and (has_finished or self._group.progress.moves != pause.moves):
-            self._pause = None
-            self._responder.revise(pause.warning, moved_again(pause.warning, time.monotonic() - pause.began))
+    def _time_left(self, progress: Progress) -> float:
+        return self.timeout + progress.allowance + _DIAGNOSIS * (progress.phase == "diagnosis") - progress.idle
 
     def _overdue(self, progress: Progress) -> bool:
-        return progress.idle >= self._timeout + _DIAGNOSIS * (progress.phase == "diagnosis")
+        return self._time_left(progress) <= 0
 
     def _investigate(self) -> None:
         group = self._group
         moves = group.progress.moves
         ranks = self._collector.collect()
-        moving = any(each.state == "alive" and not self._overdue(each.progress) for each in ranks.values())
-        if group.progress.moves != moves or (moving and not group.heartbeat.lost):
+        alive = [each.progress for each in ranks.values() if each.state == "alive"]
+        time_left = 0.0 if group.heartbeat.lost else max(map(self._time_left, alive), default=0.0)
+        self._next_look = time.monotonic() + min(time_left, self.timeout / 2) - 4 * group.heartbeat.interval
+        is_stalled = any(each.progress.is_in_loop or each.progress.is_waiting for each in ranks.values())
+        if group.progress.moves != moves or time_left > 0 or not is_stalled:
             return
         self._reported_at = moves
-        self._report(ranks, self._timeout, self._ends, once=f"hang/{ranks[0].progress.moves}")
+        summary = f"No progress for {self.timeout:g} s"
+        if self._ends:
+            self.reports.stall(ranks, summary, True, "time-out")
+        else:
+            self.reports.stall(ranks, summary, False, "pause", LEFT_ALONE)
         is_rank_0_gone = group.heartbeat.lost or ranks[0].state != "alive"
         if self._ends and is_rank_0_gone and group.heartbeat.stop_incident is None:
             shutdown.end_processes(group, also=list(ranks))
 
-    def _report(self, ranks: dict[int, RankStatus], seconds: float | None, stops: bool, once: str) -> None:
-        if self._group.claim(once):
-            difference = (
-                difference_of(ranks) if seconds is None and self._responder.wants("collective_mismatch") else None
-            )
-            incident = hang(ranks, seconds, stops, queued=self._group.device.type != "cpu")
-            incident = incident if difference is None else mismatch(ranks, difference)
-            if (written := self._responder.tell(incident, rank_0_listens=ranks[0].state == "alive")) is not None:
-                self._recorded(IncidentWritten(written))
-
-    @on_event
-    def _failed(self, event: Failed) -> None:
-        """Report a mismatch or a peer that was killed, which show as a broken connection long before any time-out."""
+    def check_store(self) -> int:
+        """Call this every second on another thread. Return the seconds for which the store has not answered."""
         group = self._group
-        if group.world_size == 1 or not is_communication_error(event.error) or group.heartbeat.peer_has_left:
+        seconds = self.silence.check_store()
+        is_stalled = group.progress.is_in_loop or waits_for_peers(group.heartbeat.training_stack(), False)
+        if self._ends and is_stalled and seconds > self.timeout + _HEARTBEAT_BUSY:
+            self.silence.report_store(stops=True)
+            group.heartbeat.end_process()
+        return seconds
+
+    def explain(self, error: BaseException) -> None:
+        """Report why a collective has failed on this rank."""
+        group = self._group
+        self._is_failing = True
+        if group.world_size == 1 or not is_communication_error(error) or group.heartbeat.peer_has_left:
             return
+        own = self._collector.with_history(group.rank, self._collector.own(error))
         with suppress(RuntimeError):
-            self._collector.publish(event.error)
+            self._collector.publish(error)
         # The peer's sockets close just before it is gone, and the other ranks need time to publish their stacks.
         time.sleep(0.2)
         seen = self._collector.collect()
         ranks = {rank: replace(each, state="dead") if each.state == "silent" else each for rank, each in seen.items()}
-        ranks[group.rank] = self._collector.with_history(group.rank, self._collector.own(event.error))
-        has_died = any(each.state == "dead" for each in ranks.values())
-        if self._got_sigterm():  # A launcher sends it when a rank has died, and a scheduler when time is up.
-            is_news = has_died and difference_of(ranks) is not None
+        ranks[group.rank] = own
+        states = {each.state for each in ranks.values()}
+        is_unreported = self.reports.open_warning is None
+        if self._got_sigterm() or self.sigterm.has_come:  # A launcher sends it when a rank has died, too.
+            is_news = "dead" in states and is_unreported and difference_of(ranks) is not None
         else:
-            is_news = has_died or (self._reported_at < 0 and difference_of(ranks) is not None)
-        if is_news and not group.heartbeat.peer_has_left:
-            self._report(ranks, None, stops=True, once="death")
-            # Another rank may be the one that reports, so this one waits for it.
-            group.wait_for_report()
+            has_exited = any(each.state == "finished" and not each.progress.is_needed for each in ranks.values())
+            is_news = "dead" in states or (is_unreported and (has_exited or difference_of(ranks) is not None))
+        if group.heartbeat.peer_has_left:
+            return
+        if is_news:
+            self.reports.failure(ranks)
+            group.wait_for_report()  # Another rank may be the one that reports.
+        elif is_unreported and own.progress.idle > min(group.timeout, 2 * self.timeout) / 2:
+            self.reports.stall(ranks, f"A wait failed after {own.progress.idle:.0f} s", True, "failed wait")
 
     def close(self, error: BaseException | None) -> None:
-        self._group.heartbeat.tasks.remove(self._on_heartbeat)
+        """Call this at the end of each run."""
         if error is None:
-            self._end_pause(has_finished=True)
+            self.reports.end_pause(has_finished=True)
         if self._ends and isinstance(error, NanWatchError) and error.incident.kind == "hang":
             # A peer's exit has unblocked this rank, which must exit too.
             shutdown.end_processes(self._group, also=error.incident.ranks)

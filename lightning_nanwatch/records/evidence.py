@@ -14,6 +14,7 @@ class Evidence:
     other_errors: str | None = None  # Other ranks have raised these.
     calls: str | None = None  # These are the collectives that the ranks made at one turn.
     ranks: str | None = None  # This says where each rank stands.
+    memory: str | None = None  # These are a dead rank's last figures.
     sample: str | None = None
     batch: str | None = None  # This lists the batch's dataset indices.
     value: str | None = None  # This is what stands out in the sample.

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime, timezone
 from typing import Any
 
 from lightning_nanwatch.records.evidence import Evidence
@@ -21,6 +22,8 @@ KINDS = {
     "unused_parameters": "error",
     "device_fault": "error",
     "link_fault": "error",
+    "launch_mismatch": "error",
+    "shared_write": "warning",
     "straggler": "warning",
     "duplicate_data": "warning",
     "split_mismatch": "warning",
@@ -47,6 +50,7 @@ class Incident:
     summary: str = ""
     ranks: list[int] = field(default_factory=list)
     severity: str = ""
+    time: str | None = None
     stage: str = ""
     step: int | None = None
     epoch: int | None = None
@@ -115,6 +119,10 @@ class NanWatchError(RuntimeError):
         line = f", {incident.source}" if incident.source else ""
         cause = f", cause: {incident.cause}" if incident.cause != "unknown" else ""
         return f"{incident.summary}{where} at step {incident.step} ({incident.kind}{cause}{line})"
+
+
+def utc_now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

@@ -35,6 +35,10 @@ class InternalErrors:
         #: Once this is set, the pack runs no more ops on the device.
         self.device_is_lost = False
 
+    def go_on_from(self, earlier: "InternalErrors") -> None:
+        """Do not repeat the warnings that were given earlier in the same run."""
+        self._warned |= earlier._warned
+
     def warn_once(self, key: str, text: str) -> None:
         if key not in self._warned:
             self._warned.add(key)

@@ -1,6 +1,22 @@
 """Where a rank is in its run, as its heartbeat tells the other ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_nanwatch.records.memory import UNKNOWN, Memory
+
+
+class Place(NamedTuple):
+    """The part of a rank's progress that is noted with each of its collectives."""
+
+    position: int = 0
+    passes: int = 0
+    backward_passes: int = 0
+    has_left_loop: bool | None = False
+    evaluations: int = 0
+    evaluation_batches: int = 0
+    evaluation_length: int = 0
+    is_in_evaluation_batch: bool = False
 
 
 @dataclass
@@ -27,16 +43,48 @@ class Progress:
     ends_on: str = "data"  # This is what ended the epoch or run: "data", "should_stop" or "max_steps".
     collectives: int = 0  # The heartbeat counts the collectives that the rank has begun.
     is_computing: bool = False  # The rank has not finished its own part of a backward pass.
+    backward_passes: int = 0  # This counts those of the latest batch.
+    has_left_loop: bool | None = False  # The user's own loop over its batches has ended. None means unknown.
+    evaluations: int = 0  # This counts the validations and tests that have begun.
+    evaluation_batches: int = 0  # The latest of them has begun this many batches.
+    evaluation_length: int = 0  # It has this many in all, or 0 if that is unknown.
+    is_in_evaluation_batch: bool = False
+    indices: list[int] = field(default_factory=list)  # These are the dataset indices of the latest training batch.
+
+    state: str = "running"  # The others are "finished", "stopped" and "failed".
+    is_in_loop: bool = True
+    finished: bool = False  # The rank has been through its group's loop.
+    has_left: bool = False  # The rank has exited in good order, or has destroyed its process group.
+    allowance: float = 0.0  # This phase may take this many seconds more than the time-out.
+
+    # The heartbeat writes the rest.
     beat: int = 0
-    idle: float = 0.0  # This is the time since the last change of phase, in seconds.
+    idle: float = 0.0  # This is the time since the last move, in seconds.
+    is_waiting: bool = False  # The rank is outside a loop, and waits for a peer.
+    source: str | None = None  # The user's code was recently at this line.
+    memory: Memory = UNKNOWN
 
     def enter(self, phase: str) -> None:
         self.phase = phase
         self.moves += 1
 
     @property
-    def finished(self) -> bool:
-        return self.phase == "finished"
+    def place(self) -> Place:
+        return Place(
+            self.position,
+            self.passes,
+            self.backward_passes,
+            self.has_left_loop,
+            self.evaluations,
+            self.evaluation_batches,
+            self.evaluation_length,
+            self.is_in_evaluation_batch,
+        )
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether the other ranks cannot finish their run without this one."""
+        return self.state == "running" and self.phase != "teardown" and not self.has_left
 
     @property
     def point(self) -> str:
@@ -46,6 +94,7 @@ class Progress:
     def advance(self, has_batch: bool, collectives: int) -> None:
         """Note that the loop asks for another batch or, if ``has_batch``, has begun the one that it asked for."""
         self.position = self.position | 1 if has_batch else (self.position | 1) + 1
+        self.backward_passes = 0
         self.history = (*self.history[-15:], (self.position, collectives))
 
     def went_on_after(self, position: int, collectives: int) -> bool:

@@ -1,7 +1,8 @@
 """Writes each rank's curves to TensorBoard.
 
 The last ``LEAD_UP`` training steps are held back, so that an incident can have all of them written in order. The order
-matters because TensorBoard treats a step that goes backwards as a restart, and drops the later points.
+matters because TensorBoard treats a step that goes backwards as a restart, and drops the later points. A step that is
+to be logged is held for ``_HELD_SECONDS`` at most, so that a killed run loses no more than that.
 """
 
 import struct
@@ -21,6 +22,7 @@ from lightning_nanwatch.reporting.event_files import EventFiles
 from lightning_nanwatch.reporting.loss_history import LossHistory
 
 LEAD_UP = 32
+_HELD_SECONDS = 2.0
 SHARED_RUN = "all_ranks"
 _HEAT_MAP_EVERY = 300.0  # In seconds. It is also drawn at the end, and at an incident after a tenth of this time.
 _BAND: dict[str, Callable[..., float]] = {"band_min": np.min, "band_median": np.median, "band_max": np.max}
@@ -108,6 +110,14 @@ class Curves:
                 self._history.add(point.step, point.values["train_loss"])
                 if point.when - self._drawn_at > _HEAT_MAP_EVERY:
                     self._draw()
+
+    def catch_up(self, unfinished: Point | None) -> None:
+        """Write the points that have waited long enough, apart from one that may still change."""
+        with self._lock:
+            due = time.time() - _HELD_SECONDS
+            while any(each.wanted and each.when < due and each is not unfinished for each in self._held):
+                if (oldest := self._held.popleft()).wanted:
+                    self.write(oldest)
 
     def write(self, point: Point) -> None:
         self._files.submit(partial(_events, point, self._ranks, self._band), point.when)

@@ -25,3 +25,11 @@ def amend(path: Path, old: Incident, new: Incident) -> None:
         return append(path, new)
     with replacing(path) as scratch:
         scratch.write_bytes(before + new.to_json().encode() + after)
+
+
+def withdraw(path: Path, old: Incident) -> None:
+    """Remove the line of ``old``, if it is there."""
+    before, found, after = path.read_bytes().rpartition(old.to_json().encode() + b"\n")
+    if found:
+        with replacing(path) as scratch:
+            scratch.write_bytes(before + after)

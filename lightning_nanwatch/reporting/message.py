@@ -24,6 +24,8 @@ def headline(incident: Incident) -> str:
     prefix = f"NanWatch {incident.severity}" if only_warns else "NanWatch"
     if incident.stage == "setup":
         when = "before the first step"
+    elif incident.stage == "teardown":
+        when = f"after the loop that ended at step {incident.step}"
     else:
         batch = "" if incident.batch_idx is None else f", batch {incident.batch_idx}"
         when = f"{_STAGES.get(incident.stage, '')}at step {incident.step} (epoch {incident.epoch}{batch})"
@@ -32,11 +34,16 @@ def headline(incident: Incident) -> str:
     return plain(f"{prefix}: {incident.summary} {when}. {outcome}".rstrip())
 
 
+def outcome(incident: Incident) -> str:
+    """The headline, without the pack's name."""
+    return headline(incident).partition(": ")[2]
+
+
 def where(incident: Incident) -> str:
     if len(incident.ranks) == incident.world_size > 1:
         return f"all {incident.world_size} ranks"
     places = listed(dict.fromkeys(f"{each['host']}, {each['device']}" for each in incident.devices), 3)
-    return f"{name_ranks(incident.ranks)} of {incident.world_size} ({places})"
+    return f"{name_ranks(incident.ranks)} of {incident.world_size}" + (f" ({places})" if places else "")
 
 
 def _wrapped(line: str) -> list[str]:

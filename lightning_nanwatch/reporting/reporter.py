@@ -4,8 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,15 +27,16 @@ class Reporter:
     """
 
     def __init__(
-        self, folder: Path, writes_notes: bool = True, on_incident: Callable[[Incident], object] | None = None
+        self,
+        folder: Path,
+        writes_notes: bool = True,
+        on_incident: Callable[[Incident], object] | None = None,
+        sinks: Sequence[Callable[[Incident], None]] = (),
     ) -> None:
         self.path = folder / FILE_NAME
         self._on_incident = on_incident
         self._unwritten: list[tuple[Incident, Incident | None]] | None = None if writes_notes else []
-        if writes_notes:
-            with suppress(OSError):  # Make the folder now, so that reading a healthy run's incidents does not fail.
-                folder.mkdir(parents=True, exist_ok=True)
-        self.sinks: list[Callable[[Incident], None]] = []
+        self._sinks = sinks
         self._errors = InternalErrors()
         self._lock = threading.RLock()
         self._lines = 0
@@ -45,6 +45,7 @@ class Reporter:
         self._repeats: Counter[Hashable] = Counter()
         self._shown: Counter[Hashable] = Counter()
         self._totals: Counter[str] = Counter()
+        self._summed_up = 0  # The totals were last shown when the log had this many lines.
         self._notes: list[tuple[float, Incident]] = []
 
     def first_finding(self, incident: Incident) -> None:
@@ -84,12 +85,9 @@ class Reporter:
             self._pass_on(new)
 
     def _pass_on(self, incident: Incident) -> None:
-        for sink in self.sinks:
+        for sink in list(self._sinks):
             with self._errors.tolerated("pass an incident to the loggers"):
                 sink(incident)
-        self.call_user(incident)
-
-    def call_user(self, incident: Incident) -> None:
         try:
             if self._on_incident is not None:
                 self._on_incident(incident)
@@ -156,6 +154,8 @@ class Reporter:
     def close(self) -> None:
         self.flush()
         self.show_notes()
-        if any(incident.severity != "note" for incident in self._written.values()) or self._lines > len(self._written):
+        has_alarms = any(each.severity != "note" for each in self._written.values()) or self._lines > len(self._written)
+        if has_alarms and self._lines > self._summed_up:
+            self._summed_up = self._lines
             totals = ", ".join(f"{kind} ({count})" for kind, count in self._totals.items())
             logger.warning(plain(f"NanWatch: {totals}" + (f", written to {self.path}" if self.path.exists() else "")))

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.folders import Folders
-from lightning_nanwatch.records.incident import KINDS, Incident, NanWatchError, record_key
+from lightning_nanwatch.records.incident import KINDS, Incident, NanWatchError, record_key, utc_now
+from lightning_nanwatch.records.incident_log import FILE_NAME
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
-from lightning_nanwatch.reporting.message import render
+from lightning_nanwatch.reporting import incident_file
+from lightning_nanwatch.reporting.message import one_line, render
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.utils.patches import weak_reference
 
 _NOTES_WAIT = 600.0  # Notes are shown when the run ends, or this many seconds after the first of them.
 _MOST_DEVICES = 64  # No more devices than this are listed in one incident.
@@ -25,12 +28,15 @@ class Responder:
 
     def __init__(self, group: RankGroup, options: Options, folders: Folders, asks_for_curves: bool) -> None:
         self._group = group
-        self._options = options
-        self.folders = folders.given(options.dirpath, asks_for_curves)
-        self.folder = self.folders.incidents
-        self.reporter = (
-            Reporter(self.folder, self.folders.is_asked_for, options.on_incident) if group.rank == 0 else None
-        )
+        self._silenced = options.silence
+        self._fatal = options.fatal
+        # A responder lasts until the process exits, and the user's function may hold a model or a dataset.
+        self._on_incident = weak_reference(options.on_incident)
+        self.reporter: Reporter | None = None
+        self.sinks: list[Callable[[Incident], None]] = []  # Rank 0 calls these with each incident that it writes.
+        self.use_folders(folders.given(options.dirpath, asks_for_curves))
+        self.told: Incident | None = None  # This rank has last reported this alone.
+        self._provisional: Incident | None = None  # This rank has written this line, although it is not rank 0.
         self.exit_is_explained = False  # A check has said why this rank is leaving on an exception.
 
         # Whether a key is known decides whether the ranks meet to diagnose, so they must all know the same keys.
@@ -42,8 +48,22 @@ class Responder:
         #: With a single rank nothing has to wait for an exchange, so this is called after every post.
         self.stop_on_pending: Callable[[], None] = lambda: None
         group.heartbeat.record = self._record_posted
+        group.heartbeat.tasks.append(self._show_old_notes)
+
+    def use_folders(self, folders: Folders) -> None:
+        self.folders = folders
+        self.folder = folders.incidents
+        self.log = folders.incidents / FILE_NAME
+        if self._group.rank == 0:
+            self.reporter = Reporter(self.folder, folders.is_asked_for, self._call_user, self.sinks)
+
+    def _call_user(self, incident: Incident) -> None:
+        if (function := self._on_incident()) is not None:
+            function(incident)
+
+    def _show_old_notes(self) -> None:
         if self.reporter is not None:
-            group.heartbeat.tasks.append(partial(self.reporter.show_notes, _NOTES_WAIT))
+            self.reporter.show_notes(_NOTES_WAIT)
 
     @property
     def _known(self) -> set[Hashable]:
@@ -53,23 +73,24 @@ class Responder:
         """Fill in when and where it happened, unless the check has said so, and write the message."""
         group = self._group
         progress = progress or group.progress
-        members = [group.members[rank] for rank in incident.ranks[:_MOST_DEVICES]]
+        members = [group.members[rank] for rank in incident.ranks[:_MOST_DEVICES] if rank < group.world_size]
         incident = replace(
             incident.redacted(),
             severity=incident.severity or KINDS[incident.kind],
+            time=incident.time or utc_now(),
             stage=incident.stage or progress.stage,
             step=progress.step if incident.step is None else incident.step,
             epoch=progress.epoch if incident.epoch is None else incident.epoch,
             batch_idx=progress.batch_idx if incident.batch_idx is None else incident.batch_idx,
             world_size=group.world_size,
-            devices=[{"rank": each.rank, "host": each.host, "device": each.device} for each in members],
-            action="raise" if incident.kind in self._options.fatal else incident.action,
+            devices=[{"rank": m.rank, "host": m.host, "device": m.device, "pid": m.pid} for m in members if m.pid],
+            action="raise" if incident.kind in self._fatal else incident.action,
         )
         return replace(incident, message=render(incident))
 
     def wants(self, kind: str) -> bool:
         """False if the user has silenced this kind of incident."""
-        return kind not in self._options.silence
+        return kind not in self._silenced
 
     def has_seen(self, key: Hashable) -> bool:
         """Return whether a finding with this key has been reported, and if so count it once more."""
@@ -153,16 +174,42 @@ class Responder:
         """
         if not self.wants(incident.kind):
             return None
-        incident = self.complete(incident)
-        if here := self.reporter is not None or not (rank_0_listens and self._group.heartbeat.rank_0_listens):
+        self.told = incident = self.complete(incident)
+        is_heard = rank_0_listens and self._group.heartbeat.rank_0_listens and not self._group.is_cut_off
+        if here := self.reporter is not None or not is_heard:
             self._record_posted(incident)
         shutdown.announce(self._group, incident, written=here)
+        if self._provisional is not None:
+            with self._group.errors.tolerated(f"write to {self.log}"):
+                incident_file.withdraw(self.log, self._provisional)
+            self._provisional = None
         return incident if here else None
+
+    def write_here(self, incident: Incident) -> Incident:
+        """Report without the store, and return the incident as it was written."""
+        self.told = incident = self.complete(incident)
+        self._record_posted(incident)
+        return incident
+
+    def _write_at_once(self, incident: Incident) -> None:
+        """Write a first finding on any rank, because NCCL aborts a process within 100 ms of a failed kernel."""
+        incident = self.complete(incident)
+        if self.reporter is not None:
+            self.reporter.first_finding(incident)
+        else:
+            with self._group.errors.tolerated(f"write to {self.log}"):
+                if self._provisional is None:
+                    incident_file.append(self.log, incident)
+                else:
+                    incident_file.amend(self.log, self._provisional, incident)
+                self._provisional = incident
+        if self._group.errors.device_is_lost:
+            logger.error(one_line(incident))
 
     def explain_exit(self, finding: Finding) -> None:
         """Report why this rank is leaving on an exception."""
         if finding.is_provisional:
-            return self.first_finding(finding.incident)
+            return self._write_at_once(finding.incident) if self.wants(finding.incident.kind) else None
         self.exit_is_explained = True
         if finding.is_duplicate:
             self._group.wait_for_report()
@@ -192,7 +239,10 @@ class Responder:
         )
 
     def close(self) -> None:
+        """End a run. What happens after it can still be reported, and ends in another call of this."""
+        self.stop_on_pending = lambda: None
         if self.pending_stop is not None:  # The run has ended for another reason first.
             self._record_posted(self.pending_stop)
+            self.pending_stop = None
         if self.reporter is not None:
             self.reporter.close()

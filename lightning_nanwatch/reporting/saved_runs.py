@@ -6,9 +6,11 @@ import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lightning_nanwatch.records import run_record
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.incident_log import find_logs, parse_log
 from lightning_nanwatch.reporting.message import headline, plain
+from lightning_nanwatch.reporting.run_status import RunStatus, find_records, read_status
 
 CURVE_RUN = re.compile(r"rank_[0-9]+|band_(min|median|max)")
 
@@ -20,15 +22,23 @@ class SavedRun:
     incidents: list[Incident] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # A sentence for each thing that could not be read.
     bundles: dict[str, Path] = field(default_factory=dict)  # The bundles that look complete, by name.
+    status: RunStatus | None = None  # A run of an earlier release has none.
 
 
 def find_runs(path: Path) -> list[SavedRun]:
-    """Every run at or under ``path``: those with an incident log, oldest first, then those with curves only."""
-    runs = [_read(log) for log in find_logs(path)]
+    """Every run at or under ``path``: those with an incident log, oldest first, then those without one."""
+    logs = find_logs(path)
+    records = find_records(path) if path.parent.is_dir() else []
+    runs = [_read(folder) for folder in dict.fromkeys(each.parent for each in records if not _has_log(each, logs))]
+    runs = [*(_read(log.parent, log) for log in logs), *runs]
     known = {run.folder.resolve() for run in runs}
     folders = sorted({each.parent for each in path.rglob("rank_*") if _is_curve_run(each)})
     runs += [SavedRun(folder) for folder in folders if folder.resolve() not in known]
     return runs or [SavedRun(_parent(path) if path.resolve().name == "nanwatch" else path)]
+
+
+def _has_log(record: Path, logs: list[Path]) -> bool:
+    return any(log.parent == record.parent for log in logs)
 
 
 def text_of(incident: Incident) -> str:
@@ -45,10 +55,21 @@ def _parent(folder: Path) -> Path:
     return Path(os.path.normpath(folder / os.pardir))
 
 
-def _read(log: Path) -> SavedRun:
-    beside = any(map(_is_curve_run, log.parent.glob("rank_*")))
-    above = log.parent.resolve().name == "nanwatch" or any(map(_is_curve_run, _parent(log.parent).glob("rank_*")))
-    run = SavedRun(_parent(log.parent) if above and not beside else log.parent, log)
+def _read(folder: Path, log: Path | None = None) -> SavedRun:
+    beside = any(map(_is_curve_run, folder.glob("rank_*")))
+    above = folder.resolve().name == "nanwatch" or any(map(_is_curve_run, _parent(folder).glob("rank_*")))
+    run = SavedRun(_parent(folder) if above and not beside else folder, log)
+    if (record := folder / run_record.FILE_NAME).exists():
+        try:
+            run.status = read_status(record)
+        except (OSError, ValueError) as error:
+            run.problems.append(f"{record} cannot be read ({error}).")
+    if log is not None:
+        _read_incidents(run, log)
+    return run
+
+
+def _read_incidents(run: SavedRun, log: Path) -> None:
     try:
         run.incidents, run.problems = parse_log(log)
     except OSError as error:
@@ -62,4 +83,3 @@ def _read(log: Path) -> SavedRun:
             run.problems.append(f"The replay bundle {folder} is truncated.")
         else:
             run.bundles[name] = folder
-    return run

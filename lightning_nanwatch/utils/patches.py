@@ -51,7 +51,7 @@ class _UntracedWrapper(_Wrapper):
         return call_around(self._around, self.__wrapped__, *args, **kwargs)
 
 
-def _reference(value: object) -> Callable[[], Any]:
+def weak_reference(value: object) -> Callable[[], Any]:
     """A weak reference, or a strong one for the few types that allow no other."""
     try:
         return weakref.ref(value)
@@ -66,8 +66,8 @@ class Patches(ExitStack):
         """Set an instance attribute, bypassing the owner's ``__setattr__``."""
         before = vars(owner).get(name, _ABSENT)
         vars(owner)[name] = value
-        find_owner = _reference(owner)
-        find_value = _reference(value)  # A wrapper refers to its owner.
+        find_owner = weak_reference(owner)
+        find_value = weak_reference(value)  # A wrapper refers to its owner.
 
         def undo() -> None:
             attributes = getattr(find_owner(), "__dict__", {})

@@ -22,6 +22,11 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def pid_namespace() -> str:
+    """Containers can share a host name but not their process ids, and this tells them apart."""
+    return os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+
+
 def spare_descriptors() -> float:
     """How many more files and sockets this process may open."""
     if sys.platform == "win32":

@@ -40,7 +40,8 @@ PATHS = """
     torch.distributed.ProcessGroup._reduce_scatter_base
     torch.distributed.distributed_c10d._get_default_store
     torch.distributed.distributed_c10d._resolve_process_group
-    torch.distributed.distributed_c10d._world.pg_map
+    torch.distributed.distributed_c10d._update_default_pg
+    torch.distributed.distributed_c10d._world.pg_names
     torch.distributed.utils._to_kwargs
     torch.nn.modules.batchnorm._BatchNorm
     torch.nn.modules.batchnorm._NormBase
@@ -50,6 +51,7 @@ PATHS = """
     torch.ops.aten.add.Tensor._schema
     torch.ops.c10d._allgather_base_
     torch.ops.c10d._reduce_scatter_base_
+    torch.serialization._check_save_filelike
     torch.testing._internal.distributed.fake_pg
     torch.utils._python_dispatch.TorchDispatchMode
     torch.utils._python_dispatch._disable_current_modes
@@ -57,6 +59,7 @@ PATHS = """
     torch.utils._pytree.tree_map
     torch.utils.data.DataLoader._get_iterator
     torch.utils.data.dataloader._BaseDataLoaderIter
+    backend.options._timeout
     compiled._orig_mod
     compiled_function._torchdynamo_orig_callable
     ddp._comm_hooks
@@ -81,6 +84,8 @@ PATHS = """
     fsdp2_unit._all_gather_result
     fsdp2_unit._training_state
     fsdp2_unit._use_post_forward_mesh
+    group._device_types
+    group._get_backend
     iterator._base_seed
     iterator._index_sampler
     iterator._num_yielded
@@ -113,7 +118,9 @@ PATHS = """
 #: Older releases lack these. The package does without them, or does not rerun steps under FSDP2.
 RECENT = {"_fsdp_param_groups", "_reset_iter_state", "_wrap_tensor_autograd"}
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
-OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
+OF_NCCL = {"_group_start", "_group_end"}  # Only a build with NCCL has these.
+NAMES |= OF_NCCL
+OF_PYTHON = {"_make", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 OF_PYTHON |= {"_frozen_importlib", "_frozen_importlib_external"}
 OF_STORED_CALLBACKS = {"_own_parts", "_resumed", "_guard"}
 OF_OTHER_LIBRARIES = {*OF_LIGHTNING, "_DummyExperiment", "_epoch", "_sampler"}
@@ -129,6 +136,8 @@ def specimens():
     sharded = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
     tensor = sharded(torch.ones(2))
     return SimpleNamespace(
+        backend=dist.group.WORLD._get_backend(torch.device("cpu")),
+        group=dist.group.WORLD,
         compiled=torch.compile(layer),
         compiled_function=torch.compile(lambda: None),
         ddp=nn.parallel.DistributedDataParallel(layer),
@@ -220,6 +229,11 @@ def own_names():
     return names
 
 
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build with NCCL")
+def test_nccl_can_take_calls_together():
+    assert OF_NCCL.issubset(dir(dist.ProcessGroupNCCL))
+
+
 def test_the_list_is_what_compat_uses():
     used = private_names(*(PACKAGE / "compat").glob("*.py"))
     assert used - {"_torchdynamo"} == NAMES  # That one is only a prefix.
@@ -227,7 +241,7 @@ def test_the_list_is_what_compat_uses():
 
 def test_no_other_folder_uses_a_private_name_of_torch():
     """A private name counts as torch's unless it is known to be another's, so that a new one fails here too."""
-    allowed = (own_names() | OF_PYTHON | OF_OTHER_LIBRARIES | OF_STORED_CALLBACKS) - NAMES
+    allowed = (own_names() | OF_PYTHON | OF_OTHER_LIBRARIES | OF_STORED_CALLBACKS) - (NAMES - OF_LIGHTNING)
     files = {file.relative_to(PACKAGE).as_posix(): file for file in PACKAGE.rglob("*.py")}
     others = {path: file for path, file in files.items() if not path.startswith("compat/")}
     assert [(path, name) for path, file in others.items() for name in private_names(file) - allowed] == []

@@ -13,14 +13,8 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.lightning.data import TrainerData, evaluation_loop
 from lightning_nanwatch.adapters.lightning.loop import TrainerLoop
-from lightning_nanwatch.adapters.lightning.outside import report_outside
-from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.engine.session import Plan, Session
-from lightning_nanwatch.records.folders import new_run
-from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.utils.patches import Patches
 
 
@@ -37,8 +31,6 @@ class Connection:
         self._plan = plan
         self._tally = tally
         self.session: Session | None = None
-        self.has_run = False  # The loop has returned.
-        self.has_failed = False  # The loop has raised.
         self.patches = Patches()
         self._data = TrainerData(trainer, self.patches)
         self.patches.wrap(trainer, "_run_stage", self._run)
@@ -58,11 +50,7 @@ class Connection:
                 patches.wrap(evaluation, "run", lambda run: session.evaluation(run, trainer.sanity_checking))
                 for step in ("validation_step", "test_step"):
                     patches.wrap(trainer.strategy, step, session.evaluation_step)
-            self.has_failed = True
-            result = session.run_loop(run, partial(self._connect_steps, session, loop))
-            self.has_run = True
-            self.has_failed = False
-            return result
+            return session.run_loop(run, partial(self._connect_steps, session, loop))
 
     def _connect_steps(self, session: Session, loop: TrainerLoop) -> None:
         trainer = self._trainer
@@ -88,15 +76,3 @@ class Connection:
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)
         if hasattr(trainer.precision_plugin, "_clip_gradients"):
             patches.wrap(trainer.precision_plugin, "_clip_gradients", clip)
-
-
-def explain_outside_loop(trainer: Trainer, error: BaseException, options: Options, has_run: bool) -> None:
-    """Report an exception that no session has seen."""
-    if can_reach_ranks() and isinstance(error, Exception) and "exception" not in options.silence:
-        # The other ranks would not answer a broadcast of the logger's folder now.
-        folder = new_run(str(trainer.default_root_dir)).given(options.dirpath, False).incidents
-        reporter = Reporter(folder, False, options.on_incident if trainer.is_global_zero else None)
-        incident = Incident(
-            "exception", stage="train" if has_run else "setup", step=trainer.global_step, epoch=trainer.current_epoch
-        )
-        report_outside(error, reporter, incident, trainer.strategy.root_device)

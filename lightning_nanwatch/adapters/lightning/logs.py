@@ -24,15 +24,18 @@ from lightning_nanwatch.utils.patches import Patches
 _FOLDERS: WeakKeyDictionary[Trainer, Any] = WeakKeyDictionary()
 
 
+def choose_folders(trainer: Trainer) -> Folders:
+    """Call this only on rank 0, or on a rank that is watched alone."""
+    folders: Folders = _FOLDERS.get(trainer) or folders_for(trainer.loggers, str(trainer.default_root_dir))
+    if is_run_folder(folders.incidents):  # Otherwise the user may give the trainer another logger before its next run.
+        _FOLDERS[trainer] = folders
+    return folders
+
+
 def folders_of(trainer: Trainer, own_folder: bool) -> Folders:
     """This is collective, because rank 0 broadcasts them."""
-    if trainer not in _FOLDERS:
-        is_first = trainer.is_global_zero or own_folder
-        chosen = folders_for(trainer.loggers, str(trainer.default_root_dir)) if is_first else None
-        _FOLDERS[trainer] = trainer.strategy.broadcast(chosen)
-    folders: Folders = _FOLDERS[trainer]
-    if trainer.loggers and not is_run_folder(folders.incidents):
-        del _FOLDERS[trainer]  # The user may give the trainer another logger before its next run.
+    chosen: Any = choose_folders(trainer) if trainer.is_global_zero or own_folder else None
+    folders: Folders = trainer.strategy.broadcast(chosen)
     if own_folder:
         return in_log_folder(os.path.join(folders.curves, f"process_{trainer.global_rank}"), True)
     return folders

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -107,8 +108,13 @@ class TrainerLoop(Loop, Schedules, Framework):
 def _placement(trainer: Trainer, is_connected: bool) -> Placement:
     """This is collective."""
     strategy = trainer.strategy
-    rank, world_size = (trainer.global_rank, trainer.world_size) if is_connected else (0, 1)
     shard = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("rank", trainer.global_rank)
-    timeout = getattr(strategy, "_timeout", None)
-    seconds = Placement.timeout if timeout is None else timeout.total_seconds()
-    return Placement(strategy.root_device, rank, world_size, int(shard), seconds, strategy.broadcast(uuid.uuid4().hex))
+    return replace(placement_of(trainer, is_connected), shard=int(shard), run_id=strategy.broadcast(uuid.uuid4().hex))
+
+
+def placement_of(trainer: Trainer, has_peers: bool) -> Placement:
+    """What is known of a rank before its strategy is set up."""
+    placement = Placement(trainer.strategy.root_device, local_rank=trainer.local_rank, node_rank=trainer.node_rank)
+    if (timeout := getattr(trainer.strategy, "_timeout", None)) is not None:
+        placement = replace(placement, timeout=timeout.total_seconds())
+    return replace(placement, rank=trainer.global_rank, world_size=trainer.world_size) if has_peers else placement

@@ -28,6 +28,7 @@ class _Fetch:
     memory: tuple[int, int]  # This is the address and the size of the batch's first tensor.
     count: int
     seconds: float
+    iterator: weakref.ref[Any]
 
 
 def _memory(batch: object) -> tuple[int, int]:
@@ -48,6 +49,7 @@ class PlainData(Data):
         self._current: _Fetch | None = None
         self._read_ahead: WeakSet[DataLoader] = WeakSet()
         self.on_fetch: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None  # The loop over the latest step's loader has ended.
         self._noting = InternalErrors().tolerated("follow the loaders", "Samples get no dataset index.")
         with self._noting:
             patches.wrap_on_class(DataLoader, MAKE_ITERATOR, self._make_iterator)
@@ -61,7 +63,11 @@ class PlainData(Data):
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         began = time.perf_counter()
-        batch = fetch(iterator)
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            self._note_end(weakref.ref(iterator))
+            raise
         if (owner := self._owners.get(iterator)) is not None and (loader := owner()) is not None:
             with self._noting:
                 self._note_fetch(loader, iterator, batch, time.perf_counter() - began)
@@ -73,7 +79,19 @@ class PlainData(Data):
         count = earlier.count + 1 if earlier else 1
         indices = latest_indices(iterator)
         number = batches_yielded(iterator)
-        self._fetches[id(loader)] = _Fetch(weakref.ref(loader), indices, number, _memory(batch), count, seconds)
+        watched = weakref.ref(iterator, self._note_end)  # A `break` frees the iterator.
+        self._fetches[id(loader)] = _Fetch(
+            weakref.ref(loader), indices, number, _memory(batch), count, seconds, watched
+        )
+
+    def _note_end(self, iterator: weakref.ref[Any]) -> None:
+        if self.shows_end and self._current is not None and self._current.iterator == iterator:
+            self.on_end()
+
+    @property
+    def shows_end(self) -> bool:
+        """Whether the end of the loop over this loader will be seen. A first batch may be its iterator's only one."""
+        return self._current is not None and self._current.number > 1
 
     def begin(self, batch: object) -> None:
         """Work out which fetch this batch came from."""

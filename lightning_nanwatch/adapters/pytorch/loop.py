@@ -1,7 +1,9 @@
 """The user's own loop as the ``Loop`` that the engine needs. It has no evaluation, schedulers or checkpoints."""
 
+import os
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,10 +20,12 @@ from lightning_nanwatch.adapters.pytorch.step_function import PlainStep
 from lightning_nanwatch.capture.loop import Loop, StepStyle
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
+from lightning_nanwatch.compat.fsdp import compute_device
 from lightning_nanwatch.compat.optimizers import loss_scale
 from lightning_nanwatch.engine.capabilities import Dashboards, Metrics
 from lightning_nanwatch.engine.support import support_of
 from lightning_nanwatch.records.folders import Folders
+from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.reporting.delivery import Destination
 from lightning_nanwatch.utils.metric_state import SavedMetric
 
@@ -74,7 +78,7 @@ class PlainLoop(Loop):
             scaler=scaler,
             loss_scale=(lambda: None) if scaler is None else partial(loss_scale, scaler),
         )
-        device = next((each.device for each in setup.model.parameters() if not each.is_cpu), torch.device("cpu"))
+        device = _device_of(setup.model)
         ddp = setup.wrapped if isinstance(setup.wrapped, DistributedDataParallel) else None
         is_connected = can_reach_ranks() and (
             self.support.sharded or (ddp is not None and ddp.process_group.size() == dist.get_world_size())
@@ -90,10 +94,19 @@ class PlainLoop(Loop):
         return self._optimizers
 
 
+def _device_of(model: nn.Module) -> torch.device:
+    with InternalErrors().tolerated("ask FSDP for its device", "The device of the parameters is used."):
+        if (device := compute_device(model)) is not None:
+            return device
+    return next((each.device for each in model.parameters() if not each.is_cpu), torch.device("cpu"))
+
+
 def _meet(device: torch.device, choose_folders: Callable[[], Folders]) -> tuple[Placement, Folders]:
     rank = dist.get_rank()
     chosen: list[Any] = [uuid.uuid4().hex, choose_folders() if rank == 0 else None]
     dist.broadcast_object_list(chosen, 0, device=device if device.type == "cuda" else None)
     run_id, folders = chosen
-    timeout = 600.0 if device.type == "cuda" else 1800.0  # These are torch's defaults for NCCL and gloo.
-    return Placement(device, rank, dist.get_world_size(), rank, timeout, run_id), folders
+    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    node_rank = int(os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or 0)
+    placement = Placement(device, rank, dist.get_world_size(), rank, run_id=run_id)
+    return replace(placement, local_rank=local_rank, node_rank=node_rank), folders

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,7 @@ class Watch:
         session.recorder.timeline.phase = Phase.BATCH  # All of the user's loop belongs to its latest batch.
 
         self._data.on_fetch = lambda: session.group.progress.enter("between steps")  # A long evaluation is no hang.
+        self._data.on_end = partial(setattr, session.group.progress, "has_left_loop", True)
         if self._setup.scaler is not None:
             session.context.patches.wrap(self._setup.scaler, "step", self._scaler_step)
         if self._setup.strategy is not None:
@@ -89,6 +91,8 @@ class Watch:
         self._loop.global_step += step is not None and step.decided
         if not self._batches:
             session.begin_epoch(self._epoch)
+        is_persistent = any(each.persistent_workers for each in self._data.loaders.values())  # A break is not seen.
+        session.group.progress.has_left_loop = False if self._data.shows_end and not is_persistent else None
         session.recorder.data_wait.add(self._data.seconds)
         self._batches += 1
         return BatchPlace(self._batches - 1, self._data.ends_epoch)
@@ -140,6 +144,7 @@ class Watch:
         return torch.full((), torch.nan, device=self._loop.device)
 
     def _finish(self) -> None:
+        self._session.group.progress.has_left_loop = True
         if self._batches:
             self._session.end_epoch()
 

@@ -18,6 +18,7 @@ from lightning_nanwatch.capture.events import (
     EvaluationBatchStarted,
     EvaluationEnded,
     EvaluationStarted,
+    HeartbeatCame,
     IncidentWritten,
     LoopEnded,
     TableArrived,
@@ -162,6 +163,12 @@ class CurveCollector(Check):
             self._unsent = self._dashboards.step(), point
             if point.wanted and not self._manual:  # Under manual optimization the point may still be added to.
                 self._pass_on_latest()
+
+    @on_event
+    def _catch_up(self, event: HeartbeatCame) -> None:
+        if self._curves is not None and self._latest is not None:
+            step, _, point, _ = self._latest
+            self._curves.catch_up(point if self._manual or not step.decided else None)
 
     def _pass_on_latest(self, even_if_unwanted: bool = False) -> None:
         unsent = self._unsent

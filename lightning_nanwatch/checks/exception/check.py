@@ -38,12 +38,16 @@ class ExceptionCheck(Check):
         if self.responder.exit_is_explained or group.heartbeat.over or not self._is_of_the_program(event.error):
             return
         raised, micro = self._locate(event)
-        raised = replace(raised, known=traps.of_reducer(event.error, self._parameters))
+        raised = replace(raised, known=traps.of_ddp(event.error, self._parameters))
         group.progress.enter("diagnosis")
+        is_certain = raised.place != "hook" or raised.known is not None or group.errors.device_is_lost
+        is_reporter = group.claim("exception")
+        if is_reporter and is_certain:  # This comes before any wait, because the process may be aborted at once.
+            yield Finding(exception({group.rank: raised}, group.world_size), is_provisional=True)
         everyone = group.gather_available("exception", raised)
-        if raised.place == "hook" and len(everyone) == group.world_size and not raised.known:
+        if len(everyone) == group.world_size and not is_certain:
             return  # Every rank's own traceback says all that is known.
-        if is_reporter := group.claim("exception"):
+        if is_reporter and (len(everyone) > 1 or not is_certain):
             yield Finding(exception(everyone, group.world_size), is_provisional=True)
         with group.alone(), group.errors.tolerated("find the sample behind an exception"), suppress(DeviceLostError):
             raised = self._search(raised, event, micro)

@@ -19,7 +19,7 @@ _NOTHING = Evidence()
 
 @dataclass(frozen=True)
 class Raised:
-    """One rank's exception. ``place`` is ``"forward"``, ``"backward"``, ``"loader"`` or ``"hook"``."""
+    """One rank's exception. ``place`` is ``"forward"``, ``"backward"``, ``"loader"``, ``"hook"`` or ``"script"``."""
 
     error: str
     site: Site
@@ -29,7 +29,7 @@ class Raised:
     cause: str = "unknown"
     evidence: Evidence = _NOTHING  # This is what the search for samples has found.
     bundle: str | None = None
-    known: Evidence | None = None  # This explains an error of DDP's reducer.
+    known: Evidence | None = None  # This explains an error of DDP's wrapper or reducer.
     likely: Evidence | None = None  # This may explain an error that rank 0 has not raised.
 
     @classmethod
@@ -44,8 +44,8 @@ class Raised:
         if len(first_line) > 160:
             first_line = first_line.partition(". ")[0]
         summary = str(bounded(f"{type(error).__name__}: {first_line}".rstrip(": ")))
-        likely = traps.unless_rank_0_raises(error, is_in_hook=place == "hook")
-        return cls(summary, site, place, batch_idx, known=traps.of_reducer(error, ()), likely=likely)
+        likely = traps.unless_rank_0_raises(error, is_in_hook=place in ("hook", "script"))
+        return cls(summary, site, place, batch_idx, known=traps.of_ddp(error, ()), likely=likely)
 
 
 def exception(raised: dict[int, Raised], world_size: int) -> Incident:
@@ -53,19 +53,22 @@ def exception(raised: dict[int, Raised], world_size: int) -> Incident:
     where = {"loader": "the loader", "backward": "the backward pass", "forward": "the step"}.get(first.place, "")
     origin = ", ".join(filter(None, [where, first.site.source]))
     others = {rank: each.error for rank, each in raised.items() if each.error != first.error}
-    others_wait = first.place == "hook" and len(raised) < world_size
+    of_others = {
+        "hook": "the other ranks did not raise it, and would have waited",
+        "script": "the other ranks did not raise it",
+    }
     incident = Incident(
         "exception",
         first.error,
         sorted(raised),
         batch_idx=first.batch_idx,
-        origin={"loader": "input", "hook": None}.get(first.place, first.place),
+        origin={"loader": "input", "hook": None, "script": None}.get(first.place, first.place),
         cause=first.cause,
         source=first.site.source,
         bundle=first.bundle,
         action="raise",
         evidence=Evidence(
-            found="the other ranks did not raise it, and would have waited" if others_wait else None,
+            found=of_others.get(first.place) if len(raised) < world_size else None,
             origin=f"{origin}\n    {first.site.code}".rstrip(),
             other_errors=by_rank(others),
         ),

@@ -1,4 +1,4 @@
-"""Recognises the errors of DDP's reducer, and the errors that come from code which runs only on rank 0."""
+"""Recognises the errors of DDP's wrapper and reducer, and the errors that come from code which runs only on rank 0."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,10 @@ from dataclasses import replace
 from json import JSONDecodeError
 from pickle import UnpicklingError
 
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_nanwatch.compat.dynamo import uncompiled
 from lightning_nanwatch.records.evidence import Evidence
 
 _REDUCER = {
@@ -48,8 +52,27 @@ _FILE = Evidence(
 )
 
 
-def of_reducer(error: BaseException, parameters: Sequence[str]) -> Evidence | None:
-    """Explain an error of DDP's reducer. ``parameters`` are in the order of DDP's indices."""
+def of_ddp(error: BaseException, parameters: Sequence[str]) -> Evidence | None:
+    """Explain an error of DDP's wrapper or reducer. ``parameters`` are in the order of DDP's indices."""
+    return _of_wrapper(error) if isinstance(error, AttributeError) else _of_reducer(error, parameters)
+
+
+def _of_wrapper(error: AttributeError) -> Evidence | None:
+    wrapper = uncompiled(error.obj) if isinstance(error.obj, nn.Module) else None
+    if not isinstance(wrapper, (DistributedDataParallel, nn.DataParallel)):
+        return None
+    module = uncompiled(wrapper.module)
+    if error.name not in dir(module):  # `hasattr` would run a property of the user's.
+        return None
+    return Evidence(
+        why=f"{error.name} belongs to the {type(module).__name__} inside {type(wrapper).__name__}, and that wrapper "
+        "does not pass attributes on",
+        remedy=f"write .module.{error.name}. But call the wrapper itself for a forward pass that is trained on, or the "
+        "gradients are not averaged",
+    )
+
+
+def _of_reducer(error: BaseException, parameters: Sequence[str]) -> Evidence | None:
     text = str(error) if isinstance(error, RuntimeError) else ""
     for pattern, (why, remedy) in _REDUCER.items():
         if re.search(pattern, text):

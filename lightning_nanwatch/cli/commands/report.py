@@ -70,15 +70,17 @@ def _print_json(runs: list[SavedRun]) -> None:
 
 
 def _print_text(runs: list[SavedRun], logdir: Path) -> None:
-    if not any(saved.incidents for saved in runs):
-        readable = "readable " if any(saved.problems for saved in runs) else ""
-        print(plain(f"No {readable}incidents in {logdir}."))
-        return
+    has_incidents = any(saved.incidents for saved in runs)
     blocks = []
     for saved in runs:
-        if len(runs) > 1:
+        if len(runs) > 1 and (has_incidents or saved.status is not None):
             blocks.append(plain(f"== {saved.folder}{'' if saved.incidents else ': no incidents'} =="))
+        if saved.status is not None:
+            blocks.append(saved.status.text())
         blocks += [text_of(incident) for incident in saved.incidents]
+    if not has_incidents:
+        readable = "readable " if any(saved.problems for saved in runs) else ""
+        blocks.append(plain(f"No {readable}incidents in {logdir}."))
     if records := failed_records(incident for saved in runs for incident in saved.incidents):
         rows = [[each["stage"], each["index"], repr(each["id"]), each["count"], each["candidate"]] for each in records]
         table = columns([["stage", "dataset index", "id", "failures", "only a candidate"], *rows])

@@ -7,7 +7,9 @@ from operator import attrgetter
 import pytest
 from lightning.fabric import Fabric, wrappers
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch.utils.data import SequentialSampler
@@ -49,6 +51,11 @@ PATHS = [
     "fabric_wrappers._in_fabric_backward",
     "ddp._layer_sync",
     "ddp._timeout",
+    "call_module._call_and_handle_interrupt",
+    "call_module._TunerExitException",
+    "setup_module._init_debugging_flags",
+    "cluster._main_port",
+    "spawner._start_method",
     "optimizer_module._MockOptimizer",
     "proxy._on_before_step",
     "proxy._optimizer",
@@ -68,6 +75,10 @@ def trainer(tmp_path_factory):
     trainer.fabric_model, trainer.fabric_wrappers = Fabric(accelerator="cpu").setup(Net()), wrappers
     trainer.sampler = DistributedSamplerWrapper(SequentialSampler([0]), num_replicas=1, rank=0)
     trainer.optimizer_module = pytest.importorskip("lightning.pytorch.core.optimizer")
+    trainer.call_module = pytest.importorskip("lightning.pytorch.trainer.call")
+    trainer.setup_module = pytest.importorskip("lightning.pytorch.trainer.setup")
+    trainer.cluster = LightningEnvironment()
+    trainer.spawner = _MultiProcessingLauncher(trainer.ddp)
     return trainer
 
 
@@ -96,4 +107,6 @@ def test_the_list_is_what_the_adapter_uses():
 
 def test_no_other_folder_uses_them():
     others = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "lightning"]
-    assert [(file.name, name) for file in others for name in private_names(file) if name in NAMES] == []
+    assert [(file.name, name) for file in others for name in private_names(file) if name in NAMES] == [
+        ("distributed.py", "_timeout")  # torch has this name too.
+    ]

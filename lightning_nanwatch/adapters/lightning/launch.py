@@ -1,0 +1,107 @@
+"""Reads from a ``Trainer`` how its ranks are launched, and stops a job that cannot start."""
+
+import os
+import socket
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_nanwatch.job import verdict
+from lightning_nanwatch.job.launch import Launch, has_sibling_task, is_batch_script, judge_launch
+from lightning_nanwatch.job.plan import JobPlan
+from lightning_nanwatch.records import run_record
+from lightning_nanwatch.records.folders import Folders
+from lightning_nanwatch.records.incident import Incident, NanWatchError, utc_now
+from lightning_nanwatch.records.internal_errors import InternalErrors
+from lightning_nanwatch.records.run_record import RankRow
+from lightning_nanwatch.reporting.message import outcome, render
+from lightning_nanwatch.reporting.reporter import Reporter
+
+#: Any other class, a subclass of these too, may read other variables.
+_LAUNCHERS = {"SLURMEnvironment": "slurm", "TorchElasticEnvironment": "torchrun", "LightningEnvironment": "variables"}
+
+
+def cluster_of(trainer: Trainer) -> Any:
+    return getattr(trainer.strategy, "cluster_environment", None)
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the ranks are children of ``multiprocessing``, which end with the call."""
+    return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders) -> None:
+    """Call this before the launcher starts any rank.
+
+    Raises:
+        NanWatchError: If the job cannot start. Where Lightning refuses it too, Lightning's own error is left to come.
+    """
+    has_rendezvous = hasattr(trainer.strategy, "process_group_backend") and not dist.is_initialized()
+    if not has_rendezvous or "launch_mismatch" in plan.options.silence:
+        return
+    incident = None
+    with InternalErrors().tolerated("check how this job was launched"):
+        launch = _launch_of(trainer)
+        incident = judge_launch(launch)
+    if incident is None:
+        return
+    is_refused = _lightning_refuses(trainer)
+    if is_refused or "launch_mismatch" in plan.options.fatal:
+        incident = replace(incident, severity="error", action="raise")
+    incident = _completed(incident, launch, trainer.strategy.parallel_devices[0].type)  # type: ignore[attr-defined]
+    reporter = Reporter(folders.incidents, on_incident=plan.options.on_incident)
+    # Where Lightning refuses the job or lets it start, every rank has found the same.
+    is_everywhere = is_refused or incident.action != "raise" or len(incident.ranks) > 1
+    if launch.rank == 0 or not is_everywhere:
+        reporter.record(incident)
+        if incident.action == "raise":
+            row = RankRow(
+                launch.rank, socket.gethostname(), os.getpid(), time=utc_now(), state="stopped", phase="start-up"
+            )
+            with InternalErrors().tolerated("write the run's record"):
+                run_record.write(
+                    folders.incidents / run_record.FILE_NAME, "stopped", outcome(incident), [row.to_json()]
+                )
+            verdict.remember(incident, reporter.path)
+    if incident.action == "raise" and not is_refused:
+        raise NanWatchError(incident)
+
+
+def _launch_of(trainer: Trainer) -> Launch:
+    strategy: Any = trainer.strategy
+    cluster = cluster_of(trainer)
+    launcher = _LAUNCHERS.get(type(cluster).__name__, "other")
+    variables = dict(os.environ)
+    if getattr(cluster, "_main_port", -1) != -1:  # The program has asked for the port, and may have passed it on.
+        variables.setdefault("MASTER_PORT", "")
+    devices = [str(each) for each in strategy.parallel_devices if each.type == "cuda"]
+    return Launch(
+        launcher,
+        variables,
+        trainer.num_devices,
+        trainer.num_nodes,
+        cluster.global_rank(),
+        cluster.local_rank(),
+        cluster.node_rank(),
+        cluster.world_size(),
+        starts_ranks=is_spawned(trainer) or not cluster.creates_processes_externally,
+        nccl_devices=tuple(devices) if strategy.process_group_backend in (None, "nccl") else (),
+        has_sibling_task=launcher == "slurm" and is_batch_script(variables) and has_sibling_task(),
+    )
+
+
+def _lightning_refuses(trainer: Trainer) -> bool:
+    try:
+        cluster_of(trainer).validate_settings(num_devices=trainer.num_devices, num_nodes=trainer.num_nodes)
+    except ValueError:
+        return not is_spawned(trainer)
+    return False
+
+
+def _completed(incident: Incident, launch: Launch, device: str) -> Incident:
+    own = {"rank": launch.rank, "host": socket.gethostname(), "device": device, "pid": os.getpid()}
+    incident = replace(incident, time=utc_now(), stage="setup", step=0, epoch=0)
+    incident = replace(incident, world_size=launch.world_size, devices=[own])
+    return replace(incident, message=render(incident))

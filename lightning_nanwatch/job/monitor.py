@@ -1,0 +1,280 @@
+"""The services that one group of ranks has, in a loop and outside it."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from lightning_nanwatch.comm import shutdown
+from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
+from lightning_nanwatch.comm.rank_group import Placement, RankGroup
+from lightning_nanwatch.comm.roll_call import RollCall
+from lightning_nanwatch.comm.waiting import is_communication_error
+from lightning_nanwatch.job import verdict
+from lightning_nanwatch.job.plan import JobPlan
+from lightning_nanwatch.job.record import RecordKeeper
+from lightning_nanwatch.job.settings import Settings, different_settings, own_settings, shared_gpu
+from lightning_nanwatch.job.shared_writes import SharedWrites
+from lightning_nanwatch.liveness.history import History
+from lightning_nanwatch.liveness.judge import DEATH
+from lightning_nanwatch.liveness.watchdog import Watchdog
+from lightning_nanwatch.records.folders import Folders
+from lightning_nanwatch.records.incident import Incident, NanWatchError
+from lightning_nanwatch.records.internal_errors import is_device_error
+from lightning_nanwatch.records.progress import Progress
+from lightning_nanwatch.reporting.message import outcome
+from lightning_nanwatch.reporting.responder import Responder
+from lightning_nanwatch.utils.patches import Patches
+
+_CONNECT_AFTER = 3.0  # A rank signs in at a rendezvous that has taken this many seconds.
+
+
+class Monitor:
+    """It keeps nothing of the user's alive, because it may last until the process exits.
+
+    Creating a loop's monitor is collective, and the monitor before it watches that wait. Close that one, and then call
+    ``start``, since both wrap the same functions.
+    """
+
+    def __init__(self, placement: Placement, progress: Progress, plan: JobPlan, folders: Folders) -> None:
+        self._patches = Patches()
+        self._explain_outside = plan.explain
+        self.is_closed = False
+        self.group = group = RankGroup(placement, progress, self._patches, meets=progress.is_in_loop)
+        self.responder = Responder(group, plan.options, folders, plan.asks_for_curves)
+        self.history: History | None = None
+        self.watchdog: Watchdog | None = None
+        self._roll_call: RollCall | None = None
+        self._post_settings: Callable[..., None] | None = None
+        self._has_ended = False
+        self._has_folders = False
+        self.record = RecordKeeper(group, self.responder, self._is_stalled)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_record, name="nanwatch-record", daemon=True)
+
+    def start(self, plan: JobPlan, other_moves: Callable[[], int]) -> None:
+        """``other_moves`` counts the moves of this process's other monitors."""
+        group = self.group
+        if plan.watchdog is not None:
+            self._watch(plan, other_moves)
+        if group.is_cut_off:
+            patience = _CONNECT_AFTER if self.watchdog is None else min(_CONNECT_AFTER, self.watchdog.timeout / 4)
+            self._roll_call = RollCall(group, patience)
+        group.heartbeat.before_exit = self._before_exit
+        group.heartbeat.tasks.append(self._on_heartbeat)
+        self._thread.start()
+
+    def _watch(self, plan: JobPlan, other_moves: Callable[[], int]) -> None:
+        """Each part works without the others."""
+        group = self.group
+        responder = self.responder
+        if group.world_size > 1:
+            with group.errors.tolerated("keep a history of collectives", "Hangs are reported without it."):
+                self.history = History(group, self._patches)
+            if responder.wants("shared_write"):
+                with group.errors.tolerated("follow torch.save"):
+                    SharedWrites(group, responder, self._patches)
+            self._post_settings = responder.topic("the settings", self._judge_settings, lambda each: each.summary)
+        if responder.wants("hang") and plan.watchdog is not None:
+            with group.errors.tolerated("set up the watchdog", "Hangs are not reported."):
+                self.watchdog = Watchdog(group, responder, plan.watchdog, self.history, other_moves, self._patches)
+
+    def _is_stalled(self) -> bool:
+        return self.watchdog is not None and self.watchdog.is_stalled and self.group.progress.idle > 1
+
+    def _keep_record(self) -> None:
+        ticks = 0
+        while not self._closing.wait(0.25):
+            ticks += 1
+            if self.record.is_due:
+                self.record.write()
+            if self.watchdog is not None and ticks % 4 == 0:
+                with self.group.errors.tolerated("watch the store"):
+                    if self.watchdog.check_store() > 3 and self.group.rank == 1:
+                        self.record.write_now(is_own_news=True, uses_store=False)
+
+    def _on_heartbeat(self) -> None:
+        """Take up the folder that rank 0 has chosen, and the end of the run that another rank has posted."""
+        group = self.group
+        heartbeat = group.heartbeat
+        self._rest_if_idle()
+        is_waiting_for_folder = self._roll_call is not None and group.rank and not self._has_folders
+        if is_waiting_for_folder and not heartbeat.over:
+            with suppress(RuntimeError):
+                if (folders := heartbeat.channel.peek("folders")) is not None:
+                    self._has_folders = True
+                    self.responder.use_folders(folders)
+        if self.record.outcome is None and (heartbeat.stop_incident is not None or heartbeat.peer_has_left):
+            self._note_outcome(self._cause(), heartbeat.lost or "")  # The launcher may kill this rank at any moment.
+            self.record.write_now()
+
+    def _rest_if_idle(self) -> None:
+        is_stalled = self.watchdog is not None and self.watchdog.is_stalled
+        with suppress(RuntimeError):
+            self.group.heartbeat.channel.rest(self.group.progress.state == "finished" and not is_stalled)
+
+    def connect(self) -> None:
+        """Call this once the process group exists."""
+        if self._roll_call is not None:
+            self._roll_call.update()
+
+    def use_folders(self, folders: Folders) -> None:
+        """On rank 0, move to the folder of the loggers. Incidents that were written before stay with their record."""
+        if self._roll_call is None and self.group.world_size > 1:
+            return  # This monitor has had a loop, and keeps the folder of that until the next.
+        if not self.responder.log.exists():
+            self.responder.use_folders(folders)
+        with suppress(RuntimeError):
+            self.group.channel.put("folders", self.responder.folders)
+
+    def compare_settings(self, of_loop: Mapping[str, object]) -> None:
+        group = self.group
+        placement = group.placement
+        if self._post_settings is not None and not group.is_cut_off:
+            numbers = group.rank, placement.local_rank, placement.node_rank
+            self._post_settings(lambda: own_settings(group.own.host, group.device, numbers, of_loop))
+
+    def _judge_settings(self, ranks: dict[int, Settings]) -> Incident | None:
+        incident = shared_gpu(ranks) or different_settings(ranks)
+        return None if incident is None else replace(incident, stage="setup")
+
+    def enter(self, phase: str, state: str = "running") -> None:
+        """Note a change outside a loop, and let the other ranks and the record know at once."""
+        group = self.group
+        progress = group.progress
+        is_new_state = progress.state != state
+        progress.state = state
+        progress.allowance = 0.0
+        progress.is_waiting = False
+        progress.idle = 0.0
+        progress.enter(phase)
+        if state == "running":
+            self._rest_if_idle()
+        if not group.heartbeat.over:
+            with suppress(RuntimeError):
+                group.heartbeat.beat()
+        if is_new_state:
+            self.record.write_now()
+
+    def leave_loop(self, step: int) -> None:
+        """Go on watching after a loop that has returned."""
+        progress = self.group.progress
+        self.group.mailbox.unsubscribe_all()
+        if self.watchdog is not None:
+            self.watchdog.close(None)
+        self.responder.close()
+        progress.finished = True
+        progress.is_in_loop = False
+        progress.stage = "teardown"
+        progress.step = step
+        progress.batch_idx = None
+        progress.indices = []
+        self.enter("teardown")
+
+    def finish(self) -> None:
+        """Note that the last call has returned."""
+        if self._has_ended or self.group.progress.state == "finished":
+            return
+        if self.watchdog is not None and self.group.progress.state == "running":
+            self.watchdog.close(None)
+        self.enter("between runs", "finished")
+        with suppress(RuntimeError):
+            self.group.heartbeat.channel.rest(True)
+
+    def retire_record(self) -> None:
+        """The run goes on in another folder, so a record that says "running" would soon be taken for a lost run."""
+        with suppress(OSError):
+            if self.group.progress.finished or self.responder.log.exists():
+                self.group.progress.state = "finished"
+                self.record.write()
+            elif self.record.path is not None:
+                self.record.path.unlink()
+
+    def explain(self, error: BaseException, in_loop: Callable[[], None] | None = None) -> NanWatchError | None:
+        """Report an exception, or return the stop that another rank has ordered if that is why a collective failed."""
+        group = self.group
+        heartbeat = group.heartbeat
+        if isinstance(error, NanWatchError):
+            return None
+        self.connect()
+        with suppress(RuntimeError):
+            heartbeat.listen()
+        if heartbeat.stop_incident is not None and is_communication_error(error):
+            return NanWatchError(heartbeat.stop_incident)
+        group.errors.device_is_lost |= is_device_error(error)
+        with group.errors.tolerated("report an exception"):
+            if in_loop is not None:
+                in_loop()
+            elif self._explain_outside is not None:
+                group.mailbox.collect()
+                for finding in self._explain_outside(group, error):
+                    self.responder.explain_exit(finding)
+        if self.watchdog is not None:
+            with group.errors.tolerated("report a failed collective"):
+                self.watchdog.explain(error)
+        shutdown.announce(group, f"rank {group.rank} has stopped with {type(error).__name__}")
+        return None
+
+    def end(self, error: BaseException | None) -> None:
+        """Put the end of a run that has not finished into the record, and keep its verdict for the exit."""
+        if self._has_ended:
+            return
+        self._has_ended = True
+        incident = error.incident if isinstance(error, NanWatchError) else self._cause()
+        is_an_effect = error is not None and is_communication_error(error)
+        reason = "SIGTERM" if error is None else type(error).__name__
+        self.group.progress.state = self._note_outcome(incident, (is_an_effect and self.group.heartbeat.lost) or reason)
+        is_unheard = self.group.is_cut_off or not self.group.heartbeat.rank_0_listens
+        is_own_news = incident is not None and incident is self.responder.told and is_unheard
+        # This thread ends the process only if the store has stopped answering.
+        self.record.write_now(is_own_news, uses_store=threading.current_thread() is not self._thread)
+
+    def _note_outcome(self, incident: Incident | None, reason: str) -> str:
+        """Return the run's state. ``reason`` is for a run that has ended with no incident."""
+        is_a_stop = incident is not None and incident.action == "raise" and not _is_a_failure(incident)
+        state = "stopped" if is_a_stop else "failed"
+        self.record.outcome = state, reason if incident is None else outcome(incident)
+        if incident is not None:
+            verdict.remember(incident, self.responder.log, is_urgent=bool(self.group.dead_local_peers()))
+        return state
+
+    def _cause(self) -> Incident | None:
+        told = self.responder.told
+        pause = None if self.watchdog is None else self.watchdog.reports.open_warning
+        return self.group.heartbeat.stop_incident or (told if told and told.action == "raise" else None) or pause
+
+    def _before_exit(self) -> None:
+        self.end(None)
+        verdict.announce()
+
+    def fail(self, error: BaseException) -> None:
+        """Close after a run that has ended on this exception."""
+        try:
+            self.end(error)
+            if self.watchdog is not None:
+                self.watchdog.close(error)
+        finally:
+            self.close(lambda: shutdown.leave(self.group, isinstance(error, NanWatchError), BRIEF_WAIT))
+
+    def close(self, leave: Callable[[], None] = lambda: None) -> None:
+        """``leave`` ends this rank's use of the store. It is not needed if all ranks go on to another monitor."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        group = self.group
+        try:
+            group.mailbox.close(not group.heartbeat.over)
+            if self.watchdog is not None and not self._has_ended:
+                self.watchdog.close(None)
+            self.responder.close()
+            leave()
+        finally:
+            self._closing.set()
+            self._thread.join(BRIEF_WAIT)
+            group.heartbeat.stop()
+            self._patches.close()
+
+
+def _is_a_failure(incident: Incident) -> bool:
+    """Whether the run would have ended there without the pack too."""
+    return incident.kind in ("exception", "collective_mismatch") or incident.summary == DEATH
