@@ -29,7 +29,7 @@ nav:
   - Guides:
       - A NaN: guides/nan.md
       - A divergence: guides/divergence.md
-      - A hang: guides/hang.md
+      - Stuck or dead: guides/hang.md
       - Worse on N devices: guides/worse-on-n-devices.md
       - FSDP and DeepSpeed: guides/fsdp-and-deepspeed.md
       - Symptoms: symptoms.md

@@ -15,7 +15,7 @@ from lightning_nanwatch.adapters.lightning.connection import Connection
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.adapters.lightning.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.callbacks.stored import migrated
-from lightning_nanwatch.capture.events import TrainingEnded
+from lightning_nanwatch.capture.events import EvaluationBatchesEnded, TrainingEnded
 from lightning_nanwatch.checks.exception.outside import explain_outside_loop
 from lightning_nanwatch.checks.registry import CHECKS
 from lightning_nanwatch.engine.session import Plan, Session
@@ -145,8 +145,7 @@ class PackCallback(EitherCallback):
             self._running.evaluation_batch_end(outputs, batch)
 
     def _evaluation_batches_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._running is not None:
-            self._running.evaluation_batches_end()
+        self._emit(EvaluationBatchesEnded())
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_batch_start
     on_validation_batch_end = on_test_batch_end = _evaluation_batch_end

@@ -10,7 +10,8 @@ class HangWatchdog(PackCallback):
     """Reports each rank's step, phase and stack when no rank has moved for a while, and names the one furthest behind.
 
     It uses the c10d store, which still works when the process group is stuck. It also names a rank that has died,
-    finds the first collective at which the ranks differ, and warns of collectives that cross without a hang.
+    finds the first collective at which the ranks differ, and warns of collectives that cross without a hang. It
+    watches from before the rendezvous until the process exits, and checks the launch and the files that ranks save.
 
     Its other options are as for ``NanWatch``.
 

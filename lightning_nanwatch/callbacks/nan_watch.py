@@ -18,8 +18,9 @@ class NanWatch(PackCallback):
             every rank and goes on. ``"rollback"`` skips too, and restores a snapshot if the state is already
             damaged. ``"warn"`` only reports.
         sync_batchnorm: Take BatchNorm statistics from the whole global batch. This changes the maths.
-        hang_timeout: Seconds without progress after which the run is reported and ended. By default a hang is
-            reported after 10 minutes, and nothing is ended.
+        hang_timeout: Seconds without progress after which the run is reported and ended. Outside the loop
+            it counts only while a rank waits for another. By default a hang is reported after 10 minutes, and nothing
+            is ended.
         dirpath: The folder for incidents. The default is ``nanwatch/`` in the run's log folder, or a new one.
         on_spike: What to do when loss or gradients explode while still finite: ``"warn"``, ``"skip"``,
             ``"rollback"`` or ``"raise"``.

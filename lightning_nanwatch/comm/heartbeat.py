@@ -54,7 +54,7 @@ class Heartbeat(threading.Thread):
         self._stopping = threading.Event()
         self._lock = threading.RLock()
         self._errors = errors
-        self._last_post = 0
+        self.last_post = 0  # This rank has heard the posts up to this number.
         self._training_thread = threading.get_ident()
         self._stopped_at = math.inf
         self._worked_at = 0.0  # The training thread was last seen outside a collective at this time.
@@ -92,13 +92,20 @@ class Heartbeat(threading.Thread):
                     if self._rank and self._progress.idle > 1 and not self.over:
                         self.host = self.channel.peek("progress/0")
             except RuntimeError:
-                self.is_store_gone = True
-                self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
-            for task in list(self.tasks):
-                with self._errors.tolerated("do a job of the heartbeat"):
-                    task()
+                self.note_store_gone()
+            self._do_tasks()
             if self.stop_incident is not None and self._progress.state == "running":
                 self._free_training_thread()
+
+    def note_store_gone(self) -> None:
+        self.is_store_gone = True
+        self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
+
+    def _do_tasks(self) -> None:
+        """No variable may hold a task between beats, since that would keep a finished loop alive."""
+        for task in list(self.tasks):
+            with self._errors.tolerated("do a job of the heartbeat"):
+                task()
 
     def beat(self) -> None:
         """Publish this rank's progress. A task that waits for long must call this, or its rank looks silent."""
@@ -164,12 +171,12 @@ class Heartbeat(threading.Thread):
     def skip_earlier_posts(self) -> None:
         """A launcher's store outlives its ranks, so it may hold the posts of an earlier attempt."""
         with self._lock:
-            self._last_post = self.channel.store.add("posts", 0)
+            self.last_post = self.channel.store.add("posts", 0)
 
     def listen(self) -> None:
         with self._lock:
-            while not self.over and (news := self.channel.peek(f"post/{self._last_post + 1}")) is not None:
-                self._last_post += 1
+            while not self.over and (news := self.channel.peek(f"post/{self.last_post + 1}")) is not None:
+                self.last_post += 1
                 if isinstance(news, str):
                     self.lost = news
                     self.peer_has_left = True
@@ -186,11 +193,11 @@ class Heartbeat(threading.Thread):
                     self.on_host_leaving()
 
     def _receive_incident(self, incident: Incident) -> None:
-        if self._rank == 0 and not self.written(self._last_post):
+        if self._rank == 0 and not self.written(self.last_post):
             self.record(incident)
-            self.mark_written(self._last_post)
+            self.mark_written(self.last_post)
         self.hear(incident)
         if incident.action == "raise":
-            self.channel.wait(lambda: self.written(self._last_post), BRIEF_WAIT)
+            self.channel.wait(lambda: self.written(self.last_post), BRIEF_WAIT)
             self._stopped_at = time.monotonic()
             self.stop_incident = incident

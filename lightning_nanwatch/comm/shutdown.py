@@ -16,14 +16,23 @@ _TOGETHER = 2.0  # Ranks that leave within this many seconds of each other leave
 _HOST_FIRST = 0.2
 
 
-def announce(group: RankGroup, news: Incident | str, written: bool = False) -> None:
-    """Tell every rank of an incident, or of why this rank is leaving. Rank 0 records an incident not yet written."""
+def announce(group: RankGroup, news: Incident | str, written: bool = False) -> bool:
+    """Tell every rank of an incident, or of why this rank is leaving. Rank 0 records an incident not yet written.
+
+    Returns:
+        False if rank 0 has gone before it could do that, and no other incident has stopped the run.
+    """
     heartbeat = group.heartbeat
-    with suppress(RuntimeError):  # The store may have gone with rank 0.
+    is_heard = False
+    try:
         if not heartbeat.over:
             number = heartbeat.post(news, written)
             heartbeat.listen()
             group.channel.wait(lambda: heartbeat.over or heartbeat.written(number), BRIEF_WAIT, interruptible=False)
+            is_heard = heartbeat.last_post >= number and not heartbeat.is_store_gone
+    except RuntimeError:
+        heartbeat.note_store_gone()
+    return is_heard or heartbeat.stop_incident is not None
 
 
 def abort(group: RankGroup, incident: Incident, written: bool = False) -> NoReturn:

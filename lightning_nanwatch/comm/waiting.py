@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType
@@ -15,7 +15,10 @@ Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and fu
 
 _PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|/_dynamo/")
 # Writing a sharded checkpoint is work, although its code is under torch/distributed too.
-_COMMUNICATES = re.compile(r"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/")
+_TAP = "lightning_nanwatch/capture/collective_tap.py"
+_COMMUNICATES = re.compile(
+    rf"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/|{re.escape(_TAP)}"
+)
 _LOADS = re.compile(r"torch/utils/data/dataloader\.py$|/loops/fetchers\.py$")
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
 _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
@@ -23,8 +26,11 @@ _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 
 def stack_of(frames: Iterable[tuple[FrameType, int]]) -> Stack:
     """Describe these frames, innermost first, without our own that only pass a collective on."""
-    described = ((Path(frame.f_code.co_filename).as_posix(), line, frame.f_code.co_name) for frame, line in frames)
-    return tuple(islice(dropwhile(lambda each: _PASSES_ON.search(each[0]), described), 100))
+    described = [(Path(frame.f_code.co_filename).as_posix(), line, frame.f_code.co_name) for frame, line in frames]
+    stack = tuple(dropwhile(lambda each: _PASSES_ON.search(each[0]), described))
+    taps = [each for each in described[: len(described) - len(stack)] if _TAP in each[0]]
+    # Code that calls a method of a process group itself has no frame of torch's to show that it waits.
+    return (stack if not taps or waits_for_peers(stack, True) else (taps[0], *stack))[:100]
 
 
 def waits_for_peers(stack: Stack, is_computing: bool) -> bool:

@@ -20,7 +20,6 @@ from lightning_nanwatch.capture.events import (
     EpochEnded,
     EpochStarted,
     EvaluationBatchEnded,
-    EvaluationBatchesEnded,
     EvaluationBatchStarted,
     EvaluationEnded,
     EvaluationStarted,
@@ -294,10 +293,6 @@ class Session:
         with self.group.errors.tolerated("read the device's memory"):
             self._monitor.record.read_device_memory()
 
-    def evaluation_batches_end(self) -> None:
-        self.group.progress.is_in_evaluation_batch = False
-        self.events.emit(EvaluationBatchesEnded())
-
     def evaluation(self, run: Callable[[], T], is_sanity_check: bool) -> T:
         if not self.is_watching():
             return run()
@@ -354,5 +349,6 @@ class Session:
         return original(batch, *arguments)
 
     def evaluation_batch_end(self, output: Any, batch: Any) -> None:
+        self.group.progress.is_in_evaluation_batch = False
         self.events.emit(EvaluationBatchEnded(output, batch, self._evaluation_batch))
         self._evaluation_batch = None

@@ -1,15 +1,18 @@
 """Holds the launcher's variables against the devices and nodes that the program asks for, before the rendezvous."""
 
-import os
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
-import psutil
+import torch.distributed as dist
 
 from lightning_nanwatch.job.settings import one_gpu
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident
+
+_LOOK = 15.0  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,30 @@ class Launch:
     world_size: int  # The launcher says this, where there is one.
     starts_ranks: bool  # This process starts the other ranks of its node.
     nccl_devices: tuple[str, ...] = ()
-    has_sibling_task: bool = False
+    has_company: bool = False  # Another rank has come to the rendezvous.
 
 
-def has_sibling_task() -> bool:
-    """Whether another task of this Slurm job runs on this host, as when a script numbers its tasks by hand."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            theirs = process.environ()
-            is_of_job = theirs.get("SLURM_JOB_ID") == os.environ.get("SLURM_JOB_ID")
-            if is_of_job and theirs.get("SLURM_PROCID", "0") != "0":
-                return True
-    return False
+@contextmanager
+def looking_for_company(host: str, port: int) -> Iterator[bool]:
+    """On rank 0, open the rendezvous early, and yield whether another rank comes to it within a few seconds.
+
+    A script may number its tasks by hand, so Slurm's variables alone are no proof. torch's own store shares this one.
+    """
+    try:
+        store = dist.TCPStore(host, port, None, True, timedelta(seconds=_LOOK), False, multi_tenant=True)
+    except RuntimeError:  # The rendezvous will fail in the same way, and say why.
+        store = None
+    deadline = time.monotonic() + _LOOK
+    keys = 0 if store is None else store.num_keys()
+    while store is not None and store.num_keys() == keys and time.monotonic() < deadline:
+        time.sleep(0.05)
+    yield time.monotonic() < deadline
 
 
-def is_batch_script(variables: Mapping[str, str]) -> bool:
-    """Whether Slurm's variables are those of a job's script. srun would have added those of a step."""
-    has_step = any(name.startswith(("SLURM_STEP", "SLURM_SRUN")) for name in variables)
-    return "SLURM_NTASKS" in variables and variables.get("SLURM_PROCID", "0") == "0" and not has_step
+def is_batch_script(launch: Launch) -> bool:
+    """Whether Slurm's variables are those of a script for several tasks. srun would have added those of a step."""
+    has_step = any(name.startswith(("SLURM_STEP", "SLURM_SRUN")) for name in launch.variables)
+    return launch.launcher == "slurm" and launch.world_size > 1 and launch.rank == 0 and not has_step
 
 
 def judge_launch(launch: Launch) -> Incident | None:
@@ -58,12 +67,11 @@ def _incident(launch: Launch, summary: str, found: str, remedy: str, can_start: 
 
 
 def _without_srun(launch: Launch) -> Incident | None:
-    is_alone = is_batch_script(launch.variables) and not launch.has_sibling_task
-    if launch.launcher != "slurm" or launch.world_size == 1 or not is_alone:
+    if not is_batch_script(launch) or launch.has_company:
         return None
     found = (
         f"SLURM_NTASKS={launch.world_size}, so Lightning leaves it to Slurm to start {launch.world_size} ranks. But "
-        "SLURM_STEP_ID is not set, so sbatch has started this process alone, and no other will come"
+        "SLURM_STEP_ID is not set, so sbatch has started this process alone, and no other rank has come"
     )
     remedy = "put srun before the command in the job's script, as in `srun python train.py`"
     return _incident(launch, "The job was started without srun", found, remedy)

@@ -26,6 +26,7 @@ from lightning_nanwatch.reporting.message import outcome
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
+_REPORTING = 30.0  # A rank's own waits for a report may take this many seconds, and are no hang.
 _CONNECT_AFTER = 3.0  # A rank signs in at a rendezvous that has taken this many seconds.
 
 
@@ -104,6 +105,10 @@ class Monitor:
                 if (folders := heartbeat.channel.peek("folders")) is not None:
                     self._has_folders = True
                     self.responder.use_folders(folders)
+        self._note_posted_end()
+
+    def _note_posted_end(self) -> None:
+        heartbeat = self.group.heartbeat
         if self.record.outcome is None and (heartbeat.stop_incident is not None or heartbeat.peer_has_left):
             self._note_outcome(self._cause(), heartbeat.lost or "")  # The launcher may kill this rank at any moment.
             self.record.write_now()
@@ -206,6 +211,7 @@ class Monitor:
             if in_loop is not None:
                 in_loop()
             elif self._explain_outside is not None:
+                group.progress.allowance = _REPORTING
                 group.mailbox.collect()
                 for finding in self._explain_outside(group, error):
                     self.responder.explain_exit(finding)
@@ -268,6 +274,7 @@ class Monitor:
                 self.watchdog.close(None)
             self.responder.close()
             leave()
+            self._note_posted_end()
         finally:
             self._closing.set()
             self._thread.join(BRIEF_WAIT)

@@ -83,8 +83,8 @@ def _installed(package: str) -> str:
 def by_option(words: list[str]) -> dict[str, str]:
     """Name each argument by its option, or else by its place.
 
-    >>> by_option(["fit", "--lr", "0.1", "--fast", "model.size=3"])
-    {'argument 1': 'fit', '--lr': '0.1', '--fast': '', 'model.size': '3'}
+    >>> by_option(["fit", "model.size=3", "--lr", "0.1", "--fast"])
+    {'argument 1': 'fit', 'model.size': '3', '--lr': '0.1', '--fast': ''}
     """
     found: dict[str, str] = {}
     option = None

@@ -112,7 +112,7 @@ def first_difference(turns: dict[int, Turns], finished: Collection[int] = ()) ->
     later = {rank: None if entry is None else entry.call for rank, entry in following.items()}
     step = min(entry.step for entry in entries.values())
     places = {rank: entry.place for rank, entry in entries.items()}
-    return Difference(calls, _odd_side(sides, calls, later), step, places)
+    return Difference(calls, _odd_side(sides, calls, later, places), step, places)
 
 
 def _where_shift_began(made: dict[Turn, dict[Call, None]], place: Turn) -> Turn | None:
@@ -164,17 +164,20 @@ def _is_same(first: Call, second: Call) -> bool:
     return not conflict(first, second) and (not first.is_plain or first.places[:1] == second.places[:1])
 
 
-def _odd_side(sides: list[list[int]], calls: dict[int, Call | None], later: dict[int, Call | None]) -> list[int]:
+def _odd_side(
+    sides: list[list[int]], calls: dict[int, Call | None], later: dict[int, Call | None], places: dict[int, Place]
+) -> list[int]:
     largest = max(map(len, sides))
     if [len(side) for side in sides].count(largest) == 1:
         return sorted(rank for side in sides if len(side) < largest for rank in side)
 
-    def score(side: list[int]) -> tuple[int, bool]:
+    def score(side: list[int]) -> tuple[int, bool, int]:
         others = [call for other in sides if other is not side and (call := calls[other[0]]) is not None]
         # A rank that has made an extra call goes on to the one that the others made in its place.
         following = later.get(side[0])
         catches_up = following is not None and any(_is_same(call, following) for call in others)
-        return _extraness(calls[side[0]]), catches_up
+        # The others have not made the call, and so have gone on to a later batch.
+        return _extraness(calls[side[0]]), catches_up, -places.get(side[0], Place()).position
 
     scores = list(map(score, sides))
     return sides[scores.index(max(scores))] if scores.count(max(scores)) == 1 else []

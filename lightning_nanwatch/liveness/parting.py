@@ -36,12 +36,8 @@ def _evaluation_lengths(incident: Incident, ranks: dict[int, RankStatus]) -> Inc
         return None
     last = max(synced, key=lambda each: each.place.evaluation_batches)
     lengths = {rank: max(each.evaluation_length, each.evaluation_batches) for rank, each in places.items()}
-    ended = [rank for rank, each in places.items() if not each.is_in_evaluation_batch]
-    short = [
-        rank
-        for rank in ended
-        if lengths[rank] < last.place.evaluation_batches and _has_ended(ranks[rank], places[rank])
-    ]
+    ended = [rank for rank, each in ranks.items() if _has_ended(each, places[rank])]
+    short = [rank for rank in ended if lengths[rank] < last.place.evaluation_batches]
     if not short:
         return None
     stage = "test" if any(each.progress.stage == "test" for each in ranks.values()) else "validate"
@@ -62,7 +58,8 @@ def _evaluation_lengths(incident: Incident, ranks: dict[int, RankStatus]) -> Inc
 
 
 def _has_ended(rank: RankStatus, place: Place) -> bool:
-    return place.evaluation_length > 0 or rank.state == "dead" or rank.is_waiting
+    is_past_its_batches = not place.is_in_evaluation_batch and (rank.state == "dead" or rank.is_waiting)
+    return place.evaluation_length > 0 or is_past_its_batches
 
 
 def _is_total(place: Place) -> bool:

@@ -1,71 +1,67 @@
 """Holds back a SIGTERM that comes while the job is stalled, so that the hang can be reported first.
 
-A Python handler cannot do that. It does not run while the main thread waits in C++, and other code would see it.
-``faulthandler`` can be set from any thread, and its dump shows that the signal has come. The signal is then sent again,
-to whatever would have had it.
+A Python handler cannot do that. Only the main thread may set one, it does not run while that thread waits in C++, and
+other code would see it. So the trap makes the C library's ``sigignore`` the handler. When the signal comes, that sets
+it to be ignored, which any thread can see. The signal is later sent again, to whatever would have had it.
 """
 
 import ctypes
-import faulthandler
 import os
 import signal
-import tempfile
 import threading
-from typing import IO
+from functools import cache
 
 _lock = threading.RLock()
 _is_set: list["SigtermTrap"] = []  # A process has only one handler.
 
 
-def _handler(number: int) -> int:
+def _handler() -> int:
     """The address of the function that the kernel calls, which Python's ``getsignal`` does not know."""
-    return ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number)
+    get = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return get(signal.SIGTERM)
 
 
-def _set_handler(number: int, address: int) -> None:
-    ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))(
-        number, address
-    )
+def _set_handler(address: int) -> int:
+    """Return the handler that this replaces."""
+    set_ = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
+    return set_(signal.SIGTERM, address)
+
+
+@cache
+def _sigignore() -> int:
+    return ctypes.cast(ctypes.CDLL(None).sigignore, ctypes.c_void_p).value or 0
 
 
 class SigtermTrap:
     """Any thread may call it."""
 
     def __init__(self) -> None:
-        self._dump: IO[bytes] | None = None
-        self._own_handler = 0
+        self._earlier = 0
 
     def set(self) -> None:
-        """Do nothing if the signal is ignored, or has a handler in C such as the user's own ``faulthandler``."""
+        """Do nothing if the signal is ignored, or has a handler that Python does not know of."""
         with _lock:
-            of_python = _handler(signal.SIGINT) if callable(signal.getsignal(signal.SIGINT)) else signal.SIG_DFL
-            if _is_set or _handler(signal.SIGTERM) not in (signal.SIG_DFL, of_python):
-                return
-            dump = tempfile.TemporaryFile()  # noqa: SIM115
-            dump.write(b".")  # A full disk raises here. It would otherwise swallow the signal.
-            dump.flush()
-            faulthandler.register(signal.SIGTERM, dump.fileno())
-            self._dump = dump
-            self._own_handler = _handler(signal.SIGTERM)
-            _is_set.append(self)
+            if self in _is_set:
+                # A main thread that is stuck on a mount takes no signal. This lets the calling thread take it.
+                signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
+            elif not _is_set and (callable(signal.getsignal(signal.SIGTERM)) or _handler() == signal.SIG_DFL):
+                self._earlier = _handler()
+                _set_handler(_sigignore())
+                _is_set.append(self)
 
     @property
     def has_caught(self) -> bool:
         with _lock:
-            return self._dump is not None and os.fstat(self._dump.fileno()).st_size > 1
+            is_ignored_by_program = signal.getsignal(signal.SIGTERM) is signal.SIG_IGN
+            return self in _is_set and _handler() == signal.SIG_IGN and not is_ignored_by_program
 
     def release(self) -> None:
-        """Put back the earlier handler, and give it the signal if one has come."""
+        """Put back the earlier handler, unless the program has set another, and send the signal if one has come."""
         with _lock:
-            if self._dump is None:
+            if self not in _is_set:
                 return
-            current = _handler(signal.SIGTERM)
-            faulthandler.unregister(signal.SIGTERM)
-            if current != self._own_handler:  # The program has set a handler since.
-                _set_handler(signal.SIGTERM, current)
-            has_caught = self.has_caught
-            self._dump.close()
-            self._dump = None
+            is_in_place = _handler() == _sigignore() or self.has_caught
+            has_caught = is_in_place and _set_handler(self._earlier) == signal.SIG_IGN
             _is_set.clear()
         if has_caught:
             os.kill(os.getpid(), signal.SIGTERM)

@@ -71,14 +71,15 @@ class Waits:
     def _count_moves(self) -> None:
         group = self._group
         progress = group.progress
-        is_in_a_wait = group.world_size > 1 and waits_for_peers(group.heartbeat.training_stack(), False)
+        may_wait = group.world_size > 1 and not progress.has_left
+        is_in_a_wait = may_wait and waits_for_peers(group.heartbeat.training_stack(), False)
         noted = 0 if self._history is None else self._history.count
         activity = is_in_a_wait, group.collectives_made(), noted, self._other_moves()
         if activity != self._activity:
             self._activity = activity
             progress.moves += 1
             progress.idle = 0.0
-        progress.is_waiting = is_in_a_wait or (progress.idle > _IDLE and self._has_run_ahead())
+        progress.is_waiting = is_in_a_wait or (may_wait and progress.idle > _IDLE and self._has_run_ahead())
 
     def _has_run_ahead(self) -> bool:
         """Under NCCL a collective returns at once, and the rank waits at whichever line next reads a tensor."""

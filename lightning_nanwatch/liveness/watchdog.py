@@ -125,16 +125,18 @@ class Watchdog:
     def _check_time(self) -> None:
         group = self._group
         heartbeat = group.heartbeat
-        if (stop := heartbeat.stop_incident) is not None:
-            is_overdue = self._waits.is_stalled and self._overdue(group.progress)
-            if self._ends and (stop.kind == "hang" or is_overdue):
-                shutdown.end_processes(group, also=stop.ranks if stop.kind == "hang" else [])
+        stop = heartbeat.stop_incident
+        if self._ends and stop is not None and stop.kind == "hang":
+            shutdown.end_processes(group, also=stop.ranks)
+        if stop is not None or heartbeat.peer_has_left:  # The reason for this wait is known.
+            if self._ends and self._waits.is_stalled and self._overdue(group.progress):
+                shutdown.end_processes(group, also=[])
             return
         turn = min(group.rank, _REPORTERS) * (2 + 8 * heartbeat.interval)
         is_overdue = self._waits.is_stalled and self._overdue(replace(group.progress, idle=group.progress.idle - turn))
         is_rank_0_missing = not group.members[0].pid and (group.is_cut_off or group.placement.local_rank == 0)
         may_report = group.rank < _REPORTERS or heartbeat.lost or is_rank_0_missing
-        is_new = self._reported_at != group.progress.moves
+        is_new = self._reported_at != group.progress.moves and (self._ends or self.reports.open_warning is None)
         if is_overdue and may_report and is_new and time.monotonic() > self._next_look:
             self._investigate()
 
@@ -206,6 +208,7 @@ class Watchdog:
         self._is_failing = True
         if group.world_size == 1 or not is_communication_error(error) or group.heartbeat.peer_has_left:
             return
+        self.sigterm.hold()
         own = self._collector.with_history(group.rank, self._collector.own(error))
         with suppress(RuntimeError):
             self._collector.publish(error)

@@ -178,7 +178,9 @@ class Responder:
         is_heard = rank_0_listens and self._group.heartbeat.rank_0_listens and not self._group.is_cut_off
         if here := self.reporter is not None or not is_heard:
             self._record_posted(incident)
-        shutdown.announce(self._group, incident, written=here)
+        if not shutdown.announce(self._group, incident, written=here) and not here:
+            here = True
+            self._record_posted(incident)
         if self._provisional is not None:
             with self._group.errors.tolerated(f"write to {self.log}"):
                 incident_file.withdraw(self.log, self._provisional)

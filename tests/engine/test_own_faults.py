@@ -145,6 +145,8 @@ def test_nothing_outlives_the_run_and_the_model_can_be_copied(tmp_path, policy):
         before = footprint()
         watch = NanWatch(policy, sync_batchnorm=True, watch_layers=True)
         fit(tmp_path, model, spoiled(rank, 1), [watch, hooks(on_train_batch_end=duplicate)], logger=False)
+        assert footprint()[-2:] == before[-2:]
+        torch.distributed.destroy_process_group()  # The ranks are watched until then.
         assert footprint() == before
         trainer = model.trainer
         for owner in (trainer, trainer.strategy, trainer.precision_plugin, trainer.fit_loop.epoch_loop):

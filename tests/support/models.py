@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_nanwatch import NanWatch, NanWatchError, read_incidents
+from lightning_nanwatch.reporting.run_status import find_records, read_status
 from tests.support.ranks import run_ranks
 
 NAN, INF = float("nan"), float("inf")
@@ -183,3 +184,8 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.items)
+
+
+def status(folder):
+    """What ``nanwatch status --json`` prints."""
+    return read_status(find_records(Path(folder))[-1]).to_dict()

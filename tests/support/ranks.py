@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks. Ranks fork from a server that has already paid for the imports."""
 
+import atexit
 import logging
 import multiprocessing
 import os
@@ -89,6 +90,21 @@ def launch(function, world=2, timeout=90, nodes=1):
             exits.append(Exit(process.exitcode, Path(folder, f"{rank}.out").read_text(), value, error))
     assert not stuck, f"ranks {stuck} still ran after {timeout} s\n{_describe(exits)}"
     return exits
+
+
+def as_script(function):
+    """Have a rank end as an interpreter does, with the hook for an uncaught exception and the exit handlers."""
+
+    def script(rank):
+        try:
+            return function(rank)
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            raise
+        finally:
+            atexit._run_exitfuncs()
+
+    return script
 
 
 def run_ranks(function, world=2, **options):

@@ -36,3 +36,12 @@ def line_of(marker, file):
 
 def named(incident):
     return [(each["index"], each["id"]) for each in incident.samples]
+
+
+def number_of(source):
+    """The line of a ``source``. A function that is sent to the ranks by value loses the name of its file."""
+    return int(source.rpartition(":")[2])
+
+
+def marked(marker, file):
+    return number_of(line_of(marker, file))

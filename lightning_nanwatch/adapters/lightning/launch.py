@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_nanwatch.job import verdict
-from lightning_nanwatch.job.launch import Launch, has_sibling_task, is_batch_script, judge_launch
+from lightning_nanwatch.job.launch import Launch, is_batch_script, judge_launch, looking_for_company
 from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records import run_record
 from lightning_nanwatch.records.folders import Folders
@@ -18,6 +18,7 @@ from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.run_record import RankRow
 from lightning_nanwatch.reporting.message import outcome, render
 from lightning_nanwatch.reporting.reporter import Reporter
+from lightning_nanwatch.utils.patches import Patches
 
 #: Any other class, a subclass of these too, may read other variables.
 _LAUNCHERS = {"SLURMEnvironment": "slurm", "TorchElasticEnvironment": "torchrun", "LightningEnvironment": "variables"}
@@ -32,8 +33,8 @@ def is_spawned(trainer: Trainer) -> bool:
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
-def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders) -> None:
-    """Call this before the launcher starts any rank.
+def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders, patches: Patches) -> None:
+    """Call this before the launcher starts any rank, and close ``patches`` after the call.
 
     Raises:
         NanWatchError: If the job cannot start. Where Lightning refuses it too, Lightning's own error is left to come.
@@ -44,10 +45,14 @@ def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders) -> None:
     incident = None
     with InternalErrors().tolerated("check how this job was launched"):
         launch = _launch_of(trainer)
+        is_refused = _lightning_refuses(trainer)
+        if is_batch_script(launch) and not is_refused:
+            cluster = cluster_of(trainer)
+            has_company = patches.enter_context(looking_for_company(cluster.main_address, cluster.main_port))
+            launch = replace(launch, has_company=has_company)
         incident = judge_launch(launch)
     if incident is None:
         return
-    is_refused = _lightning_refuses(trainer)
     if is_refused or "launch_mismatch" in plan.options.fatal:
         incident = replace(incident, severity="error", action="raise")
     incident = _completed(incident, launch, trainer.strategy.parallel_devices[0].type)  # type: ignore[attr-defined]
@@ -88,7 +93,6 @@ def _launch_of(trainer: Trainer) -> Launch:
         cluster.world_size(),
         starts_ranks=is_spawned(trainer) or not cluster.creates_processes_externally,
         nccl_devices=tuple(devices) if strategy.process_group_backend in (None, "nccl") else (),
-        has_sibling_task=launcher == "slurm" and is_batch_script(variables) and has_sibling_task(),
     )
 
 

@@ -68,16 +68,15 @@ def _launch(
     model = (args[0] if args else None) or trainer.lightning_module
     if plan is None and not (model is not None and overrides(model, "configure_callbacks")):
         return original(trainer, run, *args, **kwargs)
-    if plan is not None and plan.watchdog is not None:
-        check_launch(trainer, *_early_folders(trainer, plan))
-    if not is_spawned(trainer):
-        return original(trainer, partial(_in_rank, plan_of, trainer, run, None), *args, **kwargs)
-    with tempfile.NamedTemporaryFile(prefix="nanwatch-") as file:
-        try:
+    with Patches() as patches:
+        if plan is not None and plan.watchdog is not None:
+            check_launch(trainer, *_early_folders(trainer, plan), patches)
+        verdict_file = None
+        if is_spawned(trainer):
             verdict.forget()
-            return original(trainer, partial(_in_rank, plan_of, trainer, run, file.name), *args, **kwargs)
-        finally:
-            verdict.take_from_ranks(file.name)
+            verdict_file = patches.enter_context(tempfile.NamedTemporaryFile(prefix="nanwatch-")).name  # noqa: SIM115
+            patches.callback(verdict.take_from_ranks, verdict_file)
+        return original(trainer, partial(_in_rank, plan_of, trainer, run, verdict_file), *args, **kwargs)
 
 
 def _in_rank(

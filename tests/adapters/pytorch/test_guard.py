@@ -19,6 +19,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch import NanWatchError, guard, replay_bundle
+from lightning_nanwatch.adapters.pytorch.loop import _device_of
+from lightning_nanwatch.compat import fsdp
 from tests.support.models import NAN, alarms, curve, events, finite, same, state_of, the_alarm
 from tests.support.ranks import launch, run_python, run_ranks
 from tests.support.records import in_order, line_of, named, records
@@ -374,3 +376,14 @@ def test_an_accumulating_loop_has_one_point_for_each_update(tmp_path, asks):
     run_ranks(job)
     assert [each.step for each in events(tmp_path, "rank_1").Scalars("nanwatch/train_loss")] == [0, 1, 2, 3]
     assert not alarms(tmp_path)
+
+
+def test_under_fsdps_cpu_offload_the_compute_device_is_used():
+    def job(_):
+        dist.init_process_group("gloo")
+        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+        for unit in fsdp._units(model):
+            unit.device = torch.device("cuda", 1)  # The parameters stay on the host, as under offload.
+        return _device_of(model), _device_of(nn.Linear(2, 2))
+
+    assert run_ranks(job) == [(torch.device("cuda", 1), torch.device("cpu"))] * 2

@@ -12,9 +12,10 @@ from lightning_nanwatch.adapters.offline_replay import replay_bundle
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from tests.support import records as support
 from tests.support.accelerators import on
-from tests.support.models import Net, Ready, Stream, alarms, fit, hooks, make_trainer, the_alarm
+from tests.support.models import Net, Ready, Stream, alarms, batches, fit, hooks, make_trainer, the_alarm
+from tests.support.own_loop import guarded
 from tests.support.ranks import launch, run_ranks
-from tests.support.records import OnRecords, in_order, line_of, named, records
+from tests.support.records import OnRecords, in_order, line_of, marked, named, number_of, records
 
 
 @pytest.mark.parametrize(("world", "indices"), [(1, [20]), (3, [50]), (2, [34, 40]), (2, [36, 37])])
@@ -157,3 +158,15 @@ def test_an_error_in_setup_is_reported_unless_every_rank_raises_it(tmp_path, gui
 
     assert all("ZeroDivisionError" in each.error.splitlines()[-1] for each in launch(job))
     assert [each.ranks for each in alarms(tmp_path)] == ([[0]] if guilty == [0] else [])
+
+
+@pytest.mark.parametrize("name", ["loss", "no_such_name"])
+def test_an_attribute_that_only_the_module_inside_ddp_has(tmp_path, name):
+    def job(rank):
+        with guarded(tmp_path) as (model, train):
+            train(batches(rank)[0])
+            getattr(model, name)  # the attribute
+
+    assert all("AttributeError" in each.error.splitlines()[-1] for each in launch(job))
+    found = [(each.ranks, number_of(each.source), each.details["Next"][:19]) for each in alarms(tmp_path)]
+    assert found == ([([0, 1], marked("the attribute", __file__), "write .module.loss.")] if name == "loss" else [])

@@ -158,4 +158,4 @@ def test_a_full_disk_leaves_no_truncated_checkpoint_or_bundle(tmp_path):
 
     incident = the_alarm(tmp_path, job, 1)
     assert (incident.cause, incident.checkpoint, incident.bundle) == ("data", None, None)
-    assert [each.name for each in (tmp_path / "nanwatch").iterdir()] == ["incidents.jsonl"]
+    assert {each.name for each in (tmp_path / "nanwatch").iterdir()} == {"incidents.jsonl", "run_status.json"}

@@ -1,0 +1,152 @@
+"""Hangs and exceptions between runs and after the last, and the valid programs that look like them."""
+
+import gc
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_nanwatch import NanWatch
+from tests.support.accelerators import on
+from tests.support.models import (
+    OWN,
+    Net,
+    Validated,
+    alarms,
+    batches,
+    fit,
+    hooks,
+    loader,
+    make_trainer,
+    status,
+    the_alarm,
+)
+from tests.support.own_loop import guarded
+from tests.support.ranks import as_script, launch, run_ranks
+from tests.support.records import line_of, marked, number_of
+
+
+def work(seconds=60):
+    time.sleep(seconds)  # the work
+
+
+def test_a_rank_that_does_not_come_from_fit_to_test(tmp_path):
+    def job(rank):
+        trainer = make_trainer(tmp_path, [NanWatch(hang_timeout=2)], **OWN)
+        trainer.fit(model := Validated(), loader(batches(rank)))
+        if rank == 1:
+            work()
+        trainer.test(model, loader(batches(rank)))
+
+    assert [each.code for each in launch(as_script(job), timeout=30)] == [1, 1]
+    incident = the_alarm(tmp_path)
+    assert (incident.kind, incident.ranks, incident.source) == ("hang", [1], line_of("the work", __file__))
+
+
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_a_rank_that_tests_alone_while_the_other_exits(tmp_path, guilty):
+    def job(rank):
+        trainer = make_trainer(tmp_path, **OWN)
+        trainer.fit(model := Validated(), loader(batches(rank)))
+        if rank == guilty:
+            trainer.test(model, loader(batches(rank)))  # alone
+
+    assert launch(as_script(job), timeout=30)[guilty].code
+    incident = the_alarm(tmp_path)
+    assert (incident.kind, incident.ranks) == ("collective_mismatch", [guilty])
+    assert (number_of(incident.source), status(tmp_path)["state"]) == (marked("alone", __file__), "failed")
+
+
+def test_a_rank_that_waits_for_its_device_after_a_collective_of_its_own(tmp_path):
+    def job(rank):
+        from tests.support.standin.collectives import stall
+        from tests.support.standin.device import DEVICE
+
+        fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=2)], **on("standin"))
+        if rank == 0:
+            stall()
+            dist.all_reduce(total := torch.ones(1, device=DEVICE))  # the sum
+            total.item()
+
+    assert launch(as_script(job), timeout=30)[0].code == 1
+    assert (the_alarm(tmp_path).ranks, number_of(the_alarm(tmp_path).source)) == ([0], marked("the sum", __file__))
+
+
+@pytest.mark.parametrize(("worker", "destroys"), [(0, False), (1, False), (0, True), (1, True)])
+def test_a_rank_that_works_alone_is_left_alone(tmp_path, worker, destroys):
+    def job(rank):
+        fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=1)])
+        if destroys:
+            dist.destroy_process_group()
+        if rank == worker:
+            work(3.5)
+
+    exits = launch(as_script(job), timeout=30)
+    assert [(each.code, "c10d" in each.output) for each in exits] == [(0, False)] * 2, exits[0].output
+    assert (alarms(tmp_path), status(tmp_path)["state"]) == ([], "finished")
+
+
+def test_a_wait_for_a_rank_that_tests_on_one_device_is_no_hang(tmp_path):
+    class Slow(Validated):
+        def test_step(self, batch, batch_idx):
+            time.sleep(0.25)
+
+    def job(rank):
+        fit(tmp_path, model := Slow(), batches(rank), [NanWatch(hang_timeout=2)])
+        if rank == 0:
+            make_trainer(tmp_path, devices=1, strategy="auto").test(model, loader(batches(0, 16)))
+        dist.barrier()
+
+    run_ranks(as_script(job))
+    assert not alarms(tmp_path)
+
+
+@pytest.mark.parametrize(("guilty", "delay"), [([1], 0), ([0], 0), ([1], 3.5), ([0, 1], 0)])
+def test_an_exception_after_fit_is_reported_unless_every_rank_raises_it(tmp_path, guilty, delay):
+    def job(rank):
+        fit(tmp_path, Net(), batches(rank))
+        time.sleep(delay * rank)
+        return 1 / (rank not in guilty)  # the error
+
+    exits = launch(as_script(job), timeout=30)
+    assert [each.code for each in exits] == [int(rank in guilty) for rank in range(2)]
+    expected = [("exception", guilty, marked("the error", __file__))] * (len(guilty) == 1)
+    assert [(each.kind, each.ranks, number_of(each.source)) for each in alarms(tmp_path)] == expected
+    assert status(tmp_path)["state"] == "failed"
+
+
+def test_an_exception_in_on_fit_end_on_one_rank(tmp_path):
+    launch(lambda rank: fit(tmp_path, Net(), batches(rank), [NanWatch(), hooks(on_fit_end=lambda *_: 1 / (1 - rank))]))
+    assert (the_alarm(tmp_path).kind, the_alarm(tmp_path).ranks) == ("exception", [1])
+
+
+def test_nothing_is_kept_alive_and_a_new_process_group_can_follow(tmp_path):
+    def job(rank):
+        freed = []
+        for number in range(3):
+            model = Net()
+            watch = NanWatch(on_incident=model.add_module)
+            fit(tmp_path / str(number), model, batches(rank), [watch])
+            references = weakref.ref(model), weakref.ref(dist.group.WORLD)
+            del model, watch
+            gc.collect()
+            freed.append(references[0]() is None)
+            dist.barrier()
+            dist.destroy_process_group()
+        return freed, [each.name for each in threading.enumerate() if each.name.startswith("nanwatch")]
+
+    assert run_ranks(job) == [([True] * 3, [])] * 2
+    assert not alarms(tmp_path)
+
+
+def test_the_time_after_a_guard_is_watched_too(tmp_path):
+    def job(rank):
+        with guarded(tmp_path, hang_timeout=2) as (_, train):
+            train(batches(rank)[0])
+        dist.barrier() if rank == 0 else work()
+
+    launch(as_script(job), timeout=30)
+    assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).source) == ([1], line_of("the work", __file__))
