@@ -61,6 +61,7 @@ class Heartbeat(threading.Thread):
         self.stop_incident: Incident | None = None  # This is the first posted incident that stops the run.
         self.lost: str | None = None  # This says why a rank or the store has gone.
         self.is_store_gone = False
+        self.is_stuck = False  # Another thread has seen this one wait for some seconds for an answer of the store.
         self.peer_has_left = False  # This is true if a rank posted that reason itself.
         self.host: Progress | None = None  # This is rank 0's last known progress, kept in case the store goes.
         self.finished: dict[int, Progress] = {}  # These ranks finished without knowing where the others were.

@@ -96,6 +96,8 @@ class Session:
             plan.options, loop, group, responder, self.events, patches, bundles, tally or Tally(), Damage()
         )
         self._checks: list[Check] = []
+        self._is_closed = False
+        patches.callback(self._close, None)  # The adapter may fail before it runs the loop.
         self._is_off = False
         self._evaluation_batch: MicroBatch | None = None
         self._dataloader_idx = 0
@@ -219,12 +221,15 @@ class Session:
                 self._engine.stop_on_pending()
 
     def _close(self, error: BaseException | None) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         monitor = self._monitor
         try:
             self.group.mailbox.close(not self.group.heartbeat.over)
             self.events.emit(FindingsDue())
             if error is not None:
-                monitor.end(error)
+                monitor.ending.note_own(error)
             for check in self._checks:
                 self._close_check(check, error)
         finally:

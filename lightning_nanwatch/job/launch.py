@@ -117,7 +117,7 @@ def _no_port(launch: Launch) -> Incident | None:
 
 def _tasks(launch: Launch) -> Incident | None:
     expected = launch.devices * launch.nodes
-    if launch.world_size == expected:
+    if launch.world_size == expected or launch.launcher == "other":
         return None
     name = "SLURM_NTASKS" if launch.launcher == "slurm" else "WORLD_SIZE"
     found = (

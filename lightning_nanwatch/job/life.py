@@ -66,6 +66,7 @@ class Job:
         """Return the monitor for the time before a loop. It makes no rank wait."""
         if placement.world_size > 1 and (shared := self._live()) is not None:
             if not shared.group.heartbeat.over:
+                shared.adopt(plan)
                 return shared
             self._leave(may_meet_again=False)
         monitor = Monitor(placement, Progress(phase="start-up", is_in_loop=False), plan, folders)
@@ -129,9 +130,8 @@ class Job:
         earlier.close()
         if not earlier.group.progress.finished:
             monitor.group.errors.go_on_from(earlier.group.errors)
-        is_elsewhere = earlier.responder.folder != monitor.responder.folder
-        if is_elsewhere and earlier.record.path is not None:
-            earlier.retire_record()
+        if earlier.responder.folder != monitor.responder.folder:
+            earlier.record.retire()
 
     def finish(self, call: Call) -> None:
         """End a call that has returned."""

@@ -10,19 +10,18 @@ from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
 from lightning_nanwatch.comm.rank_group import Placement, RankGroup
 from lightning_nanwatch.comm.roll_call import RollCall
 from lightning_nanwatch.comm.waiting import is_communication_error
-from lightning_nanwatch.job import verdict
+from lightning_nanwatch.job.ending import Ending
 from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.job.record import RecordKeeper
 from lightning_nanwatch.job.settings import Settings, different_settings, own_settings, shared_gpu
 from lightning_nanwatch.job.shared_writes import SharedWrites
 from lightning_nanwatch.liveness.history import History
-from lightning_nanwatch.liveness.judge import DEATH
 from lightning_nanwatch.liveness.watchdog import Watchdog
 from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.records.internal_errors import is_device_error
+from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
-from lightning_nanwatch.reporting.message import outcome
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
@@ -47,9 +46,8 @@ class Monitor:
         self.watchdog: Watchdog | None = None
         self._roll_call: RollCall | None = None
         self._post_settings: Callable[..., None] | None = None
-        self._has_ended = False
-        self._has_folders = False
         self.record = RecordKeeper(group, self.responder, self._is_stalled)
+        self.ending = Ending(group, self.responder, self.record, self._open_warning)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_record, name="nanwatch-record", daemon=True)
 
@@ -61,7 +59,7 @@ class Monitor:
         if group.is_cut_off:
             patience = _CONNECT_AFTER if self.watchdog is None else min(_CONNECT_AFTER, self.watchdog.timeout / 4)
             self._roll_call = RollCall(group, patience)
-        group.heartbeat.before_exit = self._before_exit
+        group.heartbeat.before_exit = self.ending.before_exit
         group.heartbeat.tasks.append(self._on_heartbeat)
         self._thread.start()
 
@@ -83,35 +81,26 @@ class Monitor:
     def _is_stalled(self) -> bool:
         return self.watchdog is not None and self.watchdog.is_stalled and self.group.progress.idle > 1
 
+    def _open_warning(self) -> Incident | None:
+        return None if self.watchdog is None else self.watchdog.reports.open_warning
+
     def _keep_record(self) -> None:
-        ticks = 0
-        while not self._closing.wait(0.25):
-            ticks += 1
-            if self.record.is_due:
-                self.record.write()
-            if self.watchdog is not None and ticks % 4 == 0:
+        while not self._closing.wait(1):
+            if self.watchdog is not None:
                 with self.group.errors.tolerated("watch the store"):
-                    if self.watchdog.check_store() > 3 and self.group.rank == 1:
-                        self.record.write_now(is_own_news=True, uses_store=False)
+                    self.watchdog.check_store()
+            if self.group.heartbeat.is_stuck:
+                self.record.write_now()
+            elif self.record.is_due:
+                self.record.write()
 
     def _on_heartbeat(self) -> None:
-        """Take up the folder that rank 0 has chosen, and the end of the run that another rank has posted."""
         group = self.group
-        heartbeat = group.heartbeat
         self._rest_if_idle()
-        is_waiting_for_folder = self._roll_call is not None and group.rank and not self._has_folders
-        if is_waiting_for_folder and not heartbeat.over:
+        if group.rank and group.progress.phase == "setup" and not (group.progress.is_in_loop or group.heartbeat.over):
             with suppress(RuntimeError):
-                if (folders := heartbeat.channel.peek("folders")) is not None:
-                    self._has_folders = True
-                    self.responder.use_folders(folders)
-        self._note_posted_end()
-
-    def _note_posted_end(self) -> None:
-        heartbeat = self.group.heartbeat
-        if self.record.outcome is None and (heartbeat.stop_incident is not None or heartbeat.peer_has_left):
-            self._note_outcome(self._cause(), heartbeat.lost or "")  # The launcher may kill this rank at any moment.
-            self.record.write_now()
+                self.responder.use_folders(group.heartbeat.channel.peek("folders") or self.responder.folders)
+        self.ending.note_posted()
 
     def _rest_if_idle(self) -> None:
         is_stalled = self.watchdog is not None and self.watchdog.is_stalled
@@ -123,11 +112,19 @@ class Monitor:
         if self._roll_call is not None:
             self._roll_call.update()
 
+    def adopt(self, plan: JobPlan) -> None:
+        """Take the options of a later call."""
+        self._explain_outside = plan.explain
+        self.responder.use_options(plan.options)
+        if self.watchdog is not None:
+            self.watchdog.use_options(plan.watchdog or Options())
+
     def use_folders(self, folders: Folders) -> None:
-        """On rank 0, move to the folder of the loggers. Incidents that were written before stay with their record."""
-        if self._roll_call is None and self.group.world_size > 1:
-            return  # This monitor has had a loop, and keeps the folder of that until the next.
-        if not self.responder.log.exists():
+        """On rank 0, move to the folder of a call's loggers. A warning that is still open keeps it where it is."""
+        if folders != self.responder.folders and self._open_warning() is None:
+            if folders.incidents != self.responder.folder:
+                self.record.retire()
+            self.responder.close()
             self.responder.use_folders(folders)
         with suppress(RuntimeError):
             self.group.channel.put("folders", self.responder.folders)
@@ -178,22 +175,13 @@ class Monitor:
 
     def finish(self) -> None:
         """Note that the last call has returned."""
-        if self._has_ended or self.group.progress.state == "finished":
+        if self.ending.has_come or self.group.progress.state == "finished":
             return
         if self.watchdog is not None and self.group.progress.state == "running":
             self.watchdog.close(None)
         self.enter("between runs", "finished")
         with suppress(RuntimeError):
             self.group.heartbeat.channel.rest(True)
-
-    def retire_record(self) -> None:
-        """The run goes on in another folder, so a record that says "running" would soon be taken for a lost run."""
-        with suppress(OSError):
-            if self.group.progress.finished or self.responder.log.exists():
-                self.group.progress.state = "finished"
-                self.record.write()
-            elif self.record.path is not None:
-                self.record.path.unlink()
 
     def explain(self, error: BaseException, in_loop: Callable[[], None] | None = None) -> NanWatchError | None:
         """Report an exception, or return the stop that another rank has ordered if that is why a collective failed."""
@@ -221,42 +209,10 @@ class Monitor:
         shutdown.announce(group, f"rank {group.rank} has stopped with {type(error).__name__}")
         return None
 
-    def end(self, error: BaseException | None) -> None:
-        """Put the end of a run that has not finished into the record, and keep its verdict for the exit."""
-        if self._has_ended:
-            return
-        self._has_ended = True
-        incident = error.incident if isinstance(error, NanWatchError) else self._cause()
-        is_an_effect = error is not None and is_communication_error(error)
-        reason = "SIGTERM" if error is None else type(error).__name__
-        self.group.progress.state = self._note_outcome(incident, (is_an_effect and self.group.heartbeat.lost) or reason)
-        is_unheard = self.group.is_cut_off or not self.group.heartbeat.rank_0_listens
-        is_own_news = incident is not None and incident is self.responder.told and is_unheard
-        # This thread ends the process only if the store has stopped answering.
-        self.record.write_now(is_own_news, uses_store=threading.current_thread() is not self._thread)
-
-    def _note_outcome(self, incident: Incident | None, reason: str) -> str:
-        """Return the run's state. ``reason`` is for a run that has ended with no incident."""
-        is_a_stop = incident is not None and incident.action == "raise" and not _is_a_failure(incident)
-        state = "stopped" if is_a_stop else "failed"
-        self.record.outcome = state, reason if incident is None else outcome(incident)
-        if incident is not None:
-            verdict.remember(incident, self.responder.log, is_urgent=bool(self.group.dead_local_peers()))
-        return state
-
-    def _cause(self) -> Incident | None:
-        told = self.responder.told
-        pause = None if self.watchdog is None else self.watchdog.reports.open_warning
-        return self.group.heartbeat.stop_incident or (told if told and told.action == "raise" else None) or pause
-
-    def _before_exit(self) -> None:
-        self.end(None)
-        verdict.announce()
-
     def fail(self, error: BaseException) -> None:
         """Close after a run that has ended on this exception."""
         try:
-            self.end(error)
+            self.ending.note_own(error)
             if self.watchdog is not None:
                 self.watchdog.close(error)
         finally:
@@ -270,18 +226,13 @@ class Monitor:
         group = self.group
         try:
             group.mailbox.close(not group.heartbeat.over)
-            if self.watchdog is not None and not self._has_ended:
+            if self.watchdog is not None and not self.ending.has_come:
                 self.watchdog.close(None)
             self.responder.close()
             leave()
-            self._note_posted_end()
+            self.ending.note_posted()
         finally:
             self._closing.set()
             self._thread.join(BRIEF_WAIT)
             group.heartbeat.stop()
             self._patches.close()
-
-
-def _is_a_failure(incident: Incident) -> bool:
-    """Whether the run would have ended there without the pack too."""
-    return incident.kind in ("exception", "collective_mismatch") or incident.summary == DEATH

@@ -39,7 +39,7 @@ class RecordKeeper:
         self._period = _PERIOD + group.heartbeat.interval - 0.25
         self._next_time = time.monotonic() + self._period
         self._rows: list[str | None] = [None] * group.world_size
-        self._rank_0_is_silent = False
+        self._rank_0_misses = 0  # Rank 1 has found the same row of rank 0 this many times.
         self._was_stalled = False
         self._device_memory: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
@@ -65,7 +65,7 @@ class RecordKeeper:
         self._next_time = time.monotonic() + self._period
         self.wants_device_memory = self._group.device.type == "cuda"
         self.publish()
-        self._rank_0_is_silent = self._group.rank == 1 and self._has_rank_0_stopped()
+        self._rank_0_misses = self._rank_0_misses + 1 if self._group.rank == 1 and self._has_rank_0_stopped() else 0
         is_stalled = self._is_stalled()
         is_wanted = self._group.progress.state == "running" or is_stalled or self._was_stalled
         self._was_stalled = is_stalled
@@ -85,12 +85,14 @@ class RecordKeeper:
         """Rank 1 stands in for a rank 0 that is missing, dead or silent."""
         group = self._group
         is_rank_0_gone = group.is_cut_off or (group.heartbeat.lost is not None and not group.heartbeat.peer_has_left)
-        return group.rank == 0 or (group.rank == 1 and (is_rank_0_gone or self._rank_0_is_silent))
+        return group.rank == 0 or (
+            group.rank == 1 and (is_rank_0_gone or self._rank_0_misses > 1 or group.heartbeat.is_stuck)
+        )
 
     def publish(self) -> None:
         group = self._group
         self._rows[group.rank] = row = self._own_row().to_json()
-        if not group.heartbeat.over:
+        if not (group.heartbeat.over or group.heartbeat.is_stuck):
             with suppress(RuntimeError):  # The store may have gone with rank 0.
                 group.heartbeat.channel.put_latest(f"row/{group.rank}", row)
 
@@ -121,28 +123,35 @@ class RecordKeeper:
 
     def gather(self) -> None:
         group = self._group
-        if not group.heartbeat.over or (group.rank == 0 and not group.heartbeat.is_store_gone):
+        is_there = not group.heartbeat.over or (group.rank == 0 and not group.heartbeat.is_store_gone)
+        if is_there and not group.heartbeat.is_stuck:
             with suppress(RuntimeError):
                 published = group.heartbeat.channel.peek_ranks("row")
                 own = self._rows[group.rank]
                 self._rows = [new or old for new, old in zip(published, self._rows, strict=True)]
                 self._rows[group.rank] = own
 
-    def write_now(self, is_own_news: bool = False, uses_store: bool = True) -> None:
+    def write_now(self, is_own_news: bool = False) -> None:
         """Bring the record up to date. With ``is_own_news`` any rank writes, since rank 0 has not heard of it."""
-        if uses_store:
-            self.publish()
-        else:
-            self._rows[self._group.rank] = self._own_row().to_json()
-        if is_own_news or self._is_writer():
-            if uses_store:
-                self.gather()
+        self.publish()
+        if is_own_news or self._is_writer() or self.path is not None:  # A rank that has stood in must write its end.
+            self.gather()
             self.write()
 
-    def write(self) -> None:
+    def retire(self) -> None:
+        """The job goes on in another folder, where a record that says "running" would be taken for a lost run."""
+        path = self.path
+        if path is not None and (self._group.progress.finished or self._responder.log.exists()):
+            self.write(state="finished")
+        elif path is not None:
+            with suppress(OSError):
+                path.unlink()
+        self.path = None
+
+    def write(self, state: str | None = None) -> None:
         self.is_due = False
         folders = self._responder.folders
-        state, reason = self.outcome or (self._group.progress.state, None)
+        state, reason = self.outcome or (state or self._group.progress.state, None)
         path = folders.incidents / run_record.FILE_NAME
         if not self._lock.acquire(timeout=_DISK_WAIT):
             return
@@ -161,7 +170,8 @@ class RecordKeeper:
         """A rank that has published no row here gets the one that it has in the file, or else a bare one."""
         rows = list(self._rows)
         members = self._group.members
-        if self._group.rank and self._group.heartbeat.over:  # Rank 0 had later rows than this rank.
+        heartbeat = self._group.heartbeat
+        if self._group.rank and (heartbeat.over or heartbeat.is_stuck):  # Rank 0 had later rows than this rank.
             rows = [row if rank == self._group.rank else None for rank, row in enumerate(rows)]
         earlier = {}
         if None in rows:

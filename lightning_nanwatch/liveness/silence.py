@@ -4,15 +4,16 @@ It ends no process, because a rank that holds the GIL is silent too.
 """
 
 import sys
-from dataclasses import replace
 
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.liveness import judge
 from lightning_nanwatch.liveness.hang_reports import HangReports
+from lightning_nanwatch.liveness.rank_status import RankStatus
 from lightning_nanwatch.liveness.status import StatusCollector
 from lightning_nanwatch.reporting.responder import Responder
 
 _SECONDS = 14.0  # A rank is reported when it has been silent for about this long.
+_STUCK = 2
 _SUMMARY = "A rank has stopped answering"
 
 
@@ -44,7 +45,8 @@ class Silence:
         is_in_store = frame is not None and frame.f_globals["__name__"].startswith("lightning_nanwatch.comm.")
         is_stuck = is_in_store and group.progress.beat == self._last_beat and not group.heartbeat.over
         self._last_beat = group.progress.beat
-        self._stuck_for = self._stuck_for + 1 if is_stuck and group.rank else 0
+        self._stuck_for = self._stuck_for + 1 if is_stuck else 0
+        group.heartbeat.is_stuck = self._stuck_for > _STUCK
         if self._stuck_for == int(_SECONDS):
             self.report_store(stops=False)
         return self._stuck_for
@@ -54,12 +56,7 @@ class Silence:
         group = self._group
         elsewhere = (each.rank for each in group.members if each.host != group.members[0].host)
         if group.rank == next(elsewhere, 1):
-            ranks = self._collector.without_store("silent")
-            incident = judge.hang(
-                {0: replace(ranks.get(0, ranks[group.rank]), state="silent"), group.rank: ranks[group.rank]},
-                _SUMMARY,
-                stops,
-                False,
-            )
+            host = RankStatus(group.heartbeat.host or group.progress, "silent")
+            incident = judge.hang({0: host, group.rank: self._collector.own()}, _SUMMARY, stops, queued=False)
             found = "the store that rank 0 or its node's launcher hosts does not answer"
             self._reports.note_written(self._responder.write_here(incident.with_evidence(found=found)))

@@ -69,13 +69,13 @@ class StatusCollector:
         try:
             ranks = self._from_store(rounds)
         except RuntimeError:
-            ranks = self.without_store("dead")
+            ranks = self._without_store()
         if any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values()):
             ranks |= {rank: replace(each, state="finished") for rank, each in ranks.items() if each.progress.finished}
         return {rank: self.with_history(rank, each) for rank, each in ranks.items()}
 
-    def without_store(self, state: str) -> dict[int, RankStatus]:
-        """What this rank knows by itself. The store's host is in ``state``, unless it had finished."""
+    def _without_store(self) -> dict[int, RankStatus]:
+        """What this rank knows by itself, when the store has gone with its host."""
         group = self._group
         host = group.heartbeat.host
         if host is not None and not host.is_needed:
@@ -83,14 +83,14 @@ class StatusCollector:
         ranks = {peer.rank: RankStatus(group.progress) for peer in group.local_peers}
         for rank in group.dead_local_peers() or [0]:
             last = host if rank == 0 else None
-            ranks[rank] = RankStatus(last or replace(group.progress, source=None, indices=[], memory=UNKNOWN), state)
+            ranks[rank] = RankStatus(last or replace(group.progress, source=None, indices=[], memory=UNKNOWN), "dead")
         return ranks | {group.rank: self.own()}
 
     def _from_store(self, rounds: int) -> dict[int, RankStatus]:
         group = self._group
         channel = group.heartbeat.channel
         if group.is_cut_off and group.heartbeat.lost:
-            return self.without_store("dead")
+            return self._without_store()
         count_arrivals(group)
         before = channel.peek_ranks("progress")
         self._answered = (group.rank, time.monotonic())

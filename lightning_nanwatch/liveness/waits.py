@@ -17,6 +17,7 @@ from lightning_nanwatch.liveness.history import History
 from lightning_nanwatch.records.progress import Progress
 
 _WAITING = "a rank waits"
+_UNREAD = object()
 _IDLE = 0.5  # A rank looks at the others only after this many seconds without a move.
 _LONGEST_PATIENCE = 60.0
 
@@ -29,7 +30,7 @@ class Waits:
         self._history = history
         self._other_moves = other_moves
         self._activity: object = None
-        self._last_sign: object = None
+        self._last_sign: object = _UNREAD
         self._somebody_waits_until = 0.0
         self._neighbour: Progress | None = None
         self._silent_rounds = 0
@@ -63,6 +64,7 @@ class Waits:
             self._count_moves()
         if progress.idle < _IDLE or group.heartbeat.over or group.world_size == 1:
             self._neighbour = None
+            self._last_sign = _UNREAD
             self._silent_rounds = 0
         else:
             with suppress(RuntimeError):  # The store may have gone with rank 0.
@@ -95,9 +97,11 @@ class Waits:
         channel = group.heartbeat.channel
         if progress.is_in_loop or progress.is_waiting:
             channel.put_latest(_WAITING, (group.rank, progress.beat))
+            self._last_sign = _UNREAD
         elif (sign := channel.peek(_WAITING)) != self._last_sign:
+            if self._last_sign is not _UNREAD:  # The first one that is read may be from long ago.
+                self._somebody_waits_until = time.monotonic() + 2 + 6 * group.heartbeat.interval
             self._last_sign = sign
-            self._somebody_waits_until = time.monotonic() + 2 + 6 * group.heartbeat.interval
         before = self._neighbour
         self._neighbour = now = channel.peek(f"progress/{(group.rank + 1) % group.world_size}")
         is_silent = now is not None and before is not None and now.beat == before.beat and not now.has_left

@@ -48,8 +48,7 @@ class Watchdog:
     ) -> None:
         self._group = group
         self._history = history
-        self._hang_timeout = options.hang_timeout
-        self._ends = options.hang_timeout is not None or "hang" in options.fatal
+        self.use_options(options)
         self._collector = StatusCollector(group, history)
         self._waits = Waits(group, history, other_moves)
         self.reports = HangReports(group, responder)
@@ -67,6 +66,10 @@ class Watchdog:
             if sys.platform == "linux" and group.world_size > 1:
                 offer_stack(group, patches)
         group.heartbeat.tasks.append(self._on_heartbeat)
+
+    def use_options(self, options: Options) -> None:
+        self._hang_timeout = options.hang_timeout
+        self._ends = options.hang_timeout is not None or "hang" in options.fatal
 
     @property
     def timeout(self) -> float:
@@ -192,15 +195,14 @@ class Watchdog:
         if self._ends and is_rank_0_gone and group.heartbeat.stop_incident is None:
             shutdown.end_processes(group, also=list(ranks))
 
-    def check_store(self) -> int:
-        """Call this every second on another thread. Return the seconds for which the store has not answered."""
+    def check_store(self) -> None:
+        """Call this every second on another thread. The heartbeat waits for ever if the store's host has frozen."""
         group = self._group
         seconds = self.silence.check_store()
         is_stalled = group.progress.is_in_loop or waits_for_peers(group.heartbeat.training_stack(), False)
         if self._ends and is_stalled and seconds > self.timeout + _HEARTBEAT_BUSY:
             self.silence.report_store(stops=True)
             group.heartbeat.end_process()
-        return seconds
 
     def explain(self, error: BaseException) -> None:
         """Report why a collective has failed on this rank."""

@@ -28,10 +28,7 @@ class Responder:
 
     def __init__(self, group: RankGroup, options: Options, folders: Folders, asks_for_curves: bool) -> None:
         self._group = group
-        self._silenced = options.silence
-        self._fatal = options.fatal
-        # A responder lasts until the process exits, and the user's function may hold a model or a dataset.
-        self._on_incident = weak_reference(options.on_incident)
+        self.use_options(options)
         self.reporter: Reporter | None = None
         self.sinks: list[Callable[[Incident], None]] = []  # Rank 0 calls these with each incident that it writes.
         self.use_folders(folders.given(options.dirpath, asks_for_curves))
@@ -49,6 +46,12 @@ class Responder:
         self.stop_on_pending: Callable[[], None] = lambda: None
         group.heartbeat.record = self._record_posted
         group.heartbeat.tasks.append(self._show_old_notes)
+
+    def use_options(self, options: Options) -> None:
+        self._silenced = options.silence
+        self._fatal = options.fatal
+        # A responder lasts until the process exits, and the user's function may hold a model or a dataset.
+        self._on_incident = weak_reference(options.on_incident)
 
     def use_folders(self, folders: Folders) -> None:
         self.folders = folders

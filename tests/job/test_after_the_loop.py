@@ -150,3 +150,19 @@ def test_the_time_after_a_guard_is_watched_too(tmp_path):
 
     launch(as_script(job), timeout=30)
     assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).source) == ([1], line_of("the work", __file__))
+
+
+def test_a_later_trainer_brings_its_own_time_out_and_folder(tmp_path):
+    def job(rank):
+        states = []
+
+        def setup(*_, **__):
+            work(4.5 * (rank == 0))
+            states.extend(status(tmp_path / name)["state"] for name in ("first", "second") if rank == 0)
+
+        fit(tmp_path / "first", Net(), batches(rank), [NanWatch(hang_timeout=1.5)])
+        fit(tmp_path / "second", Net(), batches(rank), [NanWatch(), hooks(setup=setup)])
+        return states
+
+    assert run_ranks(job)[0] == ["finished", "running"]
+    assert not alarms(tmp_path)

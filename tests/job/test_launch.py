@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_nanwatch import NanWatch, read_incidents
 from lightning_nanwatch.job.launch import Launch, judge_launch
@@ -131,3 +132,15 @@ def test_a_random_token_is_never_shown(monkeypatch, seed, form):
         ranks[rank] = replace(own_settings("node", torch.device("cpu"), (rank,), {}), pid=rank, parent=-1)
     shown = repr(ranks) + different_settings(ranks).to_json()
     assert not any(token in shown for token in tokens)
+
+
+def test_a_strategy_with_a_rendezvous_of_its_own_is_not_judged(tmp_path):
+    class InAFile(DDPStrategy):
+        def setup_distributed(self):
+            torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=self.local_rank, world_size=2)
+
+    def job(rank):
+        del os.environ["MASTER_PORT"]
+        return fit(tmp_path, Net(), batches(rank), strategy=InAFile()).steps
+
+    assert (run_ranks(job), alarms(tmp_path)) == ([6, 6], [])

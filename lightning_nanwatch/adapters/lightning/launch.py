@@ -20,7 +20,6 @@ from lightning_nanwatch.reporting.message import outcome, render
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.utils.patches import Patches
 
-#: Any other class, a subclass of these too, may read other variables.
 _LAUNCHERS = {"SLURMEnvironment": "slurm", "TorchElasticEnvironment": "torchrun", "LightningEnvironment": "variables"}
 
 
@@ -39,8 +38,7 @@ def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders, patches: Pat
     Raises:
         NanWatchError: If the job cannot start. Where Lightning refuses it too, Lightning's own error is left to come.
     """
-    has_rendezvous = hasattr(trainer.strategy, "process_group_backend") and not dist.is_initialized()
-    if not has_rendezvous or "launch_mismatch" in plan.options.silence:
+    if dist.is_initialized() or not _meets_as_usual(trainer) or "launch_mismatch" in plan.options.silence:
         return
     incident = None
     with InternalErrors().tolerated("check how this job was launched"):
@@ -72,6 +70,17 @@ def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders, patches: Pat
             verdict.remember(incident, reporter.path)
     if incident.action == "raise" and not is_refused:
         raise NanWatchError(incident)
+
+
+def _meets_as_usual(trainer: Trainer) -> bool:
+    """A strategy or an environment of the user's own, such as Ray's, may number its ranks and meet in any way."""
+    kind = type(trainer.strategy)
+    methods = [getattr(kind, name, None) for name in ("setup_environment", "setup_distributed", "set_world_ranks")]
+    places = [*filter(None, methods), getattr(kind.root_device, "fget", kind), type(cluster_of(trainer))]
+    is_lightnings = all(
+        each.__module__.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning.")) for each in places
+    )
+    return hasattr(kind, "process_group_backend") and is_lightnings
 
 
 def _launch_of(trainer: Trainer) -> Launch:

@@ -65,7 +65,7 @@ def _launch(
     plan_of: PlanOf, original: Callable[..., Any], trainer: Trainer, run: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     plan = plan_of(trainer)
-    model = (args[0] if args else None) or trainer.lightning_module
+    model = args[0] if args and args[0] is not None else trainer.lightning_module
     if plan is None and not (model is not None and overrides(model, "configure_callbacks")):
         return original(trainer, run, *args, **kwargs)
     with Patches() as patches:
