@@ -64,7 +64,7 @@ $(VENV)-deepspeed-%/.ready: pyproject.toml constraints.txt
 CONDA ?= micromamba
 
 conda-hangs: $(VENV)-conda/.ready
-	$(<D)/bin/python -m pytest -q -n 2 tests/liveness tests/comm
+	$(<D)/bin/python -m pytest -q -n 2 tests/liveness tests/job tests/comm
 
 $(VENV)-conda/.ready: pyproject.toml constraints.txt
 	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge python=3.11 pip

@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_nanwatch.adapters.lightning import lifetime
 from lightning_nanwatch.adapters.lightning.both_lightnings import EitherCallback
 from lightning_nanwatch.adapters.lightning.connection import Connection
+from lightning_nanwatch.adapters.lightning.purposes import purpose_reader
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.adapters.lightning.sync_batchnorm import synchronize_fit
 from lightning_nanwatch.callbacks.stored import migrated
@@ -187,7 +188,7 @@ def _plan(callbacks: Sequence[PackCallback]) -> Plan:
     checks = {check: options[name] for name in options for check in CHECKS[name]}
     asks_for_curves = any(each._concern == "curves" for each in callbacks)
     explain = explain_outside_loop if "exception" in owners else None
-    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves, explain)
+    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves, explain, purpose_reader)
 
 
 def _plan_of_job(trainer: Trainer) -> JobPlan | None:

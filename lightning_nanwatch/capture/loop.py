@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from torch.optim import Optimizer
 from lightning_nanwatch.capture.optimizers import find_optimizers
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.records.folders import Folders
-from lightning_nanwatch.records.purpose import Purpose
 
 T = TypeVar("T")
 
@@ -131,11 +129,7 @@ class Data(ABC):
 
 
 class Framework(ABC):
-    """The capability to explain what the loop's own code does between the ranks."""
-
-    @abstractmethod
-    def purpose_reader(self, code: CodeType) -> Callable[[FrameType], Purpose] | None:
-        """If this is a function of the loop that makes collectives, return what reads their purpose from its frame."""
+    """The loop handles SIGTERM itself."""
 
     @abstractmethod
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:

@@ -49,17 +49,20 @@ class Heartbeat(threading.Thread):
         self.interval = 0.25 + channel.world_size / 500
         self.record: Callable[[Incident], None] = lambda _: None  # Rank 0 calls this to record a posted incident.
         self.hear: Callable[[Incident], None] = lambda _: None  # Every rank calls this after that.
-        self.on_host_leaving: Callable[[], None] = lambda: None
+        self.cut_off: Callable[[], None] = lambda: None
+        self.before_sign_off: Callable[[], None] = lambda: None
         self.before_exit: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
         self._lock = threading.RLock()
         self._errors = errors
         self.last_post = 0  # This rank has heard the posts up to this number.
         self._training_thread = threading.get_ident()
+        self._last_move = -1, 0.0
         self._stopped_at = math.inf
         self._worked_at = 0.0  # The training thread was last seen outside a collective at this time.
         self.stop_incident: Incident | None = None  # This is the first posted incident that stops the run.
         self.lost: str | None = None  # This says why a rank or the store has gone.
+        self.has_signed_off = False  # This rank no longer uses the store.
         self.is_store_gone = False
         self.is_stuck = False  # Another thread has seen this one wait for some seconds for an answer of the store.
         self.peer_has_left = False  # This is true if a rank posted that reason itself.
@@ -79,13 +82,8 @@ class Heartbeat(threading.Thread):
         return self.lost is None and 0 not in self.finished
 
     def run(self) -> None:
-        moves = -1
-        since = 0.0
         while not self._stopping.wait(self.interval):
-            if self._progress.moves != moves:
-                moves = self._progress.moves
-                since = time.monotonic()
-            self._progress.idle = time.monotonic() - since
+            self.measure_idle()
             try:
                 if not self.over:
                     self.beat()
@@ -98,9 +96,15 @@ class Heartbeat(threading.Thread):
             if self.stop_incident is not None and self._progress.state == "running":
                 self._free_training_thread()
 
+    def measure_idle(self) -> None:
+        if self._progress.moves != self._last_move[0]:
+            self._last_move = self._progress.moves, time.monotonic()
+        self._progress.idle = time.monotonic() - self._last_move[1]
+
     def note_store_gone(self) -> None:
         self.is_store_gone = True
         self.lost = self.lost or "the store that rank 0 or the launcher hosts has gone"
+        self.cut_off()
 
     def _do_tasks(self) -> None:
         """No variable may hold a task between beats, since that would keep a finished loop alive."""
@@ -149,6 +153,8 @@ class Heartbeat(threading.Thread):
             self.channel.remove_latest()
 
     def _sign_off(self) -> None:
+        self.before_sign_off()
+        self.has_signed_off = True
         self.channel.store.add("signed off", 1)
 
     def signed_off(self) -> int:
@@ -191,7 +197,7 @@ class Heartbeat(threading.Thread):
                 if self.over:
                     self._sign_off()
                 if isinstance(news, HostLeaves) and self._rank:
-                    self.on_host_leaving()
+                    self.cut_off()
 
     def _receive_incident(self, incident: Incident) -> None:
         if self._rank == 0 and not self.written(self.last_post):

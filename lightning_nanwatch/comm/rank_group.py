@@ -91,7 +91,7 @@ class RankGroup:
         channel = Channel(self.channel.store, self.rank, self.world_size, lambda: None)
         self.heartbeat = Heartbeat(channel, progress, self.errors, self.collectives_made)
         self.heartbeat.tasks.append(lambda: None if self.heartbeat.over else self.mailbox.collect(channel))
-        self.heartbeat.on_host_leaving = self.cut_off
+        self.heartbeat.cut_off = self.cut_off
         patches.callback(self._release)
         if self.world_size > 1:
             pause_at_exit()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType
@@ -15,11 +15,12 @@ Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and fu
 
 _PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|/_dynamo/")
 # Writing a sharded checkpoint is work, although its code is under torch/distributed too.
-_TAP = "lightning_nanwatch/capture/collective_tap.py"
+TAP = "lightning_nanwatch/capture/collective_tap.py"
 _COMMUNICATES = re.compile(
-    rf"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/|{re.escape(_TAP)}"
+    rf"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/|{re.escape(TAP)}"
 )
 _LOADS = re.compile(r"torch/utils/data/dataloader\.py$|/loops/fetchers\.py$")
+_SPAWNED_FROM = "spawn_main"  # Above this, a child of multiprocessing has one frame that looks like the user's.
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
 _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 
@@ -27,8 +28,9 @@ _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 def stack_of(frames: Iterable[tuple[FrameType, int]]) -> Stack:
     """Describe these frames, innermost first, without our own that only pass a collective on."""
     described = [(Path(frame.f_code.co_filename).as_posix(), line, frame.f_code.co_name) for frame, line in frames]
+    described = list(takewhile(lambda each: each[2] != _SPAWNED_FROM, described))
     stack = tuple(dropwhile(lambda each: _PASSES_ON.search(each[0]), described))
-    taps = [each for each in described[: len(described) - len(stack)] if _TAP in each[0]]
+    taps = [each for each in described[: len(described) - len(stack)] if TAP in each[0]]
     # Code that calls a method of a process group itself has no frame of torch's to show that it waits.
     return (stack if not taps or waits_for_peers(stack, True) else (taps[0], *stack))[:100]
 

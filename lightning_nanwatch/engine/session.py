@@ -45,6 +45,7 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.engine import Engine
 from lightning_nanwatch.job.life import job
 from lightning_nanwatch.job.plan import Explain, JobPlan
+from lightning_nanwatch.liveness.call_sites import PurposeReader
 from lightning_nanwatch.liveness.history import History
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.damage import Damage
@@ -70,10 +71,11 @@ class Plan:
     watchdog: Options | None = None
     asks_for_curves: bool = False  # The user wants them written even if the loop has no logger.
     explain: Explain | None = None
+    purpose_reader: PurposeReader | None = None
 
     @property
     def of_job(self) -> JobPlan:
-        return JobPlan(self.options, self.watchdog, self.asks_for_curves, self.explain)
+        return JobPlan(self.options, self.watchdog, self.asks_for_curves, self.explain, self.purpose_reader)
 
 
 class Session:

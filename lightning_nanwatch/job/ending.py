@@ -34,6 +34,7 @@ class Ending:
         is_an_effect = error is not None and is_communication_error(error)
         reason = "SIGTERM" if error is None else type(error).__name__
         group.progress.state = self._note(incident, (is_an_effect and group.heartbeat.lost) or reason)
+        self._record.publish(group.progress.state)
         is_unheard = group.is_cut_off or not group.heartbeat.rank_0_listens
         self._record.write_now(is_own_news=is_unheard and incident is not None and incident is self._responder.told)
 
@@ -53,9 +54,12 @@ class Ending:
         """Return the run's state. ``reason`` is for a run that has ended with no incident."""
         is_a_stop = incident is not None and incident.action == "raise" and not _is_a_failure(incident)
         state = "stopped" if is_a_stop else "failed"
+        dead = self._group.dead_local_peers()
+        if self._record.outcome is None:
+            self._record.gone = dead
         self._record.outcome = state, reason if incident is None else outcome(incident)
         if incident is not None:
-            verdict.remember(incident, self._responder.log, is_urgent=bool(self._group.dead_local_peers()))
+            verdict.remember(incident, self._responder.log, is_urgent=bool(dead))
         return state
 
     def _cause(self) -> Incident | None:

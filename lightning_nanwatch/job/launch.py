@@ -104,14 +104,14 @@ def _no_port(launch: Launch) -> Incident | None:
     if launch.nodes > 1:
         found = f"num_nodes={launch.nodes}, and MASTER_PORT is not set, so each node would wait at a port of its own"
         remedy = "set MASTER_ADDR, MASTER_PORT and NODE_RANK on every node, or start the job with torchrun or srun"
-        return _incident(launch, "The nodes have no address to meet at", found, remedy)
+        return _incident(launch, "MASTER_PORT is missing", found, remedy)
     if not launch.starts_ranks:
         found = (
             f"LOCAL_RANK={launch.local_rank}, so Lightning leaves it to a launcher to start the other ranks. But "
             "MASTER_PORT is not set, so none of them could find this one"
         )
         remedy = "run `unset LOCAL_RANK` if it is left over from another job. Otherwise set MASTER_ADDR and MASTER_PORT"
-        return _incident(launch, "LOCAL_RANK is set, and there is no launcher", found, remedy)
+        return _incident(launch, "LOCAL_RANK is set without a launcher", found, remedy)
     return None
 
 

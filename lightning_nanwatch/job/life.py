@@ -26,6 +26,7 @@ from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors
+from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.utils.patches import Patches
 
@@ -88,6 +89,11 @@ class Job:
         verdict.forget()
         self._calls.append(call := Call(self.watch(placement, plan, folders), may_last))
         return call
+
+    def stand_back(self) -> None:
+        """A run without the pack begins, so the ``hang_timeout`` of an earlier one no longer holds."""
+        if (shared := self._live()) is not None and not self._calls:
+            shared.adopt(JobPlan(Options()))
 
     def compare_settings(self, monitor: Monitor, of_loop: Mapping[str, object]) -> None:
         if monitor.group.world_size > 1 and not self._has_compared:

@@ -69,7 +69,7 @@ class Monitor:
         responder = self.responder
         if group.world_size > 1:
             with group.errors.tolerated("keep a history of collectives", "Hangs are reported without it."):
-                self.history = History(group, self._patches)
+                self.history = History(group, self._patches, plan.purpose_reader)
             if responder.wants("shared_write"):
                 with group.errors.tolerated("follow torch.save"):
                     SharedWrites(group, responder, self._patches)
@@ -95,12 +95,22 @@ class Monitor:
                 self.record.write()
 
     def _on_heartbeat(self) -> None:
-        group = self.group
         self._rest_if_idle()
-        if group.rank and group.progress.phase == "setup" and not (group.progress.is_in_loop or group.heartbeat.over):
-            with suppress(RuntimeError):
-                self.responder.use_folders(group.heartbeat.channel.peek("folders") or self.responder.folders)
+        self._share_folders()
         self.ending.note_posted()
+
+    def _share_folders(self) -> None:
+        """Before a loop, the other ranks take rank 0's folder from the store."""
+        group = self.group
+        is_before_loop = not group.progress.is_in_loop and group.progress.phase in ("start-up", "rendezvous", "setup")
+        if not is_before_loop or group.is_cut_off or group.heartbeat.over:
+            return
+        with suppress(RuntimeError):
+            shared = group.heartbeat.channel.peek("folders")
+            if group.rank == 0 and shared != self.responder.folders:
+                group.heartbeat.channel.put("folders", self.responder.folders)
+            elif group.rank and shared is not None:
+                self.responder.use_folders(shared)
 
     def _rest_if_idle(self) -> None:
         is_stalled = self.watchdog is not None and self.watchdog.is_stalled
@@ -114,7 +124,7 @@ class Monitor:
 
     def adopt(self, plan: JobPlan) -> None:
         """Take the options of a later call."""
-        self._explain_outside = plan.explain
+        self._explain_outside = plan.explain or self._explain_outside
         self.responder.use_options(plan.options)
         if self.watchdog is not None:
             self.watchdog.use_options(plan.watchdog or Options())
@@ -126,8 +136,7 @@ class Monitor:
                 self.record.retire()
             self.responder.close()
             self.responder.use_folders(folders)
-        with suppress(RuntimeError):
-            self.group.channel.put("folders", self.responder.folders)
+        self._share_folders()
 
     def compare_settings(self, of_loop: Mapping[str, object]) -> None:
         group = self.group
@@ -190,10 +199,14 @@ class Monitor:
         if isinstance(error, NanWatchError):
             return None
         self.connect()
-        with suppress(RuntimeError):
+        self._share_folders()
+        try:
             heartbeat.listen()
+        except RuntimeError:
+            heartbeat.note_store_gone()
         if heartbeat.stop_incident is not None and is_communication_error(error):
             return NanWatchError(heartbeat.stop_incident)
+        self.record.publish("failed")
         group.errors.device_is_lost |= is_device_error(error)
         with group.errors.tolerated("report an exception"):
             if in_loop is not None:
@@ -231,6 +244,8 @@ class Monitor:
             self.responder.close()
             leave()
             self.ending.note_posted()
+            if self.record.outcome is not None and group.rank == 0:
+                self.record.write_now()  # The other ranks have published their last rows by now.
         finally:
             self._closing.set()
             self._thread.join(BRIEF_WAIT)

@@ -41,13 +41,16 @@ class RecordKeeper:
         self._rows: list[str | None] = [None] * group.world_size
         self._rank_0_misses = 0  # Rank 1 has found the same row of rank 0 this many times.
         self._was_stalled = False
+        self._own_state: str | None = None
         self._device_memory: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
         self.wants_device_memory = group.device.type == "cuda"
         self.outcome: tuple[str, str] | None = None  # This is the state and the reason, if the run has ended badly.
+        self.gone: list[int] = []  # These ranks had died by then.
         self.is_due = False
         self.path: Path | None = None  # This rank has written this file.
         group.heartbeat.tasks.append(self._on_heartbeat)
+        group.heartbeat.before_sign_off = self.publish
 
     def read_device_memory(self) -> None:
         """Call this on the training thread. The allocator's lock may be held there for as long as a hang lasts."""
@@ -89,12 +92,14 @@ class RecordKeeper:
             group.rank == 1 and (is_rank_0_gone or self._rank_0_misses > 1 or group.heartbeat.is_stuck)
         )
 
-    def publish(self) -> None:
-        group = self._group
-        self._rows[group.rank] = row = self._own_row().to_json()
-        if not (group.heartbeat.over or group.heartbeat.is_stuck):
+    def publish(self, state: str | None = None) -> None:
+        """``state`` is for a rank that is about to end in it."""
+        heartbeat = self._group.heartbeat
+        self._own_state = state or self._own_state
+        self._rows[self._group.rank] = row = self._own_row().to_json()
+        if not (heartbeat.has_signed_off or heartbeat.is_stuck):
             with suppress(RuntimeError):  # The store may have gone with rank 0.
-                group.heartbeat.channel.put_latest(f"row/{group.rank}", row)
+                heartbeat.channel.put_latest(f"row/{self._group.rank}", row)
 
     def _own_row(self) -> RankRow:
         group = self._group
@@ -113,7 +118,7 @@ class RecordKeeper:
             pid_namespace(),
             group.own.device,
             utc_now(),
-            progress.state,
+            self._own_state or progress.state,
             progress.step,
             "loading" if is_loading(stack) else progress.phase,
             round(progress.idle, 1),
@@ -186,7 +191,7 @@ class RecordKeeper:
             return earlier.get((rank, member.pid), bare)
 
         complete = [row or stand_in(rank).to_json() for rank, row in enumerate(rows)]
-        for rank in self._group.dead_local_peers() if self.outcome else ():
+        for rank in self.gone:
             row = json.loads(complete[rank])
             complete[rank] = json.dumps(row | {"state": "gone"} if row["state"] == "running" else row)
         return complete

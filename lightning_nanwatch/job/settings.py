@@ -29,11 +29,14 @@ _PACKAGES = (
 _VARIABLES = re.compile(r"(TORCH_)?(NCCL|GLOO)_")
 _ONLY_FOR_LOGS = re.compile(r"DEBUG|_FILE$|TRACE")
 _OF_THE_NODE = re.compile(r"IFNAME|_HCA$|GID_INDEX|HOSTID")
-_SECRET_NAME = re.compile(r"key|token|secret|pass|pw|auth|cred|sign|cookie|session|licen[sc]e|hook|dsn|pin\b|otp", re.I)
+_SECRET_NAME = re.compile(
+    r"key|token|secret|pass|pw|auth|cred|sign|cookie|session|licen[sc]e|hook|dsn|pin\b|otp|login|user|account|cert",
+    re.I,
+)
 _NUMBER = r"[-+]?\d{0,9}\.?\d{0,9}(e[-+]?\d{1,3})?"
 _PLAIN_WORD = r"[A-Za-z]{1,16}\d{0,4}|\d{1,6}[a-z]?"
 #: A value is shown only if it is a number, or is made of plain words as a path or an interface's name is.
-_HARMLESS = re.compile(rf"{_NUMBER}|[\^=./~]*({_PLAIN_WORD})([-_./,: ]+({_PLAIN_WORD})){{0,12}}/?")
+_HARMLESS = re.compile(rf"{_NUMBER}|[\^=./~]*({_PLAIN_WORD})([-_./, ]+({_PLAIN_WORD})|:\d{{1,5}}){{0,12}}/?")
 _OPTION = re.compile(r"(--[\w.-]+|-[A-Za-z]|[+~]*[A-Za-z_][\w./@-]*(?==))(?:=(.*))?", re.DOTALL)
 _ABSENT = "not set"
 _MOST_SHOWN = 8
@@ -90,8 +93,11 @@ def by_option(words: list[str]) -> dict[str, str]:
     option = None
     places = 0
     for word in words:
-        awaits_value = option is not None and not found[option] and not word.startswith("--")
-        if not awaits_value and (named := _OPTION.fullmatch(word)):
+        named = _OPTION.fullmatch(word)
+        # A name is shown, so it must not be a token that happens to begin with a dash or to end in "=".
+        is_name = named is not None and _HARMLESS.fullmatch(named[1].lstrip("-+~").replace("@", "."))
+        awaits_value = option is not None and (not found[option] or _SECRET_NAME.search(option))
+        if named is not None and is_name and (word.startswith("--") or not awaits_value):
             found[named[1]] = " ".join(filter(None, [found.get(named[1]), named[2]]))
             option = named[1] if named[2] is None else None
         elif option is not None:

@@ -19,11 +19,12 @@ from lightning_nanwatch.utils.fingerprint import text_hash
 from lightning_nanwatch.utils.patches import Patches
 
 _MOST_FROM_ONE_LINE = 16  # A line that fills a cache may save a million files.
+_LOCKS = Path("/proc/locks")
 _OTHERS_WAIT = 1.0  # The rank that reports waits this many seconds to learn of further writers.
 
 
 class SharedWrites:
-    """Two writes are at the same time if no collective lies between them. Ranks that take turns are left alone."""
+    """Two writes are at the same time if no collective lies between them, and no file lock is held."""
 
     def __init__(self, group: RankGroup, responder: Responder, patches: Patches) -> None:
         self._group = group
@@ -57,11 +58,16 @@ class SharedWrites:
         self._posted.add(key)
         store = group.channel.store
         store.append(f"{key}/ranks", f"{group.rank} ")  # type: ignore[attr-defined]
-        if store.add(key, 1) == 2 and group.claim(f"shared write/{line}"):
+        if store.add(key, 1) == 2 and not _holds_a_file_lock() and group.claim(f"shared write/{line}"):
             on_host = sum(each.host == group.own.host for each in group.members)
             group.channel.wait(lambda: store.add(key, 0) >= on_host, _OTHERS_WAIT, interruptible=False)
             ranks = sorted(map(int, store.get(f"{key}/ranks").split()))
             self._responder.tell(shared_write(ranks, path, line))
+
+
+def _holds_a_file_lock() -> bool:
+    held = _LOCKS.read_text().splitlines() if _LOCKS.exists() else []
+    return any(line.split()[3:5] == ["WRITE", str(os.getpid())] for line in held)
 
 
 def shared_write(ranks: list[int], path: Path, line: tuple[str, int] | None) -> Incident:

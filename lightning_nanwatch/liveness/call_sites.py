@@ -11,7 +11,6 @@ from types import CodeType, FrameType
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_nanwatch.capture.loop import Framework, Loop
 from lightning_nanwatch.comm.exchange import Exchange
 from lightning_nanwatch.compat.fsdp import UNIT_FILE
 from lightning_nanwatch.compat.metrics import SYNC
@@ -31,14 +30,18 @@ _USER = "user"
 _MODULE = "module"
 _OBJECTS = "objects"
 
+PurposeReader = Callable[[CodeType], Callable[[FrameType], Purpose] | None]
+
 
 class CallSites:
     """What each function is to us is worked out once, so that a walk up the stack takes a few microseconds."""
 
-    def __init__(self, loop: Loop | None = None, entries: Container[CodeType] = ()) -> None:
-        self._model = None if loop is None else loop.model
+    def __init__(
+        self, purpose_reader: PurposeReader | None, model: nn.Module | None = None, entries: Container[CodeType] = ()
+    ) -> None:
+        self._purpose_reader = purpose_reader
+        self._model = model
         self._entries = entries
-        self._framework = None if loop is None else loop.find(Framework)
         # The key is the id of the code, because a code object's own hash goes through all of its contents.
         self._roles: dict[int, tuple[CodeType, Callable[[FrameType], Purpose] | str | None]] = {}
         self._names: dict[int, str] = {}
@@ -107,7 +110,7 @@ class CallSites:
             return self._batch_norm
         if distance(code.co_filename) < FRAMEWORK:
             return _USER
-        return None if self._framework is None else self._framework.purpose_reader(code)
+        return None if self._purpose_reader is None else self._purpose_reader(code)
 
     def _name(self, module: object) -> str:
         if self._model is None:

@@ -24,7 +24,7 @@ from lightning_nanwatch.capture.loop import LoggedValues, Loop
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.distributed import BROADCAST_BUFFERS, COLLECTIVES, collectives_made, timeout_of
 from lightning_nanwatch.liveness.alignment import Entry
-from lightning_nanwatch.liveness.call_sites import CallSites
+from lightning_nanwatch.liveness.call_sites import CallSites, PurposeReader
 from lightning_nanwatch.liveness.calls import BUFFERS, GRADIENTS, Call
 from lightning_nanwatch.records.progress import Place
 from lightning_nanwatch.records.user_code import calling_line
@@ -48,9 +48,10 @@ class LastBatch(NamedTuple):
 class History:
     """It notes the collectives of the whole process until ``patches`` is closed. ``follow`` adds what a loop knows."""
 
-    def __init__(self, group: RankGroup, patches: Patches) -> None:
+    def __init__(self, group: RankGroup, patches: Patches, purpose_reader: PurposeReader | None) -> None:
         self._group = group
-        self._sites = CallSites()
+        self._purpose_reader = purpose_reader
+        self._sites = CallSites(purpose_reader)
         self._is_automatic = True
         self._gradient_group: dist.ProcessGroup | None = None
 
@@ -83,7 +84,7 @@ class History:
         self._uses_store = group.device.type == "cpu" and len(group.local_peers) + 1 < group.world_size
         patches.callback(setattr, self, "_uses_store", False)
         patches.callback(setattr, self, "_sites", self._sites)
-        self._sites = CallSites(loop, entries)
+        self._sites = CallSites(self._purpose_reader, loop.model, entries)
         ddp = loop.wrapped_model
         patches.callback(setattr, self, "_gradient_group", None)
         self._gradient_group = ddp.process_group if isinstance(ddp, DistributedDataParallel) else dist.group.WORLD

@@ -79,7 +79,8 @@ def mismatch(ranks: dict[int, RankStatus], difference: Difference) -> Incident:
     """Report a difference that has made a collective fail, or has made gloo abort a rank."""
     dead = _in_state(ranks, "dead")
     found = f"{name_ranks(dead)} died there, as gloo aborts on a mismatch" if dead else "a collective has failed"
-    evidence = replace(difference.evidence(), found=f"the calls below were made at the same turn, and {found}")
+    evidence = _with_exits(difference.evidence(), ranks)
+    evidence = replace(evidence, found=f"the calls below were made at the same turn, and {found}")
     alive = [each for each in ranks.values() if each.stack]  # The last heartbeat of a dead rank may be some steps old.
     when = min(alive or ranks.values(), key=_position).progress
     guilty = difference.ranks or sorted(difference.calls)
@@ -105,8 +106,14 @@ def hang(ranks: dict[int, RankStatus], summary: str, stops: bool, queued: bool) 
         origin = f"the ranks made different collectives at the same turn, at step {difference.step}"
     elif frame is not None:
         origin = f"{reason}, at {short(*frame)}\n    {code_at(*frame)}".rstrip()
-    calls = Evidence() if difference is None else difference.evidence()
-    remedy = calls.remedy or _remedy(first, bool(behind))
+    if difference is None:
+        calls = _awaited_call(ranks)
+        remedy = ". If that call is made on some ranks only: ".join(
+            filter(None, [_remedy(ranks, behind), calls.remedy])
+        )
+    else:
+        calls = _with_exits(difference.evidence(), ranks)
+        remedy = calls.remedy or ""
     evidence = replace(calls, origin=origin, ranks=in_groups(ranks, behind), remedy=remedy)
     source = difference.source if difference else short(*frame) if frame and behind else None
 
@@ -118,17 +125,35 @@ def hang(ranks: dict[int, RankStatus], summary: str, stops: bool, queued: bool) 
     return _acting(incident if is_stuck_by_itself else with_parting(incident, ranks, difference), stops)
 
 
-def _remedy(rank: RankStatus, is_blamed: bool) -> str:
+def _awaited_call(ranks: dict[int, RankStatus]) -> Evidence:
+    """Outside a loop, either side may be at fault. So name the call in which a rank waits, if its purpose is known."""
+    for rank, each in ranks.items():
+        call = each.history[-1].call if each.history and each.progress.is_waiting else None
+        if call is not None and call.purpose is not None:
+            return Evidence(calls=f"rank {rank}: {call.words()}", remedy=call.purpose.remedy)
+    return Evidence()
+
+
+def _with_exits(evidence: Evidence, ranks: dict[int, RankStatus]) -> Evidence:
+    gone = [rank for rank, each in ranks.items() if each.state == "finished" and each.progress.has_left]
+    remedy = f"if {name_ranks(gone)} should not have exited, look there for the reason. Otherwise, {evidence.remedy}"
+    return replace(evidence, remedy=remedy) if gone else evidence
+
+
+def _remedy(ranks: dict[int, RankStatus], blamed: list[int]) -> str:
+    rank = ranks[blamed[0]] if blamed else min(ranks.values(), key=_position)
     if rank.state == "missing":
         return "see what keeps this rank from building its Trainer, or from calling it"
     if rank.state == "silent" and not rank.stack:
         return "see whether its node is up and on the network, and whether its process is stopped"
     if rank.progress.phase == "rendezvous" and rank.is_waiting:
         return f"all ranks have arrived but cannot connect, so {_NETWORK}"
-    if not is_blamed or rank.is_waiting:
+    if not blamed or rank.is_waiting:
         return "every rank must make the same collectives: look for one, or a sync_dist log, in a branch"
     if is_loading(rank.stack):
         return "its loader gives no batch. See what the dataset or its workers wait for, such as a mount or a lock"
+    if len(ranks) == 1:
+        return "see what keeps it there"
     if not rank.progress.is_in_loop:
         return (
             "if this work is meant to take so long, do it before the job, or raise the process group's time-out and "
@@ -169,10 +194,10 @@ def death(ranks: dict[int, RankStatus]) -> Incident:
 def arrivals(ranks: dict[int, RankStatus], address: str, is_cut_off: bool) -> str:
     """Say who is at the rendezvous. A rank that is cut off from the store knows only of itself."""
     absent = _in_state(ranks, "missing")
-    present = f"{name_ranks(sorted(ranks.keys() - set(absent)))} of {len(ranks)}"
+    present = f"Arrived, and waiting at {address}: {name_ranks(sorted(ranks.keys() - set(absent)))}"
     if is_cut_off:
-        return f"Waiting at {address}: {present}. Nothing answers there, where rank 0 should listen"
-    return f"Waiting at {address}: {present}. Missing: {name_ranks(absent)}"
+        return f"{present}. Nothing answers there, where rank 0 should listen"
+    return f"{present}. Missing: {name_ranks(absent)}"
 
 
 def missing(ranks: dict[int, RankStatus], address: str, is_cut_off: bool, stops: bool) -> Incident:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_nanwatch.comm.waiting import Stack, is_loading, waits_for_peers
+from lightning_nanwatch.comm.waiting import TAP, Stack, is_loading, waits_for_peers
 from lightning_nanwatch.liveness.alignment import Entry
 from lightning_nanwatch.records.incident import name_ranks
 from lightning_nanwatch.records.progress import Progress
@@ -49,7 +49,8 @@ class RankStatus:
         silent = "no heartbeat, as when the GIL is held, the process is stopped or its node is cut off; last seen at "
         head = silent + where if self.state == "silent" else f"{where}, after {self.collectives} collectives"
         frames = [frame for frame in self.stack if distance(frame[0]) < FRAMEWORK][:3]
-        frames = [*self.stack[:1], *frames] if self.stack[:1] != tuple(frames[:1]) else frames
+        innermost = [frame for frame in self.stack[:2] if not frame[0].endswith(TAP)][:1]
+        frames = frames if innermost == frames[:1] else [*innermost, *frames]
         return "\n".join([head, *(f"    {short(file, line)} in {name}" for file, line, name in frames)])
 
 

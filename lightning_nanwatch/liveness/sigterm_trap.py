@@ -1,8 +1,12 @@
 """Holds back a SIGTERM that comes while the job is stalled, so that the hang can be reported first.
 
 A Python handler cannot do that. Only the main thread may set one, it does not run while that thread waits in C++, and
-other code would see it. So the trap makes the C library's ``sigignore`` the handler. When the signal comes, that sets
-it to be ignored, which any thread can see. The signal is later sent again, to whatever would have had it.
+other code would see it. So the trap makes a function of the C library the handler, whose effect any thread can see. The
+signal is later sent again, to whatever would have had it.
+
+- In place of a Python handler that is ``sigignore``, which sets the signal to be ignored.
+- If the signal would end the process it is ``alarm``, which starts a timer of 15 seconds, the signal's number. That
+  ends the process even if its main thread holds the GIL by then, so that no other thread can pass the signal on.
 """
 
 import ctypes
@@ -28,8 +32,15 @@ def _set_handler(address: int) -> int:
 
 
 @cache
-def _sigignore() -> int:
-    return ctypes.cast(ctypes.CDLL(None).sigignore, ctypes.c_void_p).value or 0
+def _address(function: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(None), function), ctypes.c_void_p).value or 0
+
+
+def _seconds_to_alarm() -> float | None:
+    """This is 0 if no alarm is set, and None if the program has a use of its own for alarms."""
+    seconds, interval = signal.getitimer(signal.ITIMER_REAL)
+    is_free = signal.getsignal(signal.SIGALRM) is signal.SIG_DFL and not interval and seconds <= signal.SIGTERM
+    return seconds if is_free else None
 
 
 class SigtermTrap:
@@ -44,24 +55,40 @@ class SigtermTrap:
             if self in _is_set:
                 # A main thread that is stuck on a mount takes no signal. This lets the calling thread take it.
                 signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
-            elif not _is_set and (callable(signal.getsignal(signal.SIGTERM)) or _handler() == signal.SIG_DFL):
-                self._earlier = _handler()
-                _set_handler(_sigignore())
+            if _is_set:
+                return
+            self._earlier = _handler()
+            if self._ends_process and _seconds_to_alarm() == 0:
+                _set_handler(_address("alarm"))
                 _is_set.append(self)
+            elif not self._ends_process and callable(signal.getsignal(signal.SIGTERM)):
+                _set_handler(_address("sigignore"))
+                _is_set.append(self)
+
+    @property
+    def _ends_process(self) -> bool:
+        return self._earlier == signal.SIG_DFL
 
     @property
     def has_caught(self) -> bool:
         with _lock:
-            is_ignored_by_program = signal.getsignal(signal.SIGTERM) is signal.SIG_IGN
-            return self in _is_set and _handler() == signal.SIG_IGN and not is_ignored_by_program
+            if self not in _is_set:
+                return False
+            if self._ends_process:
+                return bool(_seconds_to_alarm())
+            return _handler() == signal.SIG_IGN and signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN
 
     def release(self) -> None:
         """Put back the earlier handler, unless the program has set another, and send the signal if one has come."""
         with _lock:
             if self not in _is_set:
                 return
-            is_in_place = _handler() == _sigignore() or self.has_caught
-            has_caught = is_in_place and _set_handler(self._earlier) == signal.SIG_IGN
+            replaced = None
+            if _handler() in (_address("alarm"), _address("sigignore")) or (self.has_caught and not self._ends_process):
+                replaced = _set_handler(self._earlier)
+            has_caught = self.has_caught if self._ends_process else replaced == signal.SIG_IGN
+            if has_caught and self._ends_process:
+                signal.alarm(0)
             _is_set.clear()
         if has_caught:
             os.kill(os.getpid(), signal.SIGTERM)

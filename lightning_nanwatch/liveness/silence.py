@@ -47,6 +47,8 @@ class Silence:
         self._last_beat = group.progress.beat
         self._stuck_for = self._stuck_for + 1 if is_stuck else 0
         group.heartbeat.is_stuck = self._stuck_for > _STUCK
+        if is_stuck:
+            group.heartbeat.measure_idle()
         if self._stuck_for == int(_SECONDS):
             self.report_store(stops=False)
         return self._stuck_for

@@ -69,6 +69,7 @@ class StatusCollector:
         try:
             ranks = self._from_store(rounds)
         except RuntimeError:
+            self._group.heartbeat.note_store_gone()
             ranks = self._without_store()
         if any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values()):
             ranks |= {rank: replace(each, state="finished") for rank, each in ranks.items() if each.progress.finished}

@@ -73,9 +73,9 @@ class Watchdog:
 
     @property
     def timeout(self) -> float:
-        """A collective fails after the time-out of its own process group, which may be less than the default's."""
-        of_last_call = self._history and self._history.timeout
-        return self._hang_timeout or min(_DEFAULT, self._group.timeout / 2, (of_last_call or 2 * _DEFAULT) / 2)
+        """A collective fails after the time-out of its own process group, which need not be the default one."""
+        of_last_call = None if self._history is None else self._history.timeout
+        return self._hang_timeout or min(_DEFAULT, (of_last_call or self._group.timeout) / 2)
 
     @property
     def is_stalled(self) -> bool:
@@ -110,6 +110,7 @@ class Watchdog:
         if (sentry := self._sentry) is not None:
             sentry.beat()
         with group.errors.tolerated("watch for hangs"):
+            group.progress.timeout = self.timeout
             self._waits.update()
             if group.progress.idle > 0.2 and not heartbeat.over and not self._is_failing:
                 self._collector.answer()
@@ -169,24 +170,27 @@ class Watchdog:
             self._has_mentioned_arrivals = True
             self.reports.mention_arrivals(self._collector.collect(rounds=0))
 
-    def _time_left(self, progress: Progress) -> float:
-        return self.timeout + progress.allowance + _DIAGNOSIS * (progress.phase == "diagnosis") - progress.idle
+    @staticmethod
+    def _time_left(progress: Progress, timeout: float) -> float:
+        return timeout + progress.allowance + _DIAGNOSIS * (progress.phase == "diagnosis") - progress.idle
 
     def _overdue(self, progress: Progress) -> bool:
-        return self._time_left(progress) <= 0
+        return self._time_left(progress, self.timeout) <= 0
 
     def _investigate(self) -> None:
         group = self._group
         moves = group.progress.moves
         ranks = self._collector.collect()
         alive = [each.progress for each in ranks.values() if each.state == "alive"]
-        time_left = 0.0 if group.heartbeat.lost else max(map(self._time_left, alive), default=0.0)
-        self._next_look = time.monotonic() + min(time_left, self.timeout / 2) - 4 * group.heartbeat.interval
+        waiting = [each.progress for each in ranks.values() if each.state == "alive" and each.is_waiting]
+        timeout = max((each.timeout for each in waiting), default=0.0) or self.timeout
+        time_left = max((self._time_left(each, timeout) for each in alive if not group.heartbeat.lost), default=0.0)
+        self._next_look = time.monotonic() + min(time_left, timeout / 2) - 4 * group.heartbeat.interval
         is_stalled = any(each.progress.is_in_loop or each.progress.is_waiting for each in ranks.values())
         if group.progress.moves != moves or time_left > 0 or not is_stalled:
             return
         self._reported_at = moves
-        summary = f"No progress for {self.timeout:g} s"
+        summary = f"No progress for {timeout:g} s"
         if self._ends:
             self.reports.stall(ranks, summary, True, "time-out")
         else:

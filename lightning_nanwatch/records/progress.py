@@ -60,6 +60,7 @@ class Progress:
     # The heartbeat writes the rest.
     beat: int = 0
     idle: float = 0.0  # This is the time since the last move, in seconds.
+    timeout: float = 0.0  # A wait in the process group that the rank has used last is a hang after this long.
     is_waiting: bool = False  # The rank is outside a loop, and waits for a peer.
     source: str | None = None  # The user's code was recently at this line.
     memory: Memory = UNKNOWN

@@ -238,7 +238,7 @@ class Responder:
         shutdown.abort(self._group, incident, written=here)
 
     def _record_posted(self, incident: Incident) -> None:
-        place = (incident.epoch, incident.batch_idx) if incident.kind == "nonfinite" else None
+        place = (incident.epoch, incident.batch_idx) if incident.kind == "nonfinite" else incident.source
         self._any_reporter().record(
             incident, key=(incident.kind, incident.summary, incident.action, incident.step, place)
         )

@@ -14,7 +14,8 @@ from lightning_nanwatch.records.run_record import RankRow, RunRecord
 from lightning_nanwatch.reporting.message import columns, plain
 from lightning_nanwatch.utils.processes import is_running, pid_namespace
 
-SILENT_AFTER = 30.0  # A record or a row that has not been written for this many seconds is that of a silent process.
+_SILENT_AFTER = 30.0  # A record that has not been written for this many seconds is that of a silent run.
+_ROW_SILENT_AFTER = 12.0  # A row that is this much older than its record is that of a silent rank.
 _MOST_ROWS = 16
 _MEANINGS = {
     "running": "The run is going",
@@ -128,12 +129,12 @@ def _state_of(row: RankRow, record: RunRecord, age: float) -> str:
         return "missing"
     behind = (datetime.fromisoformat(record.time) - datetime.fromisoformat(row.time)).total_seconds()
     if record.state != "running":  # The record's end is written once, and a rank's own row may be a moment older.
-        is_silent = row.state == "running" and record.state != "finished" and behind > SILENT_AFTER
+        is_silent = row.state == "running" and record.state != "finished" and behind > _ROW_SILENT_AFTER
         return "silent" if is_silent else record.state if row.state == "running" else row.state
     is_here = (row.host, row.pid_namespace) == (socket.gethostname(), pid_namespace())
     if is_here and not is_running(row.pid):
         return "gone"
-    return "silent" if age > SILENT_AFTER or behind > SILENT_AFTER else row.state
+    return "silent" if age > _SILENT_AFTER or behind > _ROW_SILENT_AFTER else row.state
 
 
 def find_records(path: Path) -> list[Path]:

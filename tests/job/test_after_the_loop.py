@@ -33,6 +33,7 @@ def work(seconds=60):
     time.sleep(seconds)  # the work
 
 
+@pytest.mark.slow
 def test_a_rank_that_does_not_come_from_fit_to_test(tmp_path):
     def job(rank):
         trainer = make_trainer(tmp_path, [NanWatch(hang_timeout=2)], **OWN)
@@ -60,6 +61,7 @@ def test_a_rank_that_tests_alone_while_the_other_exits(tmp_path, guilty):
     assert (number_of(incident.source), status(tmp_path)["state"]) == (marked("alone", __file__), "failed")
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_its_device_after_a_collective_of_its_own(tmp_path):
     def job(rank):
         from tests.support.standin.collectives import stall
@@ -89,6 +91,7 @@ def test_a_rank_that_works_alone_is_left_alone(tmp_path, worker, destroys):
     assert (alarms(tmp_path), status(tmp_path)["state"]) == ([], "finished")
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_rank_that_tests_on_one_device_is_no_hang(tmp_path):
     class Slow(Validated):
         def test_step(self, batch, batch_idx):
@@ -142,6 +145,7 @@ def test_nothing_is_kept_alive_and_a_new_process_group_can_follow(tmp_path):
     assert not alarms(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_time_after_a_guard_is_watched_too(tmp_path):
     def job(rank):
         with guarded(tmp_path, hang_timeout=2) as (_, train):
@@ -152,6 +156,7 @@ def test_the_time_after_a_guard_is_watched_too(tmp_path):
     assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).source) == ([1], line_of("the work", __file__))
 
 
+@pytest.mark.slow
 def test_a_later_trainer_brings_its_own_time_out_and_folder(tmp_path):
     def job(rank):
         states = []
@@ -166,3 +171,23 @@ def test_a_later_trainer_brings_its_own_time_out_and_folder(tmp_path):
 
     assert run_ranks(job)[0] == ["finished", "running"]
     assert not alarms(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_later_trainer_without_the_pack_is_not_ended(tmp_path):
+    def job(rank):
+        fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=1.5)])
+        return fit(tmp_path, Net(), batches(rank), [hooks(setup=lambda *_, **__: work(4 * (rank == 0)))]).steps
+
+    assert (run_ranks(job), alarms(tmp_path)) == ([6, 6], [])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_one_rank_saves_while_the_other_works_is_named(tmp_path):
+    def job(rank):
+        trainer = make_trainer(tmp_path, [NanWatch(hang_timeout=2)], **OWN)
+        trainer.fit(Net(), loader(batches(rank)))
+        trainer.save_checkpoint(tmp_path / "last.ckpt") if rank == 0 else work()
+
+    launch(job, timeout=30)
+    assert "rank 0: barrier for trainer.save_checkpoint" in the_alarm(tmp_path).details["Calls"]

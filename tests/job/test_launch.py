@@ -10,11 +10,12 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch, read_incidents
 from lightning_nanwatch.job.launch import Launch, judge_launch
 from lightning_nanwatch.job.settings import Settings, different_settings, own_settings, shared_gpu
-from tests.support.models import Net, alarms, batches, fit, status, the_alarm
+from tests.support.models import Net, alarms, batches, dataset, fit, make_trainer, status, the_alarm
 from tests.support.ranks import launch, run_ranks
 
 OF_LAUNCHER = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -119,16 +120,27 @@ def test_arguments_that_hold_the_ranks_number_are_quiet_and_logging_is_a_note(tm
     assert (note.severity, note.details["Found"]) == ("note", "NCCL_DEBUG: INFO on rank 0; WARN on rank 1")
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize(
-    "form", ["{}", "--hub={}", "--db=postgres://ann:{}@host/db", "-p{}", "--url=https://a.b/c?s={}"]
+    "form",
+    [
+        "{}",
+        "--hub={}",
+        "--db=postgres://ann:{}@host/db",
+        "-p{}",
+        "--auth bob {}==",
+        "{}=",
+        "--{}",
+        "--db admin:{}",
+        "--url=https://a.b/c?s={}",
+    ],
 )
 def test_a_random_token_is_never_shown(monkeypatch, seed, form):
     draw = random.Random(seed)
     tokens = ["".join(draw.choices(string.ascii_letters + string.digits, k=draw.randint(20, 40))) for _ in range(2)]
     ranks = {}
     for rank, token in enumerate(tokens):
-        monkeypatch.setattr(sys, "argv", ["train.py", form.format(token)])
+        monkeypatch.setattr(sys, "argv", ["train.py", *form.format(token).split()])
         ranks[rank] = replace(own_settings("node", torch.device("cpu"), (rank,), {}), pid=rank, parent=-1)
     shown = repr(ranks) + different_settings(ranks).to_json()
     assert not any(token in shown for token in tokens)
@@ -144,3 +156,13 @@ def test_a_strategy_with_a_rendezvous_of_its_own_is_not_judged(tmp_path):
         return fit(tmp_path, Net(), batches(rank), strategy=InAFile()).steps
 
     assert (run_ranks(job), alarms(tmp_path)) == ([6, 6], [])
+
+
+def test_a_stray_local_rank_does_not_stop_a_launcher_that_sets_its_own(tmp_path):
+    def job(_):
+        os.environ["LOCAL_RANK"] = "-1"
+        trainer = make_trainer(tmp_path, devices=2, strategy="ddp_fork")
+        trainer.fit(Net(), DataLoader(dataset(), 8))
+
+    run_ranks(job, 1)
+    assert (alarms(tmp_path), status(tmp_path)["state"]) == ([], "finished")

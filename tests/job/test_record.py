@@ -113,6 +113,7 @@ def test_a_stuck_run_shows_its_line_and_is_lost_after_sigkill_with_its_curves_wh
     assert list(curve(tmp_path, "rank_1", "nanwatch/train_loss")) == [4, 9]
 
 
+@pytest.mark.slow
 def test_curves_in_a_remote_folder_show_while_the_run_goes(tmp_path):
     def job(_):
         uploaded = []
@@ -155,6 +156,7 @@ def test_a_dead_ranks_report_has_its_last_batch_and_memory(tmp_path):
     assert (status(tmp_path)["state"], status(tmp_path)["ranks"][1]["state"]) == ("failed", "gone")
 
 
+@pytest.mark.slow
 def test_one_rank_writes_one_file_every_few_seconds_and_nothing_after_the_run(tmp_path):
     def job(rank):
         writes = mock.patch.object(run_record, "write", wraps=run_record.write).start()

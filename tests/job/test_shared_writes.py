@@ -1,5 +1,6 @@
 """Several ranks that save to one file."""
 
+import fcntl
 import io
 import os
 
@@ -37,7 +38,7 @@ def test_in_every_epoch_through_an_open_file_on_two_of_three_ranks(tmp_path):
     assert (incident.ranks, number_of(incident.source)) == ([1, 2], marked("within", __file__))
 
 
-def test_own_files_turns_buffers_and_the_null_device_are_quiet(tmp_path):
+def test_own_files_turns_locks_buffers_and_the_null_device_are_quiet(tmp_path):
     def job(rank):
         fit(tmp_path, Net(), batches(rank), enable_checkpointing=True)
         for target in (tmp_path / f"{rank}.pt", tmp_path / f"{rank}.pt", io.BytesIO(), os.devnull):
@@ -46,6 +47,10 @@ def test_own_files_turns_buffers_and_the_null_device_are_quiet(tmp_path):
             if rank == turn:
                 torch.save(torch.ones(2), tmp_path / "in turn.pt")
             dist.barrier()
+        with open(tmp_path / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            torch.save(torch.ones(2), tmp_path / "locked.pt")
+        dist.barrier()
 
     run_ranks(job)
     assert not alarms(tmp_path)

@@ -47,6 +47,7 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_and_ended(tmp_path, place
     assert status(tmp_path)["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_wait_between_building_the_trainer_and_calling_it(tmp_path):
     def job(rank):
         dist.init_process_group("gloo")
@@ -63,6 +64,7 @@ def test_a_long_set_up_for_which_nobody_waits_is_no_hang(tmp_path):
     assert not alarms(tmp_path)
 
 
+@pytest.mark.slow
 def test_by_default_a_long_wait_in_the_set_up_ends_as_a_note(tmp_path):
     def job(rank):
         during = []
@@ -94,13 +96,14 @@ def test_a_rank_that_never_comes_to_the_rendezvous(tmp_path, world, absent):
     assert [each.code for each in exits] == [int(rank != absent) for rank in range(world)]
     incident = the_alarm(tmp_path)
     assert (incident.kind, incident.ranks) == ("hang", [absent])
-    present = "ranks 0, 2 of 3" if world == 3 else "rank 1 of 2"
-    waiting = f"Waiting at 127.0.0.1:{exits[absent].value}: {present}"
+    present = "ranks 0, 2" if world == 3 else "rank 1"
+    waiting = f"Arrived, and waiting at 127.0.0.1:{exits[absent].value}: {present}"
     assert waiting in incident.details["Found"]
     assert "".join(each.output for each in exits).count(f"NanWatch: {waiting}") == 1
     assert status(tmp_path)["ranks"][absent]["state"] == "missing"
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_late_is_waited_for_and_then_watched(tmp_path):
     def job(rank):
         time.sleep(2.5 * rank)

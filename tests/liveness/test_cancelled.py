@@ -1,8 +1,10 @@
 """SIGTERM on a job that is stuck, and on one that is not."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -45,6 +47,7 @@ def test_the_report_is_written_and_then_the_signal_ends_each_rank(tmp_path, plac
     assert "SIGTERM came after" in exits[1].output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_programs_own_handler_still_gets_it_and_a_run_that_goes_on_leaves_a_note(tmp_path):
     def job(rank):
         got = []
@@ -87,3 +90,14 @@ def test_the_trap_keeps_a_handler_that_was_set_meanwhile_and_is_not_inherited():
         return child.exitcode, got
 
     assert run_ranks(job, 1) == [(-signal.SIGTERM, [True])]
+
+
+@pytest.mark.slow
+def test_a_trapped_process_that_holds_the_gil_still_ends():
+    def job(_):
+        SigtermTrap().set()
+        subprocess.Popen(["sh", "-c", f"sleep 1; kill {os.getpid()}"])
+        for _ in range(2):  # The signal interrupts the first call.
+            ctypes.PyDLL(None).sleep(60)
+
+    assert launch(job, 1, timeout=25)[0].code == -signal.SIGALRM

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch import NanWatch
+from lightning_nanwatch import NanWatch, read_incidents
 from tests.support.models import Net, Ready, Validated, alarms, batches, fit, loader, the_alarm
 from tests.support.own_loop import guarded
 from tests.support.ranks import as_script, launch, run_ranks
@@ -65,6 +65,7 @@ def test_a_rank_that_leaves_its_own_loop_early(tmp_path, source, then):
     assert "after 4 batches" in incident.details["Found"] and "broadcast_buffers" not in incident.message
 
 
+@pytest.mark.slow
 def test_an_extra_collective_inside_the_loop_is_still_the_finding(tmp_path):
     def job(rank):
         with guarded(tmp_path, hang_timeout=2) as (_, train):
@@ -106,6 +107,7 @@ def test_a_rank_that_validates_while_the_other_trains(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_blocked_loader_gets_no_advice_about_collectives(tmp_path, workers):
     def job(rank):
         class Blocking(Ready):
@@ -132,3 +134,16 @@ def test_guard_uses_the_time_out_of_the_process_group(tmp_path):
     assert all(each.code for each in launch(job, timeout=40))
     incident = the_alarm(tmp_path)
     assert (incident.kind, incident.ranks, number_of(incident.source)) == ("hang", [1], marked("asleep", __file__))
+
+
+@pytest.mark.slow
+def test_a_wait_in_a_group_with_a_longer_time_out_is_no_hang(tmp_path):
+    def job(rank):
+        with guarded(tmp_path, {"timeout": timedelta(seconds=4)}) as (_, train):
+            patient = dist.new_group(timeout=timedelta(hours=2))
+            train(batches(rank)[0])
+            time.sleep(4.5 * (rank == 0))
+            dist.barrier(patient)
+
+    run_ranks(job)
+    assert not [each for each in read_incidents(tmp_path) if each.kind == "hang"]

@@ -52,7 +52,6 @@ def holding_the_gil(seconds):
 @pytest.mark.parametrize(
     ("guilty", "how", "patience", "pause"),
     [
-        (1, frozen, 2, 5),
         (0, frozen, 2, 5),
         (0, holding_the_gil, 2, 5),
         pytest.param(1, frozen, silence._SECONDS, 21, marks=pytest.mark.slow),

@@ -91,13 +91,14 @@ def _launch_of(trainer: Trainer) -> Launch:
     if getattr(cluster, "_main_port", -1) != -1:  # The program has asked for the port, and may have passed it on.
         variables.setdefault("MASTER_PORT", "")
     devices = [str(each) for each in strategy.parallel_devices if each.type == "cuda"]
+    local_rank = 0 if is_spawned(trainer) else cluster.local_rank()  # That launcher sets LOCAL_RANK anew.
     return Launch(
         launcher,
         variables,
         trainer.num_devices,
         trainer.num_nodes,
-        cluster.global_rank(),
-        cluster.local_rank(),
+        cluster.global_rank() - cluster.local_rank() + local_rank,
+        local_rank,
         cluster.node_rank(),
         cluster.world_size(),
         starts_ranks=is_spawned(trainer) or not cluster.creates_processes_externally,

@@ -67,6 +67,7 @@ def _launch(
     plan = plan_of(trainer)
     model = args[0] if args and args[0] is not None else trainer.lightning_module
     if plan is None and not (model is not None and overrides(model, "configure_callbacks")):
+        job.stand_back()
         return original(trainer, run, *args, **kwargs)
     with Patches() as patches:
         if plan is not None and plan.watchdog is not None:
@@ -110,6 +111,7 @@ def _meet(plan_of: PlanOf, trainer: Trainer, calls: list[Call], rendezvous: Call
     """The module's own callbacks have been added by now."""
     plan = None if calls else plan_of(trainer)
     if plan is None:
+        job.stand_back()
         return rendezvous()
     call = None
     with InternalErrors().tolerated("watch the start of this run"):

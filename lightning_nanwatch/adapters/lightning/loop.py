@@ -1,9 +1,8 @@
 """A ``Trainer`` as the ``Loop`` that the engine needs."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from types import CodeType, FrameType
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -14,7 +13,6 @@ from lightning_nanwatch.adapters.lightning.data import TrainerData
 from lightning_nanwatch.adapters.lightning.evaluation import TrainerEvaluation
 from lightning_nanwatch.adapters.lightning.logs import TrainerDashboards, TrainerLogging, folders_of
 from lightning_nanwatch.adapters.lightning.predictions import TrainerPredictions
-from lightning_nanwatch.adapters.lightning.purposes import purpose_reader
 from lightning_nanwatch.adapters.lightning.step_function import TrainingStep, callbacks_of
 from lightning_nanwatch.adapters.lightning.step_style import step_style
 from lightning_nanwatch.adapters.lightning.support import support_for
@@ -22,7 +20,6 @@ from lightning_nanwatch.capture.loop import BatchPlace, Framework, Loop
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.engine.capabilities import Schedules
-from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
@@ -97,9 +94,6 @@ class TrainerLoop(Loop, Schedules, Framework):
             is_known = self._trainer.max_steps < 0 or len(self.optimizers) == 1
             return [(each.scheduler, steps) for each in configs if is_known]
         return [(each.scheduler, steps / each.frequency) for each in configs if each.interval == "step"]
-
-    def purpose_reader(self, code: CodeType) -> Callable[[FrameType], Purpose] | None:
-        return purpose_reader(code)
 
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
         return self._trainer.received_sigterm or "_sigterm_notifier_fn" in functions
