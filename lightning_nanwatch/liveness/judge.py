@@ -108,9 +108,7 @@ def hang(ranks: dict[int, RankStatus], summary: str, stops: bool, queued: bool) 
         origin = f"{reason}, at {short(*frame)}\n    {code_at(*frame)}".rstrip()
     if difference is None:
         calls = _awaited_call(ranks)
-        remedy = ". If that call is made on some ranks only: ".join(
-            filter(None, [_remedy(ranks, behind), calls.remedy])
-        )
+        remedy = ". If the call above is the stray one, ".join(filter(None, [_remedy(ranks, behind), calls.remedy]))
     else:
         calls = _with_exits(difference.evidence(), ranks)
         remedy = calls.remedy or ""

@@ -58,6 +58,7 @@ def test_a_rank_that_tests_alone_while_the_other_exits(tmp_path, guilty):
     assert launch(as_script(job), timeout=30)[guilty].code
     incident = the_alarm(tmp_path)
     assert (incident.kind, incident.ranks) == ("collective_mismatch", [guilty])
+    assert "test and predict on every rank" in incident.details["Next"]
     assert (number_of(incident.source), status(tmp_path)["state"]) == (marked("alone", __file__), "failed")
 
 

@@ -24,6 +24,13 @@ _BY_FILE = {
     "timer": Purpose("the timer of max_time", "give every rank the same max_time", is_feature=True),
     "progress_bar": Purpose("the progress bar", is_feature=True),
 }
+_START = Purpose("the start of a trainer's call", "call fit, validate, test and predict on every rank")
+
+
+def _log_dir(frame: FrameType) -> Purpose:
+    """Lightning reads it itself as a call starts."""
+    is_start = frame.f_back is not None and frame.f_back.f_code.co_name == "__setup_profiler"
+    return _START if is_start else _BY_FUNCTION["log_dir"]
 
 
 def _logged_key(frame: FrameType) -> Purpose:
@@ -41,6 +48,8 @@ def purpose_reader(code: CodeType) -> Callable[[FrameType], Purpose] | None:
         return None
     if path.stem == "result" and code.co_name in ("update", "compute"):
         return _logged_key
+    if (path.stem, code.co_name) == ("trainer", "log_dir"):
+        return _log_dir
     is_of_loop = path.stem in ("trainer", "training_epoch_loop", "signal_connector")
     purpose = _BY_FUNCTION.get(code.co_name) if is_of_loop else None
     purpose = purpose or _BY_FILE.get(path.stem)
