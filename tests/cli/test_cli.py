@@ -313,6 +313,7 @@ def test_a_stop_under_the_fork_launcher_exits_1(project):
     assert "Traceback" not in end.output
 
 
+@pytest.mark.slow
 def test_the_installed_command_launches_ranks_and_exits_1_on_a_stop(project):
     command = [Path(sys.executable).with_name("nanwatch"), "fit", "--config=config.yaml", "--model.nan_rank=1"]
     command += ["--config", CONFIGS / "cpu_2_ranks.yaml"]

@@ -75,6 +75,7 @@ def test_transient(tmp_path):
     assert "all finite, queue included" in run.verdict
 
 
+@pytest.mark.slow
 def test_bad_device_as_a_real_command(tmp_path):
     command = [sys.executable, "-m", "lightning_nanwatch", "demo", "bad-device"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

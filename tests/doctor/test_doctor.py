@@ -95,6 +95,7 @@ def test_copies_and_collectives_are_judged_apart(tmp_path):
     assert [(each["from"], each["result"]) for each in report["links"]["copies"]] == [(0, "passed"), (1, "zeros")]
 
 
+@pytest.mark.slow
 def test_a_hanging_link_is_traced_to_its_rank(tmp_path):
     report = examine(tmp_path, "spoil(dist, 'all_reduce', 2, hang)", "--devices", "3", "--timeout", "3")
     assert named(report) == [("link_fault", "hang", [2])]

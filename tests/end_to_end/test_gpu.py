@@ -15,7 +15,7 @@ from torch import nn
 from lightning_nanwatch import NanWatch, NanWatchError, read_incidents, replay_bundle
 from tests.support.accelerators import counting_host_syncs, device_of, on, on_each_accelerator
 from tests.support.faults import corrupt, once_at, positions, zeroed
-from tests.support.models import Net, alarms, batches, fit, hooks, spoiled, status, the_alarm
+from tests.support.models import Net, alarms, batches, fit, hooks, spoiled, the_alarm
 from tests.support.ranks import ROOT, launch, run_ranks
 from tests.support.setups import Kinked, three_promises
 
@@ -253,10 +253,3 @@ def test_scenarios(tmp_path, kind, name, found):
 
     run_ranks(job)
     assert next(((each.kind, each.cause) for each in alarms(tmp_path)), None) == found
-
-
-@pytest.mark.gpu
-def test_the_record_has_the_devices_memory(tmp_path):
-    run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank), accelerator="cuda").steps, 1)
-    memory = status(tmp_path)["ranks"][0]["memory"]
-    assert 0 < memory["device_used"] < memory["device_limit"]

@@ -48,6 +48,7 @@ def test_a_rank_that_does_not_come_from_fit_to_test(tmp_path):
 
 
 @pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_tests_alone_while_the_other_exits(tmp_path, guilty):
     def job(rank):
         trainer = make_trainer(tmp_path, **OWN)
@@ -109,6 +110,7 @@ def test_a_wait_for_a_rank_that_tests_on_one_device_is_no_hang(tmp_path):
 
 
 @pytest.mark.parametrize(("guilty", "delay"), [([1], 0), ([0], 0), ([1], 3.5), ([0, 1], 0)])
+@pytest.mark.slow
 def test_an_exception_after_fit_is_reported_unless_every_rank_raises_it(tmp_path, guilty, delay):
     def job(rank):
         fit(tmp_path, Net(), batches(rank))

@@ -256,3 +256,10 @@ def test_the_limit_of_a_control_group_counts(tmp_path, monkeypatch, line, files)
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host_memory.used_and_limit() == (600, 1000)
+
+
+@pytest.mark.gpu
+def test_the_record_has_the_devices_memory(tmp_path):
+    run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank), accelerator="cuda").steps, 1)
+    memory = status(tmp_path)["ranks"][0]["memory"]
+    assert 0 < memory["device_used"] < memory["device_limit"]

@@ -58,6 +58,7 @@ def test_a_wait_between_building_the_trainer_and_calling_it(tmp_path):
     assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).source) == ([1], line_of("the work", __file__))
 
 
+@pytest.mark.slow
 def test_a_long_set_up_for_which_nobody_waits_is_no_hang(tmp_path):
     slow = hooks(setup=lambda *_, **__: work(3))
     run_ranks(lambda rank: fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=1.5), slow]))
@@ -85,6 +86,7 @@ def test_by_default_a_long_wait_in_the_set_up_ends_as_a_note(tmp_path):
 
 
 @pytest.mark.parametrize(("world", "absent"), [(3, 1), (2, 0)])
+@pytest.mark.slow
 def test_a_rank_that_never_comes_to_the_rendezvous(tmp_path, world, absent):
     def job(rank):
         lifetime._SKEW = 0

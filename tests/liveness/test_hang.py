@@ -83,6 +83,7 @@ def test_a_rank_that_skips_a_collective(tmp_path):
 
 
 @pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.slow
 def test_by_default_a_pause_is_a_warning_while_it_lasts_and_then_a_note(tmp_path, guilty):
     def job(rank):
         during = []
@@ -98,6 +99,7 @@ def test_by_default_a_pause_is_a_warning_while_it_lasts_and_then_a_note(tmp_path
     assert [(each.kind, each.severity, each.ranks) for each in read_incidents(tmp_path)] == [("hang", "note", [guilty])]
 
 
+@pytest.mark.slow
 def test_a_pause_that_ends_in_the_backends_time_out_stays_a_warning(tmp_path):
     def job(rank):
         strategy = DDPStrategy(timeout=timedelta(seconds=5))
@@ -130,6 +132,7 @@ def test_the_users_own_faulthandler_timer_still_fires(tmp_path, world, timeout):
 
 
 @pytest.mark.parametrize("broken", ["mmap.mmap", "faulthandler.register", "socket.socketpair"])
+@pytest.mark.slow
 def test_a_part_that_cannot_start_costs_one_warning_and_not_the_watchdog(tmp_path, broken):
     def job(rank):
         vars(os).pop("memfd_create", None)

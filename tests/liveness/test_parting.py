@@ -48,6 +48,7 @@ def total():
 
 
 @pytest.mark.parametrize(("source", "then"), [(list, barrier), (loader, total), (loader, None)])
+@pytest.mark.slow
 def test_a_rank_that_leaves_its_own_loop_early(tmp_path, source, then):
     def job(rank):
         with guarded(tmp_path, hang_timeout=2) as (_, train):
@@ -97,6 +98,7 @@ def test_a_backward_pass_too_many(tmp_path):
     assert the_alarm(tmp_path).details["Found"] == "Backward passes in one batch: 1 on rank 0; 2 on rank 1"
 
 
+@pytest.mark.slow
 def test_a_rank_that_validates_while_the_other_trains(tmp_path):
     def job(rank):
         watch = NanWatch(hang_timeout=2)
@@ -124,6 +126,7 @@ def test_a_blocked_loader_gets_no_advice_about_collectives(tmp_path, workers):
     assert "loader" in incident.details["Next"] and "collective" not in incident.details["Next"]
 
 
+@pytest.mark.slow
 def test_guard_uses_the_time_out_of_the_process_group(tmp_path):
     def job(rank):
         with guarded(tmp_path, {"timeout": timedelta(seconds=5)}) as (_, train):

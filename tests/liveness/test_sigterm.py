@@ -49,6 +49,7 @@ def test_a_rank_goes_on_waiting_for_a_slow_checkpoint(tmp_path):
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 3
 
 
+@pytest.mark.slow
 def test_writing_a_sharded_checkpoint_is_work(tmp_path):
     shard = tmp_path / "sharded" / "__1_0.distcp"
     shard.parent.mkdir()
@@ -79,6 +80,7 @@ def test_ranks_that_wait_for_each_other_exit(tmp_path):
 
 
 @pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_waits_for_its_device_exits_once_its_peer_has_gone(tmp_path, guilty):
     def job(rank):
         from tests.support.standin.collectives import stall

@@ -146,6 +146,7 @@ def test_nan_is_an_error():
     ],
     ids=["error", "crash", "hang"],
 )
+@pytest.mark.slow
 def test_failing_ranks_are_named_and_ended(tmp_path, fault, timeout, text):
     def step(self, batch, _):
         (tmp_path / str(os.getpid())).touch()
