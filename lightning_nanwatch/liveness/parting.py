@@ -91,7 +91,9 @@ def _left_loop(incident: Incident, ranks: dict[int, RankStatus], difference: Dif
         remedy += ". If that barrier is inside the loop, make it on every rank"
     found = f"{name_ranks(left)} left the loop after {steps} batches in all, and the other ranks have begun one more"
     uneven = replace(incident, kind="uneven_batches", summary="A rank left its loop before the others", ranks=left)
-    return uneven.with_evidence(found=found, remedy=remedy)
+    call = difference.calls[left[0]]
+    source = next(iter(call.places), None) if call is not None else None
+    return replace(uneven, source=source).with_evidence(found=found, remedy=remedy)
 
 
 def _backward_passes(incident: Incident, ranks: dict[int, RankStatus], difference: Difference) -> Incident | None:

@@ -63,6 +63,7 @@ def test_a_rank_that_leaves_its_own_loop_early(tmp_path, source, then):
     launch(as_script(job), timeout=40)
     incident = the_alarm(tmp_path)
     assert (incident.kind, incident.ranks) == ("uneven_batches", [0])
+    assert then is not total or incident.source == line_of("the sum", __file__)
     assert "after 4 batches" in incident.details["Found"] and "broadcast_buffers" not in incident.message
 
 
