@@ -174,9 +174,11 @@ class _Child:
         if self.pipe.poll():
             with suppress(EOFError, OSError):
                 return self._receive(*pickle.loads(self.pipe.recv_bytes()))
-        if not is_alive:
+        # The dump of a late child's stack reads its other threads as they run, and that can crash it.
+        was_late = time.monotonic() > self._deadline - 2 * _GRACE and self._stack.stat().st_size > 0
+        if not (is_alive or was_late):
             self._end(failure="crash", detail=f"died {how_it_died(self._process.exitcode)}")
-        elif time.monotonic() > self._deadline:
+        elif not is_alive or time.monotonic() > self._deadline:
             stack = self._stack.read_text(errors="replace")
             frames = [(file, int(number)) for file, number in re.findall(r'File "([^"]+)", line (\d+)', stack)]
             self._end(failure="hang", detail=f"no answer within {self._limit:g} s", line=_line(frames))

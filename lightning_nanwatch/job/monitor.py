@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.heartbeat import BRIEF_WAIT
@@ -25,6 +26,7 @@ from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
+_TICKS = 4  # The record's thread wakes this often in a second.
 _REPORTING = 30.0  # A rank's own waits for a report may take this many seconds, and are no hang.
 _CONNECT_AFTER = 3.0  # A rank signs in at a rendezvous that has taken this many seconds.
 
@@ -85,14 +87,16 @@ class Monitor:
         return None if self.watchdog is None else self.watchdog.reports.open_warning
 
     def _keep_record(self) -> None:
-        while not self._closing.wait(1):
-            if self.watchdog is not None:
+        for tick in count(1):
+            if self._closing.wait(1 / _TICKS):
+                return
+            if self.record.is_due:
+                self.record.write()
+            if self.watchdog is not None and tick % _TICKS == 0:
                 with self.group.errors.tolerated("watch the store"):
                     self.watchdog.check_store()
-            if self.group.heartbeat.is_stuck:
-                self.record.write_now()
-            elif self.record.is_due:
-                self.record.write()
+                if self.group.heartbeat.is_stuck:
+                    self.record.write_now()
 
     def _on_heartbeat(self) -> None:
         self._rest_if_idle()

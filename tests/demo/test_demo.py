@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from torch.utils.data import DistributedSampler
 
 from lightning_nanwatch import read_incidents
@@ -20,6 +21,7 @@ def holder(index, epoch):
     return int(index in list(sampler))
 
 
+@pytest.mark.slow
 def test_demo_names_the_rank_skips_and_learns(tmp_path):
     command = [sys.executable, "-m", "lightning_nanwatch", "demo"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

@@ -5,9 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.ranks import ROOT
 
 
+@pytest.mark.slow
 def test_the_check_and_the_loop_pass_their_own_tests_and_the_layout_rules(tmp_path):
     for folder in ("lightning_nanwatch", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("fixtures"))

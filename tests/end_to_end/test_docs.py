@@ -86,6 +86,7 @@ def after_the_demo(tmp_path_factory):
 
 
 @pytest.mark.parametrize("line", list(commands()))
+@pytest.mark.slow
 def test_shell_examples(line, after_the_demo):
     """Those that need GPUs, a cluster or ten minutes are only held against the command's options."""
     words = shlex.split(line.partition("nanwatch ")[2], comments=True)
@@ -125,6 +126,7 @@ def comparable(text):
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.name)
+@pytest.mark.slow
 def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
     """The commands run in order, in one folder. A line of three dots stands for any output."""
     (tmp_path / "configs").symlink_to(ROOT / "configs")

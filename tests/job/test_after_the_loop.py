@@ -80,6 +80,7 @@ def test_a_rank_that_waits_for_its_device_after_a_collective_of_its_own(tmp_path
 
 
 @pytest.mark.parametrize(("worker", "destroys"), [(0, False), (1, False), (0, True), (1, True)])
+@pytest.mark.slow
 def test_a_rank_that_works_alone_is_left_alone(tmp_path, worker, destroys):
     def job(rank):
         fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=1)])

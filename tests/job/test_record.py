@@ -88,7 +88,7 @@ def test_a_stuck_run_shows_its_line_and_is_lost_after_sigkill_with_its_curves_wh
     class Blocking(Ready):
         def __getitem__(self, index):
             if index == 12 and os.environ["RANK"] == "1":
-                time.sleep(5)  # the mount
+                time.sleep(7.5)  # the mount
                 (tmp_path / "live.json").write_text(json.dumps(live := status(tmp_path)))
                 for row in live["ranks"]:
                     os.kill(row["pid"], signal.SIGKILL)

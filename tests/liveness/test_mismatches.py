@@ -74,6 +74,7 @@ def test_a_checkpoint_that_a_callback_saves_on_rank_0(tmp_path):
     assert incident.ranks == [0] and "trainer.save_checkpoint" in incident.details["Calls"]
 
 
+@pytest.mark.slow
 def test_the_feature_that_asked_for_a_call_is_named(tmp_path):
     def callbacks():
         return [ModelCheckpoint(tmp_path, every_n_train_steps=2 if os.environ["RANK"] == "1" else 1000)]
@@ -113,6 +114,7 @@ class Sharded(Optional):
 
 
 @on_two_and_three
+@pytest.mark.slow
 def test_a_sharded_layer_in_a_branch(tmp_path, world):
     incident = parted(
         tmp_path,
