@@ -14,12 +14,15 @@ from tests.support.ranks import launch, run_ranks
 def train(folder, rank, after_step, **options):
     (folder / "meeting").mkdir(exist_ok=True)
     dist.init_process_group("gloo", f"file://{folder}/meeting/store", rank=rank, world_size=2)
-    torch.manual_seed(rank)  # A chance jump of the loss would make the ranks compare notes in the store.
+    torch.manual_seed(0)  # A chance jump of the loss would make the ranks compare notes in the store.
     model = DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with guard(model, optimizer, dirpath=folder / "logs", **options) as watch:
         for step in range(16):
-            watch.step(lambda model, batch: model(batch).square().mean(), torch.randn(64, 2))
+            watch.step(
+                lambda model, batch: model(batch).square().mean(),
+                torch.randn(64, 2, generator=torch.Generator().manual_seed(2 * step + rank)),
+            )
             if watch.ok():
                 optimizer.step()
             after_step(step)
