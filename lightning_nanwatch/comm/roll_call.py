@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.comm.side_files import without_prefixes
 from lightning_nanwatch.compat.distributed import default_store
 from lightning_nanwatch.utils.processes import spare_descriptors
 
@@ -75,9 +76,8 @@ class RollCall:
 
 def _store_of_group(address: tuple[str, int] | None) -> dist.Store:
     """If the ranks have met at this address, leave out torch's prefixes, as a rank does that has connected earlier."""
-    store = inner = default_store("")
-    while isinstance(inner, dist.PrefixStore):
-        inner = inner.underlying_store
+    store = default_store("")
+    inner = without_prefixes(store)
     return inner if address is not None and getattr(inner, "port", None) == address[1] else store
 
 

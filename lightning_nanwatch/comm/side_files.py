@@ -9,6 +9,12 @@ from urllib.parse import quote
 import torch.distributed as dist
 
 
+def without_prefixes(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 class SideFiles:
     """One small file for each key, beside the store's own, where every rank can read it."""
 
@@ -22,8 +28,7 @@ class SideFiles:
     @classmethod
     def beside(cls, store: dist.Store, run_id: str) -> "SideFiles | None":
         """Return None unless this store is in a file."""
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
+        store = without_prefixes(store)
         return cls(f"{store.path}.nanwatch-{run_id}") if isinstance(store, dist.FileStore) else None  # type: ignore[attr-defined]
 
     def _path(self, key: str) -> Path:

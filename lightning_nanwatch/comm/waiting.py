@@ -14,8 +14,8 @@ from lightning_nanwatch.records.internal_errors import RankLostError
 Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and function. The innermost comes first.
 
 _PASSES_ON = re.compile(r"lightning_nanwatch/.*/(history|patches|collective_tap|untraced)\.py$|/_dynamo/")
-# Writing a sharded checkpoint is work, although its code is under torch/distributed too.
 TAP = "lightning_nanwatch/capture/collective_tap.py"
+# Writing a sharded checkpoint is work, although its code is under torch/distributed too.
 _COMMUNICATES = re.compile(
     rf"torch/distributed/(?!(_shard/)?checkpoint/)|torch/nn/parallel/|lightning_nanwatch/comm/|{re.escape(TAP)}"
 )

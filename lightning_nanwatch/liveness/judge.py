@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning_nanwatch.comm.waiting import is_loading
 from lightning_nanwatch.liveness.alignment import Difference, first_difference, turns_of
 from lightning_nanwatch.liveness.parting import with_parting
-from lightning_nanwatch.liveness.rank_status import RankStatus, in_groups
+from lightning_nanwatch.liveness.rank_status import RankStatus, in_groups, is_any_in_loop
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, listed, name_ranks
 from lightning_nanwatch.records.progress import Progress
@@ -33,10 +33,6 @@ def _in_state(ranks: dict[int, RankStatus], state: str) -> list[int]:
     return [rank for rank, each in ranks.items() if each.state == state]
 
 
-def _is_in_loop(ranks: dict[int, RankStatus]) -> bool:
-    return any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values())
-
-
 def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
     """Return the ranks that the evidence points to, and what it shows. The list is empty if it singles out none.
 
@@ -47,7 +43,7 @@ def blame(ranks: dict[int, RankStatus], queued: bool) -> tuple[list[int], str]:
         if found := _in_state(ranks, state):
             return found, "furthest behind"
     busy = {rank: each for rank, each in ranks.items() if not each.is_waiting}
-    if not _is_in_loop(ranks):
+    if not is_any_in_loop(ranks):
         if busy or not _in_state(ranks, "finished"):
             return sorted(busy), "at work while the others wait"
         return _in_state(ranks, "alive"), "waiting for ranks that have finished"

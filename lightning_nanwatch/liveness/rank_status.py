@@ -54,6 +54,10 @@ class RankStatus:
         return "\n".join([head, *(f"    {short(file, line)} in {name}" for file, line, name in frames)])
 
 
+def is_any_in_loop(ranks: dict[int, RankStatus]) -> bool:
+    return any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values())
+
+
 def in_groups(ranks: dict[int, RankStatus], first: list[int]) -> str:
     """Say where the ranks are, with those at one place together, and with the ranks in ``first`` on top."""
     groups: dict[str, list[int]] = {}

@@ -10,7 +10,7 @@ from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.comm.roll_call import count_arrivals
 from lightning_nanwatch.comm.waiting import Stack, stack_of
 from lightning_nanwatch.liveness.history import History
-from lightning_nanwatch.liveness.rank_status import RankStatus
+from lightning_nanwatch.liveness.rank_status import RankStatus, is_any_in_loop
 from lightning_nanwatch.liveness.stack_dumps import ask_for_stack
 from lightning_nanwatch.records.memory import UNKNOWN
 from lightning_nanwatch.records.progress import Progress
@@ -71,7 +71,7 @@ class StatusCollector:
         except RuntimeError:
             self._group.heartbeat.note_store_gone()
             ranks = self._without_store()
-        if any(each.progress.is_in_loop and each.state != "finished" for each in ranks.values()):
+        if is_any_in_loop(ranks):
             ranks |= {rank: replace(each, state="finished") for rank, each in ranks.items() if each.progress.finished}
         return {rank: self.with_history(rank, each) for rank, each in ranks.items()}
 

@@ -1,7 +1,7 @@
 """Watches a ``Trainer`` from when it is built, and each of its calls from before the launch until it returns.
 
 Lightning calls no callback before ``setup``, which is after the rendezvous and ``prepare_data``. So two functions of
-its modules are wrapped for the whole process. They do nothing for a trainer that has none of the pack's callbacks.
+its modules are wrapped for the whole process. A trainer without the pack only lifts an earlier ``hang_timeout``.
 """
 
 import os
