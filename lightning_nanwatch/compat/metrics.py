@@ -1,24 +1,41 @@
-"""What a torchmetrics ``Metric`` keeps besides its states."""
+"""What a torchmetrics ``Metric`` keeps besides its states.
 
-from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
+torchmetrics is not imported here. That takes seconds and imports other libraries, and a program may not use it.
+"""
 
-#: This method of a metric gathers its states from all ranks.
-SYNC = "_sync_dist"
+import sys
+from types import CodeType
+from typing import TYPE_CHECKING, TypeGuard
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric, MetricCollection
 
 
-def rewind(metric: Metric, update_count: int) -> None:
+def is_metric(value: object) -> "TypeGuard[Metric]":
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
+
+
+def is_collection(value: object) -> "TypeGuard[MetricCollection]":
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "MetricCollection", ()))
+
+
+def gathers_states(code: CodeType) -> bool:
+    """Whether this is the method with which a metric gathers its states from all ranks."""
+    return code.co_name == "_sync_dist" and "torchmetrics" in code.co_filename
+
+
+def rewind(metric: "Metric", update_count: int) -> None:
     """Set the count of updates, and forget the last result."""
     metric._update_count = update_count
     metric._computed = None
 
 
-def make_local(metric: Metric) -> None:
+def make_local(metric: "Metric") -> None:
     """Make the next ``compute`` start afresh, from this rank's states alone."""
     metric._to_sync = False
     metric.sync_on_compute = False
     metric._computed = None
 
 
-def is_summed(metric: Metric, state: str) -> bool:
-    return metric._reductions[state] is dim_zero_sum
+def is_summed(metric: "Metric", state: str) -> bool:
+    return metric._reductions[state] is sys.modules["torchmetrics.utilities.data"].dim_zero_sum

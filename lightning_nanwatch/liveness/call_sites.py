@@ -9,11 +9,10 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_nanwatch.comm.exchange import Exchange
 from lightning_nanwatch.compat.fsdp import UNIT_FILE
-from lightning_nanwatch.compat.metrics import SYNC
+from lightning_nanwatch.compat.metrics import gathers_states
 from lightning_nanwatch.compat.modules import CALL, SYNC_BATCH_NORM_FILE
 from lightning_nanwatch.liveness.calls import Call
 from lightning_nanwatch.records.purpose import Purpose
@@ -102,7 +101,7 @@ class CallSites:
             return _MODULE
         if code is Exchange.send.__code__:
             return lambda _: _EXCHANGE
-        if code is getattr(Metric, SYNC).__code__:
+        if gathers_states(code):
             return self._metric
         if file.endswith(UNIT_FILE) and name in ("unshard", "post_backward"):
             return self._fsdp

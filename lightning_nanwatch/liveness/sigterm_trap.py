@@ -6,15 +6,18 @@ signal is later sent again, to whatever would have had it.
 
 - In place of a Python handler that is ``sigignore``, which sets the signal to be ignored.
 - If the signal would end the process it is ``alarm``, which starts a timer of 15 seconds, the signal's number. That
-  ends the process even if its main thread holds the GIL by then, so that no other thread can pass the signal on.
+  ends the process even if its main thread holds the GIL by then, so that no other thread can pass the signal on. The
+  kernel removes this handler as it calls it, which shows that the signal has come. That is done only on Linux.
 """
 
 import ctypes
 import os
 import signal
+import sys
 import threading
 from functools import cache
 
+_SA_RESETHAND = 0x80000000
 _lock = threading.RLock()
 _is_set: list["SigtermTrap"] = []  # A process has only one handler.
 
@@ -36,11 +39,29 @@ def _address(function: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(None), function), ctypes.c_void_p).value or 0
 
 
-def _seconds_to_alarm() -> float | None:
-    """This is 0 if no alarm is set, and None if the program has a use of its own for alarms."""
-    seconds, interval = signal.getitimer(signal.ITIMER_REAL)
-    is_free = signal.getsignal(signal.SIGALRM) is signal.SIG_DFL and not interval and seconds <= signal.SIGTERM
-    return seconds if is_free else None
+class _Action(ctypes.Structure):
+    """Linux's ``struct sigaction``."""
+
+    _fields_ = (
+        ("handler", ctypes.c_size_t),
+        ("mask", ctypes.c_char * 128),
+        ("flags", ctypes.c_uint),
+        ("restorer", ctypes.c_size_t),
+    )
+
+
+def _set_handler_for_one_signal(address: int) -> None:
+    ctypes.CDLL(None).sigaction(signal.SIGTERM, ctypes.byref(_Action(address, flags=_SA_RESETHAND)), None)
+
+
+def _kernel_has_removed_handler() -> bool:
+    """The kernel leaves the flags as they were. A program that sets the default handler replaces them."""
+    ctypes.CDLL(None).sigaction(signal.SIGTERM, None, ctypes.byref(action := _Action()))
+    return action.handler == signal.SIG_DFL and bool(action.flags & _SA_RESETHAND)
+
+
+def _is_alarm_free() -> bool:
+    return signal.getsignal(signal.SIGALRM) is signal.SIG_DFL and not any(signal.getitimer(signal.ITIMER_REAL))
 
 
 class SigtermTrap:
@@ -58,8 +79,8 @@ class SigtermTrap:
             if _is_set:
                 return
             self._earlier = _handler()
-            if self._ends_process and _seconds_to_alarm() == 0:
-                _set_handler(_address("alarm"))
+            if self._ends_process and sys.platform == "linux" and _is_alarm_free():
+                _set_handler_for_one_signal(_address("alarm"))
                 _is_set.append(self)
             elif not self._ends_process and callable(signal.getsignal(signal.SIGTERM)):
                 _set_handler(_address("sigignore"))
@@ -75,7 +96,7 @@ class SigtermTrap:
             if self not in _is_set:
                 return False
             if self._ends_process:
-                return bool(_seconds_to_alarm())
+                return _kernel_has_removed_handler()
             return _handler() == signal.SIG_IGN and signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN
 
     def release(self) -> None:
@@ -83,10 +104,9 @@ class SigtermTrap:
         with _lock:
             if self not in _is_set:
                 return
-            replaced = None
-            if _handler() in (_address("alarm"), _address("sigignore")) or (self.has_caught and not self._ends_process):
-                replaced = _set_handler(self._earlier)
-            has_caught = self.has_caught if self._ends_process else replaced == signal.SIG_IGN
+            has_caught = self.has_caught
+            if has_caught or _handler() in (_address("alarm"), _address("sigignore")):
+                has_caught |= _set_handler(self._earlier) in (signal.SIG_DFL, signal.SIG_IGN)  # It may just have come.
             if has_caught and self._ends_process:
                 signal.alarm(0)
             _is_set.clear()

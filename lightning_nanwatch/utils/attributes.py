@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torchmetrics import Metric
+
+from lightning_nanwatch.compat.metrics import is_metric
 
 Numbers = dict[str, float]
 
@@ -13,7 +14,7 @@ _MOST_ITEMS = 64  # A longer container is taken to be a log or a dataset, and no
 
 def _public_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for prefix, layer in module.named_modules():
-        for key, value in () if isinstance(layer, Metric) else vars(layer).items():
+        for key, value in () if is_metric(layer) else vars(layer).items():
             if not key.startswith("_") and key != "training":
                 yield f"{prefix}.{key}" if prefix else key, value
 

@@ -1,15 +1,19 @@
 """Takes back what has been added to a torchmetrics metric."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_nanwatch.compat.metrics import rewind
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 
 class SavedMetric:
     """A copy of a metric's state."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: "Metric") -> None:
         self._metric = metric
         self._count = metric.update_count
         # A list only grows, so its length says what it held.

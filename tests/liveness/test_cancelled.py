@@ -101,3 +101,30 @@ def test_a_trapped_process_that_holds_the_gil_still_ends():
             ctypes.PyDLL(None).sleep(60)
 
     assert launch(job, 1, timeout=25)[0].code == -signal.SIGALRM
+
+
+def test_the_programs_own_alarm_and_handlers_are_not_taken_for_sigterm():
+    def job(_):
+        trap = SigtermTrap()
+        trap.set()
+        signal.alarm(10)
+        after_alarm = trap.has_caught
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+        after_handlers = trap.has_caught
+        trap.release()
+        return after_alarm, after_handlers, signal.alarm(0)
+
+    assert run_ranks(job, 1) == [(False, False, 10)]
+
+
+def test_sigterm_ends_a_trapped_process_that_has_set_an_alarm_handler_since():
+    def job(_):
+        trap = SigtermTrap()
+        trap.set()
+        signal.signal(signal.SIGALRM, print)
+        signal.raise_signal(signal.SIGTERM)
+        print("held back", trap.has_caught, flush=True)
+        trap.release()
+
+    (ended,) = launch(job, 1)
+    assert (ended.code, ended.output) == (-signal.SIGTERM, "held back True\n")

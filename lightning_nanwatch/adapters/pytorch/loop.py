@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
 from lightning_nanwatch.adapters.pytorch.data import PlainData
 from lightning_nanwatch.adapters.pytorch.setup import Setup
@@ -21,6 +20,7 @@ from lightning_nanwatch.capture.loop import Loop, StepStyle
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.compat.fsdp import compute_device
+from lightning_nanwatch.compat.metrics import is_metric
 from lightning_nanwatch.compat.optimizers import loss_scale
 from lightning_nanwatch.engine.capabilities import Dashboards, Metrics
 from lightning_nanwatch.engine.support import support_of
@@ -53,7 +53,7 @@ class ModelMetrics(Metrics):
     """The pack sees no logged values here, but it does see the model's metrics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._metrics = [each for each in model.modules() if isinstance(each, Metric)]
+        self._metrics = [each for each in model.modules() if is_metric(each)]
         self._saved: list[SavedMetric] = []
 
     def mark(self) -> None:

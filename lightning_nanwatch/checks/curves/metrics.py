@@ -3,19 +3,22 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
 
-from lightning_nanwatch.compat.metrics import make_local
+from lightning_nanwatch.compat.metrics import is_metric, make_local
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric, MetricCollection
 
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
-def local_values(name: str, metric: Metric | MetricCollection) -> dict[str, Tensor]:
+def local_values(name: str, metric: "Metric | MetricCollection") -> dict[str, Tensor]:
     """Compute a copy of the metric with syncing off. The result is empty if the metric has had no update."""
     local = copy.deepcopy(metric, {id(g): g for m in metric.modules() if (g := getattr(m, "process_group", None))})
-    parts = [each for each in local.modules() if isinstance(each, Metric)]
+    parts = [each for each in local.modules() if is_metric(each)]
     if not any(each.update_called for each in parts):
         return {}
     for each in parts:

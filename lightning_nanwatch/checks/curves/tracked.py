@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
 
 from lightning_nanwatch.checks.curves.metrics import Means, local_values
+from lightning_nanwatch.compat.metrics import is_collection, is_metric
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric, MetricCollection
 
 
 class Tracked:
@@ -24,7 +27,7 @@ class Tracked:
         self.found: set[str] = set()
         for name in names:
             with suppress(AttributeError):
-                if isinstance(metric := module.get_submodule(name), (Metric, MetricCollection)):
+                if is_metric(metric := module.get_submodule(name)) or is_collection(metric):
                     self._metrics[name] = metric
                     self.found.add(name)
         self.begin()
@@ -34,7 +37,7 @@ class Tracked:
             return
         self.found.add(name)
         name += suffix
-        if isinstance(value, Metric):
+        if is_metric(value):
             self._metrics[name] = value
             self._updates[name] = -1
         else:
@@ -68,5 +71,5 @@ class Tracked:
         return results | self._means.take()
 
 
-def _update_count(metric: Metric | MetricCollection) -> int:
-    return sum(each.update_count for each in metric.modules() if isinstance(each, Metric))
+def _update_count(metric: "Metric | MetricCollection") -> int:
+    return sum(each.update_count for each in metric.modules() if is_metric(each))

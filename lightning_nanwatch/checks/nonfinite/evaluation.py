@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_nanwatch.capture.buffers import Buffers
 from lightning_nanwatch.capture.events import (
@@ -26,7 +25,7 @@ from lightning_nanwatch.checks.nonfinite.judge_evaluation import (
     Examined,
     judge_evaluation,
 )
-from lightning_nanwatch.compat.metrics import is_summed
+from lightning_nanwatch.compat.metrics import is_metric, is_summed
 from lightning_nanwatch.engine.capabilities import Evaluation
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
@@ -54,7 +53,7 @@ def _resembles(path: str, output: Tensor, given: Tensor) -> bool:
 
 def _tensor_states(value: object) -> tuple[list[Tensor], list[Tensor]]:
     """Return a metric's running float sums and its other float states, which may start out infinite."""
-    metrics = [each for each in value.modules() if isinstance(each, Metric)] if isinstance(value, Metric) else []
+    metrics = [each for each in value.modules() if is_metric(each)] if is_metric(value) else []
     sums: list[Tensor] = []
     others: list[Tensor] = []
     for metric in metrics:
@@ -119,7 +118,7 @@ class EvaluationCheck(Check):
     def _logged(self, name: str, value: object, batch_size: int | None) -> None:
         if isinstance(value, Tensor) and value.is_floating_point():
             self._note(f"logged value {name!r}", dense(value).sum())
-        elif isinstance(value, Metric):  # Only its state is checked, because computing it would be a collective.
+        elif is_metric(value):  # Only its state is checked, because computing it would be a collective.
             self._metrics.add(name)
             if any(states := _tensor_states(value)):
                 self._note(f"logged metric {name!r}", screening_norm(*states, self._device))
