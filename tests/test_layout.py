@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
     *("records", "compat", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "liveness"),
-    *("job", "engine", "checks", "adapters", "callbacks", "parity", "demo", "cli"),
+    *("job", "engine", "checks", "adapters", "callbacks", "parity", "attach", "demo", "cli"),
 ]
 
 

@@ -188,7 +188,7 @@ def _plan(callbacks: Sequence[PackCallback]) -> Plan:
     checks = {check: options[name] for name in options for check in CHECKS[name]}
     asks_for_curves = any(each._concern == "curves" for each in callbacks)
     explain = explain_outside_loop if "exception" in owners else None
-    return Plan(replace(main, **shared), checks, options.get("hang"), asks_for_curves, explain, purpose_reader)
+    return Plan(JobPlan(replace(main, **shared), options.get("hang"), asks_for_curves, explain, purpose_reader), checks)
 
 
 def _plan_of_job(trainer: Trainer) -> JobPlan | None:

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
@@ -21,7 +22,15 @@ def from_environment(value: str) -> list[NanWatch]:
         ValueError: If the value is neither a known word nor a file of valid options.
     """
     word = "raise" if value.lower() in ("1", "true", "yes", "on") else value.lower()
-    watch = NanWatch(word) if word in ACTIONS else _from_file(_find(value))
+    return _unless_listed(NanWatch(word) if word in ACTIONS else _from_file(_find(value)))
+
+
+def with_options(options: dict[str, Any]) -> list[NanWatch]:
+    """The same, for the options of ``nanwatch run``."""
+    return _unless_listed(NanWatch(**options))
+
+
+def _unless_listed(watch: NanWatch) -> list[NanWatch]:
     watch._is_from_environment = True
     return [] if any(isinstance(each, NanWatch) for each in callbacks_so_far()) else [watch]
 

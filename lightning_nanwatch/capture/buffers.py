@@ -71,6 +71,26 @@ class Buffers:
         self.exist = bool(slots)
         self.watch_repaired()
 
+    def follow_models(self) -> None:
+        """Look again after a model has joined or left, with gradients off. A buffer that stays keeps its copy."""
+        slots = self._slots
+        saved = self.saved
+        originals = dict(zip(slots, self._originals, strict=False))
+        self.rescan()
+        kept = {name for name, (owner, _) in self._slots.items() if name in slots and slots[name][0] is owner}
+        for names in (self._seen, self._lenient, self._ignored):
+            names &= kept
+        self.excused = {name: kind for name, kind in self.excused.items() if name in kept}
+        self._layout = None
+        self.save()
+        self._originals = [
+            originals.get(name, now) if name in kept else now
+            for name, now in zip(self._slots, self._originals, strict=True)
+        ]
+        for name in kept & saved.keys() & self.saved.keys():
+            if saved[name].shape == self.saved[name].shape:
+                self.saved[name].copy_(saved[name])
+
     def watch_repaired(self) -> None:
         """Watch again the excused buffers that have become finite."""
         if self.excused:

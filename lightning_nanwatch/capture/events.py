@@ -22,6 +22,12 @@ class RunStarted(NamedTuple):
     """This is collective."""
 
 
+class ModelsChanged(NamedTuple):
+    """A model has joined an observed loop or has left it. All ranks see one join at the same point."""
+
+    has_joined: bool
+
+
 class EpochStarted(NamedTuple):
     """An epoch begins or is resumed."""
 

@@ -12,8 +12,8 @@ Where the reduction happens in place or early, each gradient is read by a parame
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_nanwatch.capture.gradient_hooks import GradientHooks
 from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.loop import Loop
+from lightning_nanwatch.capture.optimizers import reduced_parameters
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.autograd import accumulation_hooks, at_end_of_backward, backward_pass_id, gradient_hooks
@@ -51,6 +52,18 @@ def _reduces_copies(ddp: DistributedDataParallel) -> bool:
     return not (sparse or has_unusual_reducer(ddp))
 
 
+class _Reducer:
+    """What is known of one of DDP's wrappers. It does not keep that alive."""
+
+    def __init__(self, ddp: DistributedDataParallel | None) -> None:
+        # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
+        self.uses_hooks = True
+        self.may_drop_hooks = ddp is not None and _reduces_copies(ddp)
+        self.launched: deque[int] = deque(maxlen=_STEADY)  # The last synchronised passes made this many collectives.
+        self.expected = {} if ddp is None else reduced_parameters(ddp)
+        self.averaged: list[Tensor] | None = None
+
+
 class BackwardPass(NamedTuple):
     """What one backward pass has shown on this rank."""
 
@@ -67,35 +80,52 @@ class GradientTap:
         self._loop = loop
         self._group = group
         self._measuring = measuring
-        self._model = loop.wrapped_model
-        self.ddp = self._model if isinstance(self._model, DistributedDataParallel) else None
-        # The first synchronised pass uses hooks, to learn whether any gradient arrives in a nested pass.
-        self._use_hooks = True
-        self._may_drop_hooks = self.ddp is not None and _reduces_copies(self.ddp)
+        self._model = loop.model
         self.hooks = GradientHooks(self._model, loop.device, loop.support, measuring, self._on_gradient)
+        self._reducers: WeakKeyDictionary[DistributedDataParallel, _Reducer] = WeakKeyDictionary()
+        self._no_reducer = _Reducer(None)
         self._passes: set[int] = set()
-        self._launched: deque[int] = deque(maxlen=_STEADY)  # The last synchronised passes made this many collectives.
+        self.follow_wrappers()
         #: While a sketch is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
         #: Where the user's code can change the averaged gradients, this is their norm from before that.
         self.reduced_norm: Tensor | None = None
         self._small: dict[int, SmallTensors] = defaultdict(SmallTensors)
 
+    def follow_wrappers(self) -> None:
+        self.sketch = None
+        for ddp in self._loop.wrappers:
+            if ddp not in self._reducers:
+                self._reducers[ddp] = _Reducer(ddp)
+
     def close(self) -> None:
-        """Let go of DDP's wrapper, whose buckets are as large as the gradients."""
         self.hooks.close()
+        self._reducers.clear()
         del self._model, self.hooks
-        self.ddp = None
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        wrappers = self._loop.wrappers
+        return wrappers[0] if wrappers else None
+
+    @property
+    def _reducer(self) -> _Reducer:
+        return self._no_reducer if (ddp := self.ddp) is None else self._reducers[ddp]
+
+    @property
+    def expected_parameters(self) -> dict[str, Tensor]:
+        """The parameters that DDP expects a gradient for, in the order of its indices."""
+        return self._reducer.expected
 
     @property
     def synchronises(self) -> bool:
         """Whether the coming backward pass averages the gradients."""
-        return self._loop.support.sharded or (self.ddp is not None and self.ddp.require_backward_grad_sync)
+        return self._loop.support.sharded or ((ddp := self.ddp) is not None and ddp.require_backward_grad_sync)
 
     @property
     def is_kept_local(self) -> bool:
         """Whether DDP is under ``no_sync``, or under ``join``, where a rank may answer only DDP's own collectives."""
-        return self.ddp is not None and (not self.synchronises or is_in_join(self.ddp))
+        return (ddp := self.ddp) is not None and (not ddp.require_backward_grad_sync or is_in_join(ddp))
 
     @property
     def comm_hook(self) -> str | None:
@@ -108,10 +138,10 @@ class GradientTap:
             return f"the comm hook {hook}"
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and self._has_users_hook(parameter):
-                return f"a gradient hook on {name.removeprefix('module.')}"
+                return f"a gradient hook on {name}"
         for name, layer in self._model.named_modules():
             if has_backward_hooks(layer):
-                return f"a backward hook on {name.removeprefix('module.')}"
+                return f"a backward hook on {name}"
         return None
 
     def _has_users_hook(self, parameter: Any) -> bool:
@@ -128,15 +158,17 @@ class GradientTap:
             return unfinished_reduction(self.ddp)
         return None
 
-    @cached_property
+    @property
     def averaged_parameters(self) -> list[Tensor]:
         """The parameters that DDP averages over all ranks. It leaves out ignored ones and those frozen at wrapping."""
         ddp = self.ddp
         if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
             return []
-        averaged = {each.data_ptr() for each in bucketed_parameters(ddp) if has_values(each)}
-
-        return [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in averaged]
+        reducer = self._reducers[ddp]
+        if reducer.averaged is None:
+            bucketed = {each.data_ptr() for each in bucketed_parameters(ddp) if has_values(each)}
+            reducer.averaged = [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in bucketed]
+        return reducer.averaged
 
     def backward(
         self,
@@ -154,7 +186,8 @@ class GradientTap:
                 DDP's last bucket.
         """
         synchronises = self.synchronises
-        uses_hooks = self._use_hooks and synchronises
+        reducer = self._reducer
+        uses_hooks = reducer.uses_hooks and synchronises
         sketch = self.sketch if synchronises else None
         style = self._loop.style
         user_code_follows = style.user_steps or style.gradient_hooks or style.clips_first
@@ -199,7 +232,7 @@ class GradientTap:
             else:
                 result = run()
         if synchronises:
-            self._launched.append(after - before)
+            reducer.launched.append(after - before)
         if is_finished:
             return result, None
         with self._measuring:
@@ -209,7 +242,7 @@ class GradientTap:
 
     def _collectives(self) -> int:
         """How many collectives this rank has begun in DDP's process group, or 0 if that is not known."""
-        return 0 if self.ddp is None else collectives_made(self.ddp.process_group)
+        return 0 if (ddp := self.ddp) is None else collectives_made(ddp.process_group)
 
     def _may_overlap(self, launched: int) -> bool:
         """Whether DDP has launched every bucket, and nothing that the row should show can happen before it returns.
@@ -217,9 +250,10 @@ class GradientTap:
         The ranks need not agree on this. A rank that waits for the return makes no other collective until then.
         """
         ddp = self.ddp
-        if ddp is None or ddp.process_group is not dist.group.WORLD or comm_hooks(ddp):
+        if ddp is None or ddp.process_group is not dist.group.WORLD or comm_hooks(ddp) or self._loop.wrappers[1:]:
             return False
-        is_steady = launched > 0 and len(self._launched) == _STEADY and launched == self._launched[-1]
+        earlier = self._reducers[ddp].launched
+        is_steady = launched > 0 and len(earlier) == _STEADY and launched == earlier[-1]
         is_audited = self.sketch is not None and not self.sketch.is_probe
         return is_steady and not (is_audited or self._loop.style.hooks_in_backward)
 
@@ -237,14 +271,15 @@ class GradientTap:
             with self._measuring:
                 sketch.note_all()  # A parameter that this pass does not use contributes its existing gradient.
         result, norms = self.hooks.backward(run, groups if sketch is None else [*groups, sketch.parameters])
-        if self._may_drop_hooks and len(self._passes) == 1:
-            self._use_hooks = False
+        reducer = self._reducer
+        if reducer.may_drop_hooks and len(self._passes) == 1:
+            reducer.uses_hooks = False
             self.hooks.close()
-        self._may_drop_hooks = False
+        reducer.may_drop_hooks = False
         return result, norms[: len(groups)]
 
     def _note_pass(self) -> None:
-        if self._may_drop_hooks:
+        if self._reducer.may_drop_hooks:
             with self._group.errors.tolerated(
                 "tell backward passes apart", "Each gradient is read by a hook, which is slower."
             ):

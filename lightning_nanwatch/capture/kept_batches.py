@@ -59,7 +59,9 @@ class BatchKeeper:
 
     def _trim(self) -> None:
         """Release the oldest batches until the rest fit, and keep only the ``outline`` of each one."""
-        self._memory += [_blocks(micro.batch) for micro in self._kept[len(self._memory) :]]
+        self._memory += [
+            _blocks((micro.batch, micro.trace and micro.trace.tensors())) for micro in self._kept[len(self._memory) :]
+        ]
         if len(self._kept) <= MOST_MICRO_BATCHES and sum([sum(each.values()) for each in self._memory]) <= MOST_BYTES:
             return
         # Batches that are views of one tensor share its memory, which is counted once.

@@ -1,15 +1,16 @@
 """What the pack must know about a training loop. ``engine/capabilities.py`` has what else it may offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_nanwatch.capture.optimizers import find_optimizers
+from lightning_nanwatch.capture.optimizers import find_optimizers, ignored_by
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.records.folders import Folders
 
@@ -33,6 +34,9 @@ class StepStyle:
 
     automatic: bool = True  # The loop runs the backward pass on the loss that the user's step returns.
     user_steps: bool = False  # The user's code chooses when to step, so the ranks may do it at different times.
+    #: The loop has no step function, and is seen only through torch's own calls. A micro-batch is then one backward
+    #: pass with the calls of the model that led to it. Models and optimizers may come and go.
+    is_observed: bool = False
     has_optimizer: bool = True
     gradient_hooks: Sequence[str] = ()  # These parts of the user's code can change gradients after the backward pass.
     hooks_in_backward: bool = False  # One of them runs before the loop's backward call returns.
@@ -55,25 +59,23 @@ class Loop(ABC):
     """A training loop, for the length of one run.
 
     Args:
-        wrapped_model: DDP's wrapper, or else the model.
         capabilities: What else the loop offers. A check that requires another is left out.
     """
 
     stage = "fit"  # The others are "validate", "test" and "predict".
     first_epoch = 0
+    guards_every_optimizer = False  # Otherwise only those that hold a parameter of the model are guarded.
     support = Support()
     style = StepStyle()
 
     def __init__(
         self,
         model: nn.Module,
-        wrapped_model: nn.Module,
         placement: Placement,
         folders: Folders,
         capabilities: Iterable[object] = (),
     ) -> None:
         self.model = model
-        self.wrapped_model = wrapped_model
         self.placement = placement
         self.device = placement.device
         self.folders = folders
@@ -87,6 +89,27 @@ class Loop(ABC):
     @abstractmethod
     def optimizers(self) -> list[Optimizer]:
         """The optimizers that the loop itself steps."""
+
+    @property
+    @abstractmethod
+    def wrappers(self) -> list[DistributedDataParallel]:
+        """DDP's wrappers around the model or its parts. That of the current step comes first."""
+
+    def unreplicated(self) -> Container[str] | None:
+        """The names of the parameters and buffers that DDP was told to ignore, or None if it has wrapped nothing."""
+        return ignored_by(self.wrappers[0]) if self.wrappers else None
+
+    def series_of(self, index: int) -> tuple[int, int]:
+        """The curve of the optimizer at this index, and a number that changes when another optimizer takes it over."""
+        return index, 0
+
+    def expects_update(self, optimizer: Optimizer | None = None) -> bool:
+        """Whether this optimizer, or with None any, has yet to step on the gradients of an observed loop's step."""
+        return False
+
+    def spell_option(self, name: str, value: str) -> str:
+        """An option as this loop's user would write it."""
+        return f'{name}="{value}"'
 
     def all_optimizers(self) -> list[Optimizer]:
         """The same, with those that a wrapping optimizer or the user's code holds."""

@@ -1,6 +1,6 @@
 """Finds the optimizers that update a model, including those that the trainer does not know of, and which is next."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -38,19 +38,31 @@ def find_optimizers(
     return list(found.values())
 
 
+def ignored_by(ddp: DistributedDataParallel) -> set[str]:
+    """The names of the parameters and buffers that DDP leaves alone. It knows the model's own with a dot in front."""
+    return {name.removeprefix(".") for name in ddp.parameters_to_ignore}
+
+
 def reduced_parameters(ddp: DistributedDataParallel) -> dict[str, Tensor]:
     """The parameters that DDP expects a gradient for, in the order of its indices, if none was frozen since."""
-    named = ddp.module.named_parameters()
-    return {name: p for name, p in named if p.requires_grad and not {name, f".{name}"} & ddp.parameters_to_ignore}
+    ignored = ignored_by(ddp)
+    return {name: p for name, p in ddp.module.named_parameters() if p.requires_grad and name not in ignored}
 
 
 class Ownership:
-    """Which optimizers hold parameters of the model, and which hold parameters that the ranks train together."""
+    """Which optimizers hold parameters of the model, and which hold parameters that the ranks train together.
 
-    def __init__(self, module: nn.Module, ddp: DistributedDataParallel | None) -> None:
+    Args:
+        unreplicated: DDP ignores these parameters. Without DDP this is None, and every parameter counts as shared.
+    """
+
+    def __init__(self, module: nn.Module, unreplicated: Container[str] | None) -> None:
         self._module = module
-        # Without DDP, every parameter counts as shared.
-        self._shared = None if ddp is None else set(map(id, reduced_parameters(ddp).values()))
+        self._shared = None
+        if unreplicated is not None:
+            self._shared = {
+                id(p) for name, p in module.named_parameters() if p.requires_grad and name not in unreplicated
+            }
         self._known: WeakKeyDictionary[Optimizer, tuple[int, bool, bool]] = WeakKeyDictionary()
 
     def _look_up(self, optimizer: Optimizer) -> tuple[int, bool, bool]:
@@ -68,22 +80,18 @@ class Ownership:
 
 
 class Groups:
-    """The parameters of each of the loop's optimizers, whose gradients are measured separately.
+    """The parameters of each of the loop's optimizers, whose gradients are measured separately."""
 
-    Args:
-        with_rest: Add a last group for the model's parameters that none of them holds.
-    """
-
-    def __init__(self, model: nn.Module, progress: Progress, with_rest: bool) -> None:
+    def __init__(self, model: nn.Module, progress: Progress) -> None:
         self._model = model
         self._progress = progress
-        self._with_rest = with_rest
         self._key: tuple[int, ...] | None = None
         self._rest: list[Tensor] = []
 
-    def of(self, optimizers: list[Optimizer]) -> list[list[Tensor]]:
+    def of(self, optimizers: list[Optimizer], with_rest: bool = False) -> list[list[Tensor]]:
+        """``with_rest`` adds a last group for the model's parameters that none of them holds."""
         groups = [parameters_of(optimizer) for optimizer in optimizers]
-        if not self._with_rest:
+        if not with_rest:
             return groups
         key = (self._progress.epoch, *map(id, optimizers), *map(len, groups))
         if key != self._key:

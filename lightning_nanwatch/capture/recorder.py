@@ -23,6 +23,7 @@ from lightning_nanwatch.capture.events import (
     BatchStarted,
     CollectiveComing,
     Events,
+    ModelsChanged,
     StepDropped,
     UpdatedByHand,
     on_event,
@@ -88,7 +89,7 @@ class Recorder:
         self.backward_passes = 0
         self._keeper = BatchKeeper(loop.device, self._pack)
         self._next_optimizer = NextOptimizer()
-        self._groups = Groups(loop.model, group.progress, with_rest=loop.style.user_steps)
+        self._groups = Groups(loop.model, group.progress)
         self._unseen_updates = UnseenUpdates(loop.model, loop.device)
         self._next_is_unmeasured = False  # The measurement of the last update has failed.
         self._is_unsynchronised = False  # DDP was told to keep the last backward pass local.
@@ -128,8 +129,8 @@ class Recorder:
         self._group.raise_if_stopped()
         step = self.timeline.step
         if step is None or step.status is not Status.UPDATING:
-            step = self._begin_batch(place, args)
-            self._events.emit(BatchStarted(step))
+            step = self.begin_batch(place.batch_idx)
+            self.note_batch(step, place, *args)
         self._group.progress.enter("forward")
         with self.measuring:
             self.stopwatch.start()
@@ -147,30 +148,56 @@ class Recorder:
             self.release_batches()
         return output
 
-    def _begin_batch(self, place: BatchPlace, args: tuple[Any, ...]) -> Step:
+    def call_model(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Make one of an observed loop's calls of the model. Its forward pass lasts until its backward pass begins."""
+        self._group.raise_if_stopped()
+        self.timeline.phase = Phase.FORWARD
+        self._group.progress.enter("forward")
+        return call(*args, **kwargs)
+
+    def begin_batch(self, batch_idx: int) -> Step:
+        """Open a micro-batch, before the model is called for it."""
         progress = self._group.progress
         progress.stage = "train"
         progress.step = self._loop.global_step
-        progress.batch_idx = place.batch_idx
+        progress.batch_idx = batch_idx
         step = self.timeline.step
         is_full = step is not None and len(step.micro_batches) >= MOST_MICRO_BATCHES
-        if step is None or step.decided or (is_full and self.user_steps):
+        if step is None or step.decided or not step.micro_batches or (is_full and self.user_steps):
             step = self._begin_step()
         if step.micro_batches:
             step.micro_batches[-1].output = None
-        micro = MicroBatch(None, place.batch_idx, args[1:], 0, place.is_last, None, {})
-        micro.is_accumulated = place.is_accumulated
-        micro.cuts_window_short = place.cuts_window_short
+        step.micro_batches.append(micro := MicroBatch(None, batch_idx, (), 0, False, None, {}))
         with self._noting:
             micro.random = RandomState.take(self._loop.device)
-            if self._data is not None:
+        return step
+
+    def note_batch(self, step: Step, place: BatchPlace, batch: Any, *arguments: Any, counts: bool = True) -> None:
+        """Complete the open micro-batch. One that ``counts`` is known to be one of every rank's."""
+        micro = step.micro_batches[-1]
+        micro.batch_idx = self._group.progress.batch_idx = place.batch_idx
+        micro.arguments = arguments
+        micro.last = place.is_last
+        micro.is_accumulated = place.is_accumulated
+        micro.cuts_window_short = place.cuts_window_short
+        micro.is_counted = not counts
+        if self._data is not None:
+            with self._noting:
                 micro.drawn = self._data.drawn()
                 micro.loaders = self._data.loaders
-        step.micro_batches.append(micro)
-        if not isinstance(args[0], Iterator):  # A step that fetches its own batch may yet find that there is none.
-            self._keep_batch(micro, args[0])
+        if not isinstance(batch, Iterator):  # A step that fetches its own batch may yet find that there is none.
+            self._keep_batch(micro, batch)
             self._count_batch(step)
-        return step
+        self._events.emit(BatchStarted(step))
+
+    def follow_models(self, has_joined: bool) -> None:
+        with self.measuring:
+            self.view.follow_models(has_joined)
+        self._groups = Groups(self._loop.model, self._group.progress)
+        if not has_joined and self.timeline.step is not None and self.timeline.step.decided:
+            self._keeper.release()
+            self.forget_loaders()
+        self._events.emit(ModelsChanged(has_joined))
 
     def _begin_step(self) -> Step:
         progress = self._group.progress
@@ -208,12 +235,12 @@ class Recorder:
             self.timeline.step.pack(packer)
 
     def _note_output(self, step: Step, output: object, loss: Tensor | None) -> None:
-        self._note_loss(step, loss)
+        self.note_loss(step, loss)
         if type(output) is dict and len(output) > 1:
             tensors = {key: each.detach() for key, each in output.items() if isinstance(each, Tensor)}
             step.micro_batches[-1].output = tensors
 
-    def _note_loss(self, step: Step, loss: Tensor | None) -> None:
+    def note_loss(self, step: Step, loss: Tensor | None) -> None:
         if loss is not None:
             loss = loss.to(self._loop.device, non_blocking=True)
             step.micro_batches[-1].loss = loss
@@ -248,9 +275,9 @@ class Recorder:
         progress = self._group.progress
         groups: list[list[Tensor]] = []
         with self.measuring:
-            if not loop.style.automatic:
-                self._note_loss(step, loss_of(loss))
-            groups = self._groups.of(loop.optimizers) if loop.support.sees_gradients else [[*loop.model.parameters()]]
+            if not (loop.style.automatic or loop.style.is_observed):
+                self.note_loss(step, loss_of(loss))
+            groups = self._measured_groups()
         self._count_batch(step)
         self._events.emit(BackwardStarted(step))
         self._is_unsynchronised = self.view.tap.is_kept_local
@@ -273,6 +300,21 @@ class Recorder:
             self.stopwatch.start()
         return result
 
+    def other_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Wrap torch's own function, and note the line of a backward pass that does not come through ``backward``."""
+        updates = self.timeline.updates
+        is_unseen = self.timeline.phase is not Phase.BACKWARD and self._group.progress.phase != "diagnosis"
+        if updates.unseen_backward is None and is_unseen and self.is_active():
+            updates.unseen_backward = calling_line()
+        original(*args, **kwargs)
+
+    def _measured_groups(self) -> list[list[Tensor]]:
+        loop = self._loop
+        if not loop.support.sees_gradients:
+            return [[*loop.model.parameters()]]
+        may_lack_optimizers = not loop.optimizers if loop.style.is_observed else loop.style.user_steps
+        return self._groups.of(loop.optimizers, with_rest=may_lack_optimizers)
+
     def _computed(self) -> None:
         self._group.progress.is_computing = False
         self.stopwatch.stop()
@@ -290,10 +332,13 @@ class Recorder:
         reduced_norm = None
         with self.measuring:
             optimizers = self._loop.optimizers
-            expected = self._next_optimizer.guess(optimizers, step.updates, line) if optimizers[1:] else optimizers[0]
-            self._set_optimizer(step, expected)
-            if measured.has_returned and self.view.tap.ddp is not None:
-                reduced_norm = self.gradient_norm(step, expected)
+            if optimizers:
+                expected = (
+                    self._next_optimizer.guess(optimizers, step.updates, line) if optimizers[1:] else optimizers[0]
+                )
+                self._set_optimizer(step, expected)
+                if measured.has_returned and self.view.tap.ddp is not None:
+                    reduced_norm = self.gradient_norm(step, expected)
         self.timeline.call_in(Phase.JUDGING, without_gradients, self._judge.send_row, step, reduced_norm)
 
     def _brings_ranks_together(self, step: Step) -> bool:
@@ -302,7 +347,7 @@ class Recorder:
             return not (step.micro_batches[-1].is_accumulated or self._is_unsynchronised)
         ddp = self.view.tap.ddp
         is_among_all = ddp is None or ddp.process_group.size() == self._group.world_size
-        return self._group.world_size == 1 or (step.averaged and is_among_all)
+        return self._group.world_size == 1 or (step.averaged and is_among_all and not self._is_unsynchronised)
 
     def _set_optimizer(self, step: Step, optimizer: Optimizer) -> None:
         progress = self._group.progress
@@ -363,6 +408,8 @@ class Recorder:
         """Let go of the step's batches, if it has been decided and the user's step has returned."""
         step = self.timeline.step
         if step is None or not step.decided or self.timeline.phase in (Phase.FORWARD, Phase.BACKWARD):
+            return
+        if not step.dropped and self._loop.expects_update():
             return
         self._keeper.release()
         self.forget_loaders()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -27,9 +27,41 @@ class Flag(NamedTuple):
     in_collective: bool = False
 
 
+class OutsideModel(NamedTuple):
+    """A non-finite value that arose after the model had returned finite outputs."""
+
+    op: str | None
+    is_backward: bool
+    operands: list[Tensor]
+    result: Tensor | None
+    lines: list[tuple[str, int]]  # These are the lines of the model's call and of the backward pass.
+    rows: list[int]  # The gradient is not finite for these rows of the model's inputs.
+
+
+class Trace(Protocol):
+    """What was noted of an observed loop's backward pass, and of the calls of the model that led to it.
+
+    Every method but ``tensors`` waits for the device.
+    """
+
+    def tensors(self) -> list[Tensor]:
+        """All that it keeps alive."""
+
+    def find_batch(self, micro: "MicroBatch") -> None:
+        """Give the micro-batch its loader's batch and indices, if only their contents can show which that was."""
+
+    def outside_model(self, micro: "MicroBatch") -> OutsideModel | None: ...
+
+    def as_rerun(self, micro: "MicroBatch") -> "MicroBatch":
+        """The same micro-batch with the model's inputs as its batch, for the capability ``ModelCalls``."""
+
+    def positions(self, micro: "MicroBatch", rows: list[int]) -> tuple[list[int], bool]:
+        """Where these rows of the model's inputs lie in the loader's batch, and whether that is certain."""
+
+
 @dataclass
 class MicroBatch:
-    """One call of ``training_step``.
+    """One call of ``training_step``, or one backward pass of an observed loop.
 
     ``batch`` is None when the step fetches its own, when it cannot be read, and once it has been released.
     """
@@ -50,9 +82,13 @@ class MicroBatch:
     loss: Tensor | None = None
     output: Any = None  # This is what the step returned besides its loss. Only the latest micro-batch has it.
     outline: Any = None  # This summarises a batch that was released to save memory.
+    trace: Trace | None = None
+    is_of_model: bool = False  # The loader's batch is not known, so ``batch`` holds the model's inputs.
+    doubt: str | None = None  # This says why a rerun may differ from the step.
 
     def release(self) -> None:
         self.batch = None
+        self.trace = None
         self.random = None
         self.loss = None
         self.output = None
@@ -137,6 +173,14 @@ class Step:
         self.layer_flags = []
         self.unmeasured = False
         self.losses = self.losses[-1:]
+
+    def forget_gradients(self) -> None:
+        """The user's code has thrown away the gradients so far. What their batches did to the buffers remains."""
+        self.marks = [
+            each for each in self.marks if each[0].place == "buffer" or each[0].micro + 1 == len(self.micro_batches)
+        ]
+        self.losses = []
+        self.new_losses = 0
 
     def mark(
         self,

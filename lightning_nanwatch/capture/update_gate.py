@@ -64,7 +64,11 @@ def _marks(optimizer: Optimizer) -> object:
 
 
 class UpdateGate:
-    """``stop`` is called with an incident if an update that was refused cannot be called off."""
+    """``stop`` is called with an incident if an update that was refused cannot be called off.
+
+    An observed loop calls ``before_step`` and ``after_step`` from hooks of its own. It may begin within an optimizer's
+    step, where no hook can be added.
+    """
 
     def __init__(
         self, recorder: Recorder, progress: Progress, stop: Callable[[Incident], None], patches: Patches
@@ -81,14 +85,15 @@ class UpdateGate:
         self._decided_after = 0  # There had been this many backward passes when a step was last decided.
         #: This counts the updates of the model that have been caught.
         self.updates = 0
-        if self._loop.support.sees_gradients:
-            patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
-            patches.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
-            for optimizer in self._loop.all_optimizers():
-                self._wrap(optimizer)
+        if self._loop.support.sees_gradients and not self._loop.style.is_observed:
+            patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self.before_step)))
+            patches.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self.after_step)))
+        for optimizer in self._loop.all_optimizers() if self._loop.support.sees_gradients else ():
+            self.wrap(optimizer)
 
-    def _wrap(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._wrapped and not is_torchs_own(optimizer):
+    def wrap(self, optimizer: Optimizer, steps_others: bool = False) -> None:
+        """Wrap a ``step`` that has to be left out whole, or within which other optimizers step."""
+        if optimizer not in self._wrapped and (steps_others or not is_torchs_own(optimizer)):
             self._wrapped.add(optimizer)
             self._patches.wrap(optimizer, "step", partial(self._step, optimizer))
 
@@ -144,6 +149,11 @@ class UpdateGate:
             self._allowed = self._allowed._replace(marks=_marks(optimizer))
         return is_allowed
 
+    def withdraw(self) -> None:
+        """A ``GradScaler`` has returned, and may have left out the update that was asked for."""
+        if not self._stepping:
+            self._end_update()
+
     def _still_allows(self, optimizer: Optimizer) -> bool:
         """Judge the gradients once more, if the loop has changed them since it asked."""
         allowed = self._allowed
@@ -157,9 +167,10 @@ class UpdateGate:
         return False
 
     def _watches(self, optimizer: Optimizer) -> bool:
-        return self._recorder.is_active() and (
-            optimizer in self._stepping or self._view.ownership.updates_model(optimizer)
-        )
+        if not self._recorder.is_active():
+            return False
+        is_known = optimizer in self._stepping or optimizer in self._loop.optimizers
+        return is_known or self._loop.guards_every_optimizer or self._view.ownership.updates_model(optimizer)
 
     def _step(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Replace the ``step`` of an optimizer that is not torch's own."""
@@ -175,17 +186,17 @@ class UpdateGate:
 
         return self._guarded(optimizer, call)
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         optimizer = self._loop.style.unwrap(optimizer)
         if (optimizer in self._stepping and optimizer in self._wrapped) or not self._watches(optimizer):
             return None
-        self._wrap(optimizer)  # The wrapper takes effect from the optimizer's next step.
+        self.wrap(optimizer)  # The wrapper takes effect from the optimizer's next step.
         arguments = _change_closure(args[1:], kwargs, lambda closure: self._judging(optimizer, closure))
         if arguments is None:
             return self._check(optimizer)
         return (args[0], *arguments[0]), arguments[1]
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
         optimizer = self._loop.style.unwrap(optimizer)
         if not self._stepping and self._watches(optimizer):
             self._note_update(optimizer)
@@ -197,6 +208,9 @@ class UpdateGate:
     def _after_closure(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         self._check(optimizer)
+        step = self._view.step
+        if step is not None and step.status is Status.UPDATED and self._allowed and not self._allowed.is_side:
+            step.status = Status.UPDATING  # The optimizer may call the closure again.
         return loss
 
     def _check(self, optimizer: Optimizer) -> None:
@@ -243,6 +257,8 @@ class UpdateGate:
         if self._loop.style.automatic:
             has_new_gradients = self._recorder.backward_passes != self._decided_after
             is_own = phase is not Phase.FORWARD and (has_new_gradients or not step.decided)
+        elif self._loop.style.is_observed:
+            is_own = self._loop.expects_update(optimizer)
         else:
             is_own = (phase is Phase.FORWARD or not step.decided) and self._view.ownership.updates_shared(optimizer)
         return step if is_own else None
@@ -265,7 +281,8 @@ class UpdateGate:
 
     def _decide_side(self, optimizer: Optimizer, scaler_follows: bool) -> Decision:
         step = self._view.step
-        if step is not None and step.dropped and self._view.phase is not Phase.IDLE:
+        is_in_its_batch = self._view.phase is not Phase.IDLE and not self._loop.style.is_observed
+        if step is not None and step.dropped and is_in_its_batch:
             return SKIP
         if scaler_follows:
             return APPLY

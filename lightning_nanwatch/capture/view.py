@@ -16,6 +16,7 @@ from lightning_nanwatch.capture.optimizers import Ownership
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.weights import Weights
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.autograd import without_gradients
 from lightning_nanwatch.compat.modules import CALL
 from lightning_nanwatch.records.internal_errors import InternalErrors, Tolerance
 from lightning_nanwatch.utils.patches import Patches
@@ -41,6 +42,8 @@ class Updates:
     times: int = 0  # This is a hash of the batches at which the rank has updated the weights that the ranks share.
     are_local: bool = False  # Some were made on gradients that ``no_sync`` had kept local.
     are_by_hand: bool = False  # The weights change with no optimizer step.
+    unseen_backward: tuple[str, int] | None = None  # The user's code has made a backward pass of its own at this line.
+    bypass: tuple[str, int] | None = None  # This line has called the model for an update, and not DDP's wrapper.
 
 
 @dataclass
@@ -68,9 +71,17 @@ class View:
         self.buffers: Final = Buffers(loop.model, loop.device)
         self.weights: Final = Weights(loop.model, loop.device, loop.support.sees_gradients)
         self.tap: Final = GradientTap(loop, group, measuring)
-        self.ownership: Final = Ownership(loop.model, self.tap.ddp)
+        self.ownership = Ownership(loop.model, loop.unreplicated())
         self._timeline = timeline
         self._progress = group.progress
+
+    def follow_models(self, has_joined: bool) -> None:
+        """Take in a model that has joined the loop, and let go of those that have left."""
+        self.tap.follow_wrappers()
+        self.ownership = Ownership(self.loop.model, self.loop.unreplicated())
+        without_gradients(self.buffers.follow_models)
+        if has_joined:
+            self.weights.survey()
 
     @property
     def step(self) -> Step | None:

@@ -96,18 +96,23 @@ class Weights:
         self._module = module
         self._device = device
         self._optimizers_hold_them = optimizers_hold_them
-        named = dict(module.named_parameters())
+        self._sorted: WeakKeyDictionary[Optimizer, _Sorted] = WeakKeyDictionary()
+        self._updates: WeakKeyDictionary[Optimizer, _Update] = WeakKeyDictionary()
+        self._before: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()
+        self.survey()
+
+    def survey(self) -> None:
+        """Note what the parameters hold as their training begins."""
+        named = dict(self._module.named_parameters())
         found = nonfinite_kinds(self._named())
         self._lenient = {
             name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
         }
         self._lenient_ids = {id(_own_shard(named[name])) for name in self._lenient}
         frozen = {name: each for name, each in self._named() if not each.requires_grad and has_values(each)}
-        self._frozen_norms = {name: total_norm([each], device) for name, each in frozen.items() if is_float(each)}
+        self._frozen_norms = {name: total_norm([each], self._device) for name, each in frozen.items() if is_float(each)}
         self._broken_at_start = bool(found.keys() - self._lenient)
-        self._sorted: WeakKeyDictionary[Optimizer, _Sorted] = WeakKeyDictionary()
-        self._updates: WeakKeyDictionary[Optimizer, _Update] = WeakKeyDictionary()
-        self._before: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()
+        self._sorted.clear()
 
     def _named(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, _own_shard(parameter)) for name, parameter in self._module.named_parameters())

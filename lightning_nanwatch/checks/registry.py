@@ -23,6 +23,7 @@ from lightning_nanwatch.checks.straggler.check import StragglerCheck
 from lightning_nanwatch.checks.unused_parameters.check import UnusedParameters
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.session import Plan
+from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records.options import Options
 
 #: The checks of each concern, in the order in which they judge and get events. ``NanWatch`` turns on all of them.
@@ -44,10 +45,8 @@ CHECKS: dict[str, list[type[Check]]] = {
 
 def plan_for_all(options: Options) -> Plan:
     """Every check and the watchdog, with one set of options."""
-    return Plan(
-        options,
-        {check: options for checks in CHECKS.values() for check in checks},
-        options,
-        False,
-        explain_outside_loop,
-    )
+    return Plan(job_plan(options), {check: options for checks in CHECKS.values() for check in checks})
+
+
+def job_plan(options: Options) -> JobPlan:
+    return JobPlan(options, options, explain=explain_outside_loop)

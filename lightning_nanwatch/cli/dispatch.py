@@ -13,6 +13,7 @@ from lightning_nanwatch import __version__
 from lightning_nanwatch.cli.errors import UsageError
 
 COMMANDS = {
+    "run": "watch any PyTorch script with no edit: `run -- python train.py`",
     "fit": "train a model from config files, with NanWatch on",
     "validate": "run a model's validation loop, with NanWatch on",
     "test": "run a model's test loop, with NanWatch on",

@@ -121,3 +121,7 @@ def inputs_on(device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any
     """Move a model's inputs to its device, as DDP's forward pass does."""
     (moved_args,), (moved_kwargs,) = import_module("torch.distributed.utils")._to_kwargs(args, kwargs, device, False)
     return moved_args, moved_kwargs
+
+
+#: ``torch.multiprocessing.spawn`` calls the user's function in each child through this function of its module.
+SPAWNED = "_wrap"

@@ -1,5 +1,7 @@
 """The switch of ``torch.compile``, and the marks that it leaves."""
 
+from importlib import import_module
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -30,3 +32,13 @@ def is_compiled(target: object) -> bool:
         uncompiled(layer) is not layer or layer._compiled_call_impl is not None or is_compiled(layer.forward)
         for layer in target.modules()
     )
+
+
+def never_compile(code: CodeType) -> None:
+    """Have dynamo leave this function's own frames alone. It still compiles what they call."""
+    import_module("torch._dynamo.eval_frame").skip_code(code)
+
+
+def place_of_module_call() -> tuple[ModuleType, str]:
+    """Dynamo goes straight to a module's ``forward`` if its ``__call__`` is the function in this variable."""
+    return import_module("torch._dynamo.variables.nn_module"), "unpatched_nn_module_call"

@@ -37,6 +37,17 @@ def compute_device(model: nn.Module) -> torch.device | None:
     return next(filter(None, [*(unit.device for unit in _units(model)), *of_fsdp1]), None)
 
 
+def shards_of(model: nn.Module) -> list[Tensor]:
+    """The parameters that an optimizer holds under FSDP2. A unit that is gathered shows others in their place."""
+    return [entry.sharded_param for unit in _units(model) for entry in unit.fsdp_params]
+
+
+def is_data_parallel_only(model: nn.Module) -> bool:
+    """Whether FSDP2 has units here, and shards no parameter that was split for tensor parallelism."""
+    entries = [entry for unit in _units(model) for entry in unit.fsdp_params]
+    return bool(entries) and not any(entry.is_dtensor for entry in entries)
+
+
 def gradient_receivers(model: nn.Module) -> dict[int, tuple[Tensor, slice]]:
     """Map the id of each parameter that FSDP manages to the tensor that gets its gradient, and to its part of that."""
     entries = [entry for unit in _units(model) for entry in unit.fsdp_params if hasattr(entry, "_unsharded_param")]

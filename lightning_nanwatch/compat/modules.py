@@ -11,6 +11,8 @@ NormLayer = batchnorm._NormBase  # This is BatchNorm or InstanceNorm.
 
 #: This method of a module runs its hooks and its ``forward``.
 CALL = "_call_impl"
+#: This is ``__call__`` as torch defines it.
+TORCHS_CALL = nn.Module._wrapped_call_impl
 #: ``nn.SyncBatchNorm`` makes its collectives in this file.
 SYNC_BATCH_NORM_FILE = "nn/modules/_functions.py"
 

@@ -45,7 +45,7 @@ class Bundles:
         self._loop = loop
         self._group = group
         self._responder = responder
-        self._most = 0 if loop.support.sharded or loop.find(StepFunction) is None else most
+        self._most = most
         self._first_numbers: Numbers = {}
 
     def note_start(self) -> None:
@@ -62,6 +62,8 @@ class Bundles:
         return self._count(0) < self._limit(has_failed)
 
     def _limit(self, has_failed: bool) -> int:
+        if self._loop.support.sharded or self._loop.find(StepFunction) is None:
+            return 0
         return self._most if has_failed else self._most - 1
 
     def _count(self, more: int) -> int:

@@ -16,7 +16,7 @@ from lightning_nanwatch.reporting.delivery import Destination
 
 
 class Epochs(ABC):
-    """The loop runs epochs over loaders that it shards."""
+    """The loop runs epochs over loaders that should be split between the ranks."""
 
     @property
     @abstractmethod
@@ -39,9 +39,20 @@ class Epochs(ABC):
     def inner_indices(self, sampler: object) -> list[Any] | None:
         """What the user's own sampler yielded, if the loop has wrapped it in this one to shard it."""
 
+
+class EpochEnds(ABC):
+    """The loop itself ends its epochs and its run, and shows when it is about to."""
+
     @abstractmethod
     def reason_to_end(self) -> str:
         """What would end this rank's epoch or run now: ``"should_stop"``, ``"max_steps"`` or else ``"data"``."""
+
+
+@dataclass(frozen=True)
+class ModelCalls:
+    """The loop cannot rerun a whole step, but can rerun the calls of the model that a ``Trace`` holds."""
+
+    function: StepFunction
 
 
 @dataclass(frozen=True)

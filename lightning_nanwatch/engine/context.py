@@ -11,6 +11,7 @@ from lightning_nanwatch.capture.update import Action
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.bundles import Bundles
+from lightning_nanwatch.engine.capabilities import ModelCalls
 from lightning_nanwatch.engine.policy import Response
 from lightning_nanwatch.records.damage import Damage
 from lightning_nanwatch.records.options import Options
@@ -37,20 +38,27 @@ class Context:
     bundles: Bundles
     tally: Tally
     damage: Damage
+    reruns_model: bool = False  # The model's calls will do, if the loop cannot rerun a whole step.
 
     @cached_property
     def view(self) -> View:
         return self.loop.get(View)
 
+    @property
+    def function(self) -> StepFunction | None:
+        """What can be rerun of a training step."""
+        calls = self.loop.find(ModelCalls) if self.reruns_model else None
+        return self.loop.find(StepFunction) if calls is None else calls.function
+
     def reruns(self, has_failed: bool) -> bool:
         """Whether the user's code may run again. A step has failed if it is stopped, skipped or rolled back."""
         diagnose = self.options.diagnose
         is_wanted = diagnose == "always" or (bool(diagnose) and has_failed)
-        return is_wanted and self.loop.find(StepFunction) is not None
+        return is_wanted and self.function is not None
 
     @property
     def why_no_rerun(self) -> str:
-        if self.loop.find(StepFunction) is None:
+        if self.function is None:
             return "this loop cannot rerun a step"
         if self.options.diagnose:
             return "the run goes on, so the step was not rerun"
@@ -59,7 +67,9 @@ class Context:
     def replayer(self, function: StepFunction | None = None, loss_suffices: bool = False) -> Replayer:
         """A replayer for one incident, of the training step unless another is given."""
         deadline = time.monotonic() + self.options.diagnosis_timeout
-        return Replayer(function or self.loop.get(StepFunction), self.loop.device, deadline, loss_suffices)
+        function = function or self.function
+        assert function is not None, "`reruns` has said so"
+        return Replayer(function, self.loop.device, deadline, loss_suffices)
 
     def names(self, may_load: bool) -> SampleNames:
         """Names this rank's samples. Records ``may_load`` again only where the step may be rerun."""

@@ -4,7 +4,7 @@ A snapshot is taken as a step begins, and is trusted only once that step has pas
 Schedulers, learning rates, step counters and the data go on from where they are.
 """
 
-from lightning_nanwatch.capture.events import BatchStarted, RunStarted, on_event
+from lightning_nanwatch.capture.events import BatchStarted, ModelsChanged, RunStarted, on_event
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.snapshot import Snapshot
 
@@ -27,6 +27,14 @@ class Rollback:
     def _start(self, event: RunStarted) -> None:
         self._take()
         self._trust()
+
+    @on_event
+    def _begin_again(self, event: ModelsChanged) -> None:
+        """A snapshot knows neither a new model nor the weights that were loaded into it."""
+        if event.has_joined:
+            self._good = None
+            self._candidate = None
+            self._steps = self._interval
 
     @on_event
     def _take_if_due(self, event: BatchStarted) -> None:

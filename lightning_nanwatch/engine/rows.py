@@ -32,7 +32,8 @@ COLUMNS = (
     "batch_size",
     "step_time",
     "data_wait",
-    "optimizer",
+    "optimizer",  # This is the series of the optimizer that is expected to step.
+    "optimizer_id",  # This changes when another optimizer takes over that series.
 )
 SWITCHES = (
     "last",  # This is the last batch of this rank's epoch.
@@ -44,9 +45,11 @@ SWITCHES = (
 
 
 def row_of(recorder: Recorder, step: Step, reduced_norm: Tensor | None) -> Row:
+    series, optimizer_id = recorder.view.loop.series_of(step.optimizer_index)
     row: Row = {
         "batch_size": sum([micro.size for micro in step.micro_batches]) / len(step.micro_batches),
-        "optimizer": step.optimizer_index,
+        "optimizer": series,
+        "optimizer_id": optimizer_id,
         "last": step.micro_batches[-1].last,
         "step_begins": not (step.tables or step.updates or step.moved_midway),
         "dropped": step.dropped,
@@ -61,7 +64,9 @@ def row_of(recorder: Recorder, step: Step, reduced_norm: Tensor | None) -> Row:
 def _measurements(view: View, step: Step, reduced_norm: Tensor | None) -> Row:
     row: Row = {"weights": view.weights.measure()}
     if losses := list(map(unpacked, step.losses[-max(step.new_losses, 1) :])):
-        row["loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+        # An observed loop shows only the losses that it has already divided by the length of their window.
+        combine = torch.sum if view.loop.style.is_observed else torch.mean
+        row["loss"] = losses[0] if len(losses) == 1 else combine(torch.stack(losses))
     if step.buffer_norms:
         row["buffers"] = reduce(torch.add, step.buffer_norms)
     others = [] if reduced_norm is None else [reduced_norm]

@@ -44,12 +44,12 @@ from lightning_nanwatch.engine.check import Check, Guard
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.engine import Engine
 from lightning_nanwatch.job.life import job
-from lightning_nanwatch.job.plan import Explain, JobPlan
-from lightning_nanwatch.liveness.call_sites import PurposeReader
+from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.liveness.history import History
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.damage import Damage
 from lightning_nanwatch.records.finding import Finding
+from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import RankLostError
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
@@ -66,16 +66,8 @@ _LAST_WAIT = 5.0  # A rank that has finished waits this many seconds for the oth
 class Plan:
     """What one run is watched for."""
 
-    options: Options
+    of_job: JobPlan
     checks: Mapping[type[Check], Options]  # Each check has the options of the callback that has turned it on.
-    watchdog: Options | None = None
-    asks_for_curves: bool = False  # The user wants them written even if the loop has no logger.
-    explain: Explain | None = None
-    purpose_reader: PurposeReader | None = None
-
-    @property
-    def of_job(self) -> JobPlan:
-        return JobPlan(self.options, self.watchdog, self.asks_for_curves, self.explain, self.purpose_reader)
 
 
 class Session:
@@ -93,9 +85,9 @@ class Session:
         self.group = group = self._monitor.group
         self.events = Events(group.errors)
         self._responder = responder = self._monitor.responder
-        bundles = Bundles(loop, group, responder, plan.options.max_bundles)
+        bundles = Bundles(loop, group, responder, plan.of_job.options.max_bundles)
         self.context = Context(
-            plan.options, loop, group, responder, self.events, patches, bundles, tally or Tally(), Damage()
+            plan.of_job.options, loop, group, responder, self.events, patches, bundles, tally or Tally(), Damage()
         )
         self._checks: list[Check] = []
         self._is_closed = False
@@ -113,22 +105,39 @@ class Session:
     def running(self, connect: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Do the same for a block."""
         try:
-            self._open(connect)
+            self.open(connect)
             yield
-            self._finish()
         except BaseException as error:
-            stop = None
-            try:
-                failed = Failed(error, self._evaluation_batch)
-                stop = self._monitor.explain(error, partial(self.events.emit, failed))
-            finally:
-                self._close(stop or error)
-            if stop is not None:
+            if (stop := self.fail(error)) is not None:
+                raise stop from None
+            raise
+        self.finish()
+
+    def finish(self) -> None:
+        """End a run that has returned.
+
+        Raises:
+            NanWatchError: If its last results stop it.
+        """
+        try:
+            self._collect_results()
+        except BaseException as error:
+            if (stop := self.fail(error)) is not None:
                 raise stop from None
             raise
         self._close(None)
 
-    def _open(self, connect: Callable[[], None]) -> None:
+    def fail(self, error: BaseException) -> NanWatchError | None:
+        """End a run that has raised. Return the stop that another rank has ordered, if that is the reason."""
+        stop = None
+        try:
+            stop = self._monitor.explain(error, partial(self.events.emit, Failed(error, self._evaluation_batch)))
+        finally:
+            self._close(stop or error)
+        return stop
+
+    def open(self, connect: Callable[[], None]) -> None:
+        """Turn the checks on. This is collective, and must be followed by ``finish`` or ``fail``."""
         loop = self._loop
         group = self.group
         with group.errors.tolerated("note the model's plain attributes"):
@@ -207,8 +216,7 @@ class Session:
         else:
             self._engine.respond(check, found)
 
-    def _finish(self) -> None:
-        """Collect the last results."""
+    def _collect_results(self) -> None:
         group = self.group
         deadline = time.monotonic() + _LAST_WAIT
         group.progress.enter("end of run")
@@ -284,17 +292,23 @@ class Session:
         is_automatic = self._loop.style.automatic
         progress.advance(False, self.group.collectives_made())
         progress.needs_peers |= is_automatic and progress.exchanges == 0
-        if self._monitor.record.wants_device_memory:
-            self._read_device_memory()
-        self.events.emit(FetchStarted())
+        self.before_batch()
         exchanges = progress.exchanges
         recorder.timeline.call_in(Phase.BATCH, run, *args)
         if not is_automatic or recorder.view.updates.are_local:
             progress.needs_peers = progress.exchanges > exchanges
+        self.after_batch()
+
+    def before_batch(self) -> None:
+        if self._monitor.record.wants_device_memory:
+            self._read_device_memory()
+        self.events.emit(FetchStarted())
+
+    def after_batch(self) -> None:
         if not self.gate.updates and any(isinstance(check, Guard) for check in self._checks):
             with self.group.errors.tolerated("look for updates that are made by hand"):
-                recorder.look_for_updates_by_hand()
-        recorder.release_batches()
+                self.recorder.look_for_updates_by_hand()
+        self.recorder.release_batches()
 
     def _read_device_memory(self) -> None:
         with self.group.errors.tolerated("read the device's memory"):

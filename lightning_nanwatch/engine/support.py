@@ -3,6 +3,7 @@
 from torch import nn
 
 from lightning_nanwatch.capture.loop import Support
+from lightning_nanwatch.compat.fsdp import shards_of
 from lightning_nanwatch.replay.shards import Shards
 from lightning_nanwatch.utils.tensors import is_sharded
 
@@ -20,6 +21,6 @@ _OTHER = Support(f"the model is sharded, so there is {NO_REPLAY}", sharded=True,
 def support_of(model: nn.Module) -> Support:
     if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in model.modules()):
         return _FSDP1
-    if not any(map(is_sharded, model.parameters())):
+    if not (any(map(is_sharded, model.parameters())) or shards_of(model)):
         return Support()
     return _OTHER if Shards.of(model) is None else _FSDP2

@@ -49,6 +49,7 @@ class Job:
         self._shared: Monitor | None = None  # This is the one of several ranks, which outlives its call.
         self._has_compared = False  # The ranks of this process group have compared their settings.
         self._can_last: bool | None = None
+        self._end_loop: Callable[[BaseException | None], None] | None = None
 
     def _start(self, monitor: Monitor, plan: JobPlan) -> None:
         self._monitors = [*(each for each in self._monitors if not each.is_closed), monitor]
@@ -160,6 +161,13 @@ class Job:
             return None
         return stop
 
+    def leave_process(self, error: BaseException | None) -> None:
+        """The process is about to end, perhaps on an exception."""
+        if error is None:
+            self._leave(may_meet_again=False)
+        elif (monitor := self._live()) is not None:
+            self._fail(monitor, error)
+
     def _fail(self, monitor: Monitor, error: BaseException) -> NanWatchError | None:
         if monitor.is_closed:
             return None
@@ -169,6 +177,14 @@ class Job:
         finally:
             monitor.fail(stop or error)
         return stop
+
+    def end_with_process(self, end_loop: Callable[[BaseException | None], None] | None) -> None:
+        """Have a loop that no block encloses end with the process group or the process, and ahead of its monitor.
+
+        ``end_loop`` gets the exception that is on its way, if there is one. It may be called more than once.
+        """
+        self._end_loop = end_loop
+        self._install()
 
     def _share(self, monitor: Monitor) -> None:
         self._shared = monitor
@@ -181,16 +197,26 @@ class Job:
             with InternalErrors().tolerated("watch the time between runs"):
                 Patches().wrap(dist.distributed_c10d, SET_DEFAULT_GROUP, self._set_default_group)
                 Patches().wrap(sys, "excepthook", self._uncaught)
-                atexit.register(self._leave, may_meet_again=False)
+                atexit.register(self._exit)
                 self._can_last = True
         return self._can_last
 
     def _set_default_group(self, original: Callable[[Any], None], group: Any) -> None:
         if group is None:
             self._has_compared = False
+            self._end_open_loop(sys.exc_info()[1])
             if not self._is_in_a_shared_loop():
                 self._leave(may_meet_again=True)
         original(group)
+
+    def _end_open_loop(self, error: BaseException | None) -> None:
+        if self._end_loop is not None:
+            with InternalErrors().tolerated("end the watch"):
+                self._end_loop(error)
+
+    def _exit(self) -> None:
+        self._end_open_loop(None)
+        self._leave(may_meet_again=False)
 
     def _leave(self, may_meet_again: bool) -> None:
         if (monitor := self._live()) is not None:
@@ -203,8 +229,9 @@ class Job:
         self, original: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None
     ) -> None:
         try:
-            if (monitor := self._live()) is not None and not hasattr(sys, "ps1"):  # An interactive session goes on.
-                self._fail(monitor, error)
+            if not hasattr(sys, "ps1"):  # An interactive session goes on.
+                self._end_open_loop(error)
+                self.leave_process(error)
         finally:
             original(kind, error, traceback)
             verdict.after_traceback()

@@ -16,7 +16,6 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.events import BackwardStarted, BatchStarted, RunStarted, on_event
@@ -52,8 +51,7 @@ class History:
         self._group = group
         self._purpose_reader = purpose_reader
         self._sites = CallSites(purpose_reader)
-        self._is_automatic = True
-        self._gradient_group: dist.ProcessGroup | None = None
+        self._loop: Loop | None = None
 
         self._file = patches.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  # Peers open it through /proc.
         self._file.write(bytes((_SLOTS + 1) * _SLOT_BYTES))  # A full disk raises here. A write to the map would crash.
@@ -79,15 +77,13 @@ class History:
     def follow(self, loop: Loop, patches: Patches, entries: Container[CodeType]) -> None:
         """``entries`` are the functions through which the pack calls the loop. No frame above them is a call's."""
         group = self._group
-        self._is_automatic = loop.style.automatic
+        self._loop = loop
+        patches.callback(setattr, self, "_loop", None)
         # gloo may abort a rank on another host too, whose last call must then be in the store.
         self._uses_store = group.device.type == "cpu" and len(group.local_peers) + 1 < group.world_size
         patches.callback(setattr, self, "_uses_store", False)
         patches.callback(setattr, self, "_sites", self._sites)
         self._sites = CallSites(self._purpose_reader, loop.model, entries)
-        ddp = loop.wrapped_model
-        patches.callback(setattr, self, "_gradient_group", None)
-        self._gradient_group = ddp.process_group if isinstance(ddp, DistributedDataParallel) else dist.group.WORLD
         if (logged := loop.find(LoggedValues)) is not None:
             logged.listen(self._logged, in_training=False)
             logged.listen(self._logged, in_training=True)
@@ -136,8 +132,10 @@ class History:
     @on_event
     def _backward_start(self, event: BackwardStarted) -> None:
         self._group.progress.backward_passes += 1
-        is_users = not self._is_automatic  # A rank may then make a backward pass too many.
-        self._note(self._gradient_group, self._sites.call("all_reduce", (), GRADIENTS) if is_users else _BACKWARD)
+        assert self._loop is not None
+        group = self._loop.wrappers[0].process_group if self._loop.wrappers else dist.group.WORLD
+        is_users = not self._loop.style.automatic  # A rank may then make a backward pass too many.
+        self._note(group, self._sites.call("all_reduce", (), GRADIENTS) if is_users else _BACKWARD)
 
     def _note(self, group: Any, call: Call) -> None:
         name = group.group_name

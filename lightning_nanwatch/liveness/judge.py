@@ -137,7 +137,7 @@ def _with_exits(evidence: Evidence, ranks: dict[int, RankStatus]) -> Evidence:
 def _remedy(ranks: dict[int, RankStatus], blamed: list[int]) -> str:
     rank = ranks[blamed[0]] if blamed else min(ranks.values(), key=_position)
     if rank.state == "missing":
-        return "see what keeps this rank from building its Trainer, or from calling it"
+        return "see what keeps this rank from joining the process group, or from building or calling its Trainer"
     if rank.state == "silent" and not rank.stack:
         return "see whether its node is up and on the network, and whether its process is stopped"
     if rank.progress.phase == "rendezvous" and rank.is_waiting:

@@ -11,7 +11,7 @@ from lightning_nanwatch.records.progress import Place
 
 def with_parting(incident: Incident, ranks: dict[int, RankStatus], difference: Difference | None) -> Incident:
     """Return the incident for what differs in the loop, or ``incident`` itself if nothing is shown to."""
-    found = _evaluation_lengths(incident, ranks)
+    found = _evaluation_lengths(incident, ranks) or _left_out_backward(incident, ranks)
     if difference is not None:
         found = found or _left_loop(incident, ranks, difference)
         found = found or _backward_passes(incident, ranks, difference)
@@ -54,6 +54,21 @@ def _evaluation_lengths(incident: Incident, ranks: dict[int, RankStatus]) -> Inc
         found=f"Batches in this evaluation: {by_rank(counts)}",
         remedy="sync only at the epoch's end, as self.log does with on_step=False. Or give every rank the same number "
         f"of batches, as Trainer({limit}) does",
+    )
+
+
+def _left_out_backward(incident: Incident, ranks: dict[int, RankStatus]) -> Incident | None:
+    """A rank has gone on to its next batch without a backward pass, which the other ranks have made."""
+    counts = {rank: each.progress.left_out[0] for rank, each in ranks.items() if each.state != "missing"}
+    guilty = [rank for rank, count in counts.items() if count > min(counts.values())]
+    if not guilty:
+        return None
+    source = ranks[guilty[0]].progress.left_out[1] or None
+    call = f" at {source}" if source else ""
+    return replace(incident, summary="A rank left out a backward pass", ranks=guilty, source=source).with_evidence(
+        found=f"Batches with a call of the model{call} and no backward pass: {by_rank(counts)}",
+        remedy="each backward pass averages the gradients, so every rank must make as many. Make it even for a NaN "
+        "loss, and let NanWatch skip the update on all ranks. Or all-reduce the decision to skip",
     )
 
 

@@ -41,7 +41,7 @@ class Waits:
     def is_stalled(self) -> bool:
         """Whether it would be a hang if this rank stayed where it is."""
         progress = self._group.progress
-        return progress.is_in_loop or progress.is_waiting or time.monotonic() < self._somebody_waits_until
+        return progress.should_move or progress.is_waiting or time.monotonic() < self._somebody_waits_until
 
     @property
     def silence(self) -> float:
@@ -60,7 +60,7 @@ class Waits:
         if progress.moves != moves:
             self._longest_idle[phase] = max(self._longest_idle[phase], idle)
         self._last_seen = progress.moves, progress.phase, progress.idle
-        if not progress.is_in_loop:
+        if not progress.should_move:
             self._count_moves()
         if progress.idle < _IDLE or group.heartbeat.over or group.world_size == 1:
             self._neighbour = None
@@ -95,7 +95,7 @@ class Waits:
         group = self._group
         progress = group.progress
         channel = group.heartbeat.channel
-        if progress.is_in_loop or progress.is_waiting:
+        if progress.should_move or progress.is_waiting:
             channel.put_latest(_WAITING, (group.rank, progress.beat))
             self._last_sign = _UNREAD
         elif (sign := channel.peek(_WAITING)) != self._last_sign:

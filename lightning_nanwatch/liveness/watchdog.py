@@ -186,7 +186,7 @@ class Watchdog:
         timeout = max((each.timeout for each in waiting), default=0.0) or self.timeout
         time_left = max((self._time_left(each, timeout) for each in alive if not group.heartbeat.lost), default=0.0)
         self._next_look = time.monotonic() + min(time_left, timeout / 2) - 4 * group.heartbeat.interval
-        is_stalled = any(each.progress.is_in_loop or each.progress.is_waiting for each in ranks.values())
+        is_stalled = any(each.progress.should_move or each.progress.is_waiting for each in ranks.values())
         if group.progress.moves != moves or time_left > 0 or not is_stalled:
             return
         self._reported_at = moves
@@ -203,7 +203,7 @@ class Watchdog:
         """Call this every second on another thread. The heartbeat waits for ever if the store's host has frozen."""
         group = self._group
         seconds = self.silence.check_store()
-        is_stalled = group.progress.is_in_loop or waits_for_peers(group.heartbeat.training_stack(), False)
+        is_stalled = group.progress.should_move or waits_for_peers(group.heartbeat.training_stack(), False)
         if self._ends and is_stalled and seconds > self.timeout + _HEARTBEAT_BUSY:
             self.silence.report_store(stops=True)
             group.heartbeat.end_process()

@@ -23,6 +23,7 @@ KINDS = {
     "device_fault": "error",
     "link_fault": "error",
     "launch_mismatch": "error",
+    "checkpoint_mismatch": "warning",
     "shared_write": "warning",
     "straggler": "warning",
     "duplicate_data": "warning",

@@ -45,6 +45,9 @@ class Progress:
     is_computing: bool = False  # The rank has not finished its own part of a backward pass.
     backward_passes: int = 0  # This counts those of the latest batch.
     has_left_loop: bool | None = False  # The user's own loop over its batches has ended. None means unknown.
+    is_in_script: bool = False  # It runs a script's own code, and no block shows where that script's training ends.
+    #: It has called DDP's wrapper for this many batches that then had no backward pass. The last was at this line.
+    left_out: tuple[int, str] = (0, "")
     evaluations: int = 0  # This counts the validations and tests that have begun.
     evaluation_batches: int = 0  # The latest of them has begun this many batches.
     evaluation_length: int = 0  # It has this many in all, or 0 if that is unknown.
@@ -81,6 +84,11 @@ class Progress:
             self.evaluation_length,
             self.is_in_evaluation_batch,
         )
+
+    @property
+    def should_move(self) -> bool:
+        """Whether it is a hang if this rank stays where it is, although no other rank waits for it."""
+        return self.is_in_loop and not (self.is_in_script and self.has_left_loop is not False)
 
     @property
     def is_needed(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from traceback import walk_stack
+from types import FrameType
 
 from lightning_nanwatch.records.redaction import redact
 
@@ -37,7 +38,17 @@ def user_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
 
 def calling_line() -> tuple[str, int] | None:
     """The ``user_line`` of the current stack."""
+    if (frame := own_frame()) is not None:
+        return frame.f_code.co_filename, frame.f_lineno
     return user_line((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(1)))
+
+
+def own_frame() -> FrameType | None:
+    """The innermost frame of the current stack that is in the user's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and distance(frame.f_code.co_filename) != OWN:
+        frame = frame.f_back
+    return frame
 
 
 def code_at(file: str, line: int) -> str:

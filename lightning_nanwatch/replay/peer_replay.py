@@ -6,7 +6,7 @@ round, and the ranks talk through the store between rounds, so an exception on o
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -57,6 +57,16 @@ def case_for(loop: Loop, micro: MicroBatch, buffers: Mapping[str, Tensor]) -> Ca
     random = micro.random or RandomState.take(torch.device("cpu"))  # A case with no state is never rerun.
     on_host = host_tensors(loop.model, micro.batch, loop.device)
     return Case(micro.batch, micro.arguments, micro.size, random, buffers, stay_on_host=on_host)
+
+
+def samples_at_rows(
+    view: View, names: SampleNames, micro: MicroBatch, rows: list[int], paths: Sequence[str] = ()
+) -> list[Sample]:
+    """Name the samples of an observed loop's batch that went into these rows of the model's inputs."""
+    assert micro.trace is not None
+    positions, is_certain = micro.trace.positions(micro, rows)
+    samples = names.at(micro, case_for(view.loop, micro, {}), positions, paths)
+    return samples if is_certain else [replace(each, is_candidate=True) for each in samples]
 
 
 def rerun_on_peers(
@@ -237,6 +247,8 @@ class PeerReplay:
         step = self._step
         if step.micro_batches[self._index].overwritten:
             return "the step had changed its batch in place"
+        if doubt := step.micro_batches[self._index].doubt:
+            return doubt
         if not self._caught_up:
             return "earlier micro-batches had changed the buffers, and they were not kept"
         if step.updates or step.moved_midway:

@@ -125,7 +125,7 @@ class Replayer:
         self.function = function
         self.device = device
         self._deadline = deadline
-        self._loss_suffices = loss_suffices
+        self._loss_suffices = loss_suffices or function.loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
         self.shards = Shards.of(function.model)
         self._magnitudes: Magnitudes | None = None

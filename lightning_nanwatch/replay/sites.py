@@ -8,9 +8,10 @@ from types import CodeType
 from torch import nn
 from torch.utils.hooks import BackwardHook
 
+from lightning_nanwatch.compat.modules import TORCHS_CALL
 from lightning_nanwatch.records.user_code import code_at, short, user_line
 
-_CALL = nn.Module.__call__.__code__
+_CALL = TORCHS_CALL.__code__
 _HOOKS = BackwardHook.__init__.__code__.co_filename
 
 

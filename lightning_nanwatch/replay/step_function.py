@@ -14,6 +14,7 @@ class StepFunction(ABC):
     """The capability to rerun the user's code for one batch, with the model and the optimizers that it uses."""
 
     model: nn.Module
+    loss_suffices = False  # What it gives as its loss fails the step if it is not finite, whatever the gradients are.
 
     @abstractmethod
     def all_optimizers(self) -> list[Optimizer]: ...
@@ -36,6 +37,6 @@ class StepFunction(ABC):
     def run(self, batch: Any, arguments: tuple[Any, ...], on_backward: Callable[[Tensor], None], float32: bool) -> None:
         """Run the forward and backward passes. With ``float32``, autocast stays off."""
 
-    @abstractmethod
     def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
         """The precision, the model's hyperparameters and the loop's lengths, for a replay bundle."""
+        return "32-true", {}, {}

@@ -48,11 +48,20 @@ class FirstNonFinite:
 
 
 def op_name(op: Op) -> str:
-    if op.backward_of is None:
-        name = op.name.strip("_").removeprefix("native_").removeprefix("cudnn_").removesuffix("_forward")
-    else:
-        words = re.sub(r"Backward\d*$", "", op.backward_of.rpartition(":")[2])
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words).lower()
+    if op.backward_of is not None:
+        return op_of_node(op.backward_of)
+    name = op.name.strip("_").removeprefix("native_").removeprefix("cudnn_").removesuffix("_forward")
+    return _FRIENDLY.get(name, name)
+
+
+def op_of_node(node_name: str) -> str:
+    """The op that a node of autograd's differentiates.
+
+    >>> op_of_node("LogSoftmaxBackward0")
+    'log_softmax'
+    """
+    words = re.sub(r"Backward\d*$", "", node_name.rpartition(":")[2])
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words).lower()
     return _FRIENDLY.get(name, name)
 
 

@@ -1,11 +1,14 @@
 """Formats an incident as plain text that fits on one screen."""
 
+import os
 import re
 import shlex
+import socket
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
-from lightning_nanwatch.records.incident import Incident, listed, name_ranks
+from lightning_nanwatch.records.incident import KINDS, Incident, listed, name_ranks, utc_now
 
 _OUTCOMES = {"skip": "Step skipped.", "rollback": "Rolled back."}
 _STAGES = {"validate": "in validation ", "test": "in testing ", "predict": "in prediction "}
@@ -112,3 +115,11 @@ def split_table(devices: list[str], sizes: list[int], batches: list[float], glob
     total += f" ({accumulate} micro-batches of {global_batch})" if accumulate > 1 and global_batch else ""
     title = f"NanWatch: {len(rows)} rank{'s' * (len(rows) > 1)}, {total}"
     return plain(f"{title}\n{columns([('rank', 'device', 'batch size', 'batches'), *shown])}")
+
+
+def completed_alone(incident: Incident, rank: int, world_size: int, device: str) -> Incident:
+    """Fill in when and where it happened, and write the message, in a process that has no group of ranks."""
+    own = {"rank": rank, "host": socket.gethostname(), "device": device, "pid": os.getpid()}
+    incident = replace(incident.redacted(), severity=incident.severity or KINDS[incident.kind], time=utc_now())
+    incident = replace(incident, stage="setup", step=0, epoch=0, world_size=world_size, devices=[own])
+    return replace(incident, message=render(incident))

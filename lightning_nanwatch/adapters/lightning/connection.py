@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
@@ -71,6 +72,8 @@ class Connection:
         with session.group.errors.tolerated("time the loaders", "The wait for data is not measured."):
             patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", recorder.data_wait.start)
             patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", recorder.data_wait.stop)
+        if loop.wrappers and loop.placement.world_size > 1:
+            patches.wrap(torch.autograd, "backward", recorder.other_backward)
         patches.wrap(trainer.strategy, "training_step", training_step)
         patches.wrap(trainer.strategy, "backward", recorder.backward)
         patches.wrap(trainer.strategy, "optimizer_step", session.gate.optimizer_step)

@@ -12,7 +12,7 @@ from lightning_nanwatch.adapters.lightning.step_style import overrides
 from lightning_nanwatch.capture.drawn_indices import DrawnIndices
 from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.compat.tensors import version_of
-from lightning_nanwatch.engine.capabilities import Epochs
+from lightning_nanwatch.engine.capabilities import EpochEnds, Epochs
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.patches import Patches
@@ -26,7 +26,7 @@ def evaluation_loop(trainer: Trainer) -> Any:
     return loops.get(trainer.state.fn or "")
 
 
-class TrainerData(Data, Epochs):
+class TrainerData(Data, Epochs, EpochEnds):
     """Create it before the trainer asks for its loaders."""
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:

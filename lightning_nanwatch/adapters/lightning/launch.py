@@ -13,10 +13,10 @@ from lightning_nanwatch.job.launch import Launch, is_batch_script, judge_launch,
 from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records import run_record
 from lightning_nanwatch.records.folders import Folders
-from lightning_nanwatch.records.incident import Incident, NanWatchError, utc_now
+from lightning_nanwatch.records.incident import NanWatchError, utc_now
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.run_record import RankRow
-from lightning_nanwatch.reporting.message import outcome, render
+from lightning_nanwatch.reporting.message import completed_alone, outcome
 from lightning_nanwatch.reporting.reporter import Reporter
 from lightning_nanwatch.utils.patches import Patches
 
@@ -53,7 +53,8 @@ def check_launch(trainer: Trainer, plan: JobPlan, folders: Folders, patches: Pat
         return
     if is_refused or "launch_mismatch" in plan.options.fatal:
         incident = replace(incident, severity="error", action="raise")
-    incident = _completed(incident, launch, trainer.strategy.parallel_devices[0].type)  # type: ignore[attr-defined]
+    device = trainer.strategy.parallel_devices[0].type  # type: ignore[attr-defined]
+    incident = completed_alone(incident, launch.rank, launch.world_size, device)
     reporter = Reporter(folders.incidents, on_incident=plan.options.on_incident)
     # Where Lightning refuses the job or lets it start, every rank has found the same.
     is_everywhere = is_refused or incident.action != "raise" or len(incident.ranks) > 1
@@ -112,10 +113,3 @@ def _lightning_refuses(trainer: Trainer) -> bool:
     except ValueError:
         return not is_spawned(trainer)
     return False
-
-
-def _completed(incident: Incident, launch: Launch, device: str) -> Incident:
-    own = {"rank": launch.rank, "host": socket.gethostname(), "device": device, "pid": os.getpid()}
-    incident = replace(incident, time=utc_now(), stage="setup", step=0, epoch=0)
-    incident = replace(incident, world_size=launch.world_size, devices=[own])
-    return replace(incident, message=render(incident))

@@ -22,6 +22,7 @@ from lightning_nanwatch.adapters.lightning.launch import check_launch, cluster_o
 from lightning_nanwatch.adapters.lightning.logs import choose_folders
 from lightning_nanwatch.adapters.lightning.loop import placement_of
 from lightning_nanwatch.adapters.lightning.step_style import overrides
+from lightning_nanwatch.adapters.pytorch.turns import taking_over
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.job import verdict
 from lightning_nanwatch.job.life import Call, job
@@ -69,7 +70,7 @@ def _launch(
     if plan is None and not (model is not None and overrides(model, "configure_callbacks")):
         job.stand_back()
         return original(trainer, run, *args, **kwargs)
-    with Patches() as patches:
+    with Patches() as patches, taking_over(is_shared=trainer.world_size > 1):
         if plan is not None and plan.watchdog is not None:
             check_launch(trainer, *_early_folders(trainer, plan), patches)
         verdict_file = None
@@ -88,7 +89,7 @@ def _in_rank(
     if verdict_file is not None:
         verdict.pass_to_launcher(verdict_file)
     try:
-        with Patches() as patches:
+        with Patches() as patches, taking_over(is_shared=trainer.world_size > 1):
             patches.wrap(trainer.strategy, "setup_environment", partial(_meet, plan_of, trainer, calls))
             result = run(*args, **kwargs)
     except BaseException as error:

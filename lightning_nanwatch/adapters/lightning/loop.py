@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.lightning.checkpoints import TrainerCheckpoints
@@ -48,8 +49,9 @@ class TrainerLoop(Loop, Schedules, Framework):
         self.style = step_style(trainer)
         # Without a process group each process is watched alone, and so writes to a folder of its own.
         folders = folders_of(trainer, own_folder=trainer.global_rank > 0 and not is_connected)
-        super().__init__(model, trainer.strategy.model or model, _placement(trainer, is_connected), folders)
-        patches.callback(setattr, self, "wrapped_model", model)
+        super().__init__(model, _placement(trainer, is_connected), folders)
+        self._wrappers = [each for each in [trainer.strategy.model] if isinstance(each, DistributedDataParallel)]
+        patches.callback(self._wrappers.clear)  # DDP's buckets are as large as the gradients.
 
         self.capabilities += [self, data, TrainingStep(model), TrainerLogging(trainer, patches)]
         self.capabilities.append(TrainerCheckpoints(trainer, self.support.sharded, patches, lasting))
@@ -67,6 +69,10 @@ class TrainerLoop(Loop, Schedules, Framework):
     @property
     def optimizers(self) -> list[Optimizer]:
         return self._trainer.strategy.optimizers
+
+    @property
+    def wrappers(self) -> list[DistributedDataParallel]:
+        return self._wrappers
 
     def all_optimizers(self) -> list[Optimizer]:
         return self.get(StepFunction).all_optimizers()

@@ -1,1 +1,1 @@
-"""The adapter for a training loop that the user has written, in plain PyTorch or with Fabric."""
+"""The adapter for a training loop that the user has written. ``guard`` and ``nanwatch run`` share it."""

@@ -28,6 +28,7 @@ class Setup:
     reduced: Support | None = None  # This is set if the strategy is known not to allow everything.
     loggers: Sequence[Any] = ()
     strategy: Any = None  # This is Fabric's.
+    is_accumulating: Callable[[], bool] = lambda: False  # The optimizer's wrapper will make no step for this batch.
 
     @classmethod
     def plain(cls, model: nn.Module, optimizer: Optimizer, scaler: GradScaler | None) -> "Setup":

@@ -1,49 +1,29 @@
-"""What the user's own loop calls at each step."""
+"""What a loop calls at each step if it hands its steps over, so that the whole of a failed one can be rerun."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from lightning_nanwatch.adapters.pytorch.data import PlainData
-from lightning_nanwatch.adapters.pytorch.loop import PlainLoop
+from lightning_nanwatch.adapters.pytorch.data import plain_tensors
+from lightning_nanwatch.adapters.pytorch.observer import Observer
+from lightning_nanwatch.adapters.pytorch.passes import Passes
 from lightning_nanwatch.adapters.pytorch.setup import Setup, autocast_now
-from lightning_nanwatch.adapters.pytorch.step_function import loss_in
-from lightning_nanwatch.capture.loop import BatchPlace
-from lightning_nanwatch.capture.view import Phase
-from lightning_nanwatch.compat.optimizers import forget_unscaling, mark_stepped, note_no_overflow
-from lightning_nanwatch.engine.session import Session
+from lightning_nanwatch.adapters.pytorch.step_function import PlainStep, loss_in
 
 T = TypeVar("T")
 
 
 class Watch:
-    """What ``guard`` gives to its block. Every rank must make the same calls."""
+    """What ``guard`` gives to its block. A loop need not call it, but every rank must make the same calls."""
 
-    def __init__(self, session: Session, loop: PlainLoop, setup: Setup, data: PlainData) -> None:
-        self._session = session
-        self._loop = loop
-        self._setup = setup
-        self._data = data
-        self._epoch = 0
-        self._batches = 0
-        self._is_open = True
+    def __init__(self, observer: Observer, setup: Setup) -> None:
+        self._observer = observer
+        self._setup: Setup | None = setup
+        self._function: PlainStep | None = None
         self._has_asked = False
-
-    def _connect(self) -> None:
-        session = self._session
-        session.recorder.timeline.phase = Phase.BATCH  # All of the user's loop belongs to its latest batch.
-
-        self._data.on_fetch = lambda: session.group.progress.enter("between steps")  # A long evaluation is no hang.
-        self._data.on_end = partial(setattr, session.group.progress, "has_left_loop", True)
-        if self._setup.scaler is not None:
-            session.context.patches.wrap(self._setup.scaler, "step", self._scaler_step)
-        if self._setup.strategy is not None:
-            session.context.patches.wrap(self._setup.strategy, "clip_gradients_norm", self._clip)
 
     def step(self, compute_loss: Callable[..., T], batch: Any, *args: Any) -> T:
         """Call ``compute_loss(model, batch, *args)``, and run the backward pass of its loss.
@@ -58,48 +38,48 @@ class Watch:
         Returns:
             What ``compute_loss`` returned.
         """
-        if not self._is_open:
+        passes = self._observer.passes
+        setup = self._setup
+        if passes is None or setup is None:
             raise RuntimeError("This guard has been closed. Call `step` inside its `with` block.")
-        function = self._loop.function
+        function = self._function = self._function or _step_function(passes, setup)
         outputs = list[T]()
         function.function = compute_loss
-        function.autocast = autocast_now(self._loop.device)
+        function.autocast = autocast_now(passes.loop.device)
 
         def forward(batch: Any, *args: Any) -> Tensor:
-            outputs.append(compute_loss(self._setup.given, batch, *args))
+            outputs.append(compute_loss(setup.given, batch, *args))
             return loss_in(outputs[0])
 
-        if not self._session.is_watching():
-            self._backward(forward(batch, *args))
-            return outputs[0]
-        recorder = self._session.recorder
-        if not self._has_asked:
-            recorder.judge_left_out_update()
-        place = self._begin_batch(batch)
-        self._session.batch(lambda: recorder.backward(self._backward, recorder.forward(place, forward, batch, *args)))
+        def backward(loss: Tensor) -> None:
+            with torch.autocast(passes.loop.device.type, enabled=False) if function.autocast else nullcontext():
+                setup.backward(loss)
+
+        if passes.session.is_watching():
+            self._watched_step(passes, forward, backward, batch, args)
+        else:
+            backward(forward(batch, *args))
         return outputs[0]
 
-    def _begin_batch(self, batch: Any) -> BatchPlace:
-        session = self._session
-        with session.group.errors.tolerated("find a batch's loader"):
-            self._data.begin(batch)
-        if self._data.starts_epoch and self._batches:
-            session.end_epoch()
-            self._epoch += 1
-            self._batches = 0
-        step = session.recorder.view.step
-        self._loop.global_step += step is not None and step.decided
-        if not self._batches:
-            session.begin_epoch(self._epoch)
-        is_persistent = any(each.persistent_workers for each in self._data.loaders.values())  # A break is not seen.
-        session.group.progress.has_left_loop = False if self._data.shows_end and not is_persistent else None
-        session.recorder.data_wait.add(self._data.seconds)
-        self._batches += 1
-        return BatchPlace(self._batches - 1, self._data.ends_epoch)
+    def _watched_step(
+        self, passes: Passes, forward: Callable[..., Tensor], backward: Callable[..., None], batch: Any, args: Any
+    ) -> None:
+        observer = self._observer
+        recorder = passes.session.recorder
+        if not self._has_asked:
+            recorder.judge_left_out_update()
+        passes.count_step()
+        place = passes.epochs.begin_batch(plain_tensors(batch))
+        observer.has_called_ddp = False
+        observer.direct_call = None
 
-    def _backward(self, loss: Tensor) -> None:
-        with torch.autocast(self._loop.device.type, enabled=False) if self._loop.function.autocast else nullcontext():
-            self._setup.backward(loss)
+        def run() -> None:
+            loss = recorder.forward(place, forward, batch, *args)
+            if passes.loop.wrappers and not observer.has_called_ddp:
+                recorder.timeline.updates.bypass = observer.direct_call
+            recorder.backward(backward, loss)
+
+        passes.session.batch(run)
 
     def ok(self) -> bool:
         """Judge the gradients with all ranks, and return whether to step the optimizer.
@@ -113,26 +93,11 @@ class Watch:
         return self._ask()
 
     def _ask(self) -> bool:
-        if not (self._is_open and self._session.is_watching()):
+        passes = self._observer.passes
+        if passes is None or self._setup is None or not passes.session.is_watching() or self._setup.is_accumulating():
             return True
-        optimizer = self._setup.optimizer
-        scaler = self._setup.scaler
-        if self._session.recorder.view.step is None and self._session.group.rank == 0:
-            text = "`ok` was called before any `step`. Only a backward pass that `step` runs is traced to its rank."
-            self._session.group.errors.warn_once("no step", text)
-        if self._session.gate.ask(optimizer):
-            return True
-        mark_stepped(optimizer)
-        self._session.recorder.release_batches()
-        if scaler is not None:  # After this, the scaler works whether or not `update` is called for this step.
-            forget_unscaling(scaler, optimizer)
-            note_no_overflow(scaler, optimizer, self._loop.device)
-
-        return False
-
-    def _scaler_step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """A scaler leaves out ``optimizer.step`` after a NaN, so a loop that has not asked is judged here."""
-        return original(optimizer, *args, **kwargs) if optimizer is not self._setup.optimizer or self._ask() else None
+        passes.before_update(self._setup.optimizer)
+        return self._observer.ask(self._setup.optimizer)
 
     def _clip(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Fabric's clipping raises on a non-finite norm, so such a step is judged here, before the loop can ask."""
@@ -141,14 +106,16 @@ class Watch:
         except RuntimeError as error:
             if "non-finite" not in str(error) or self._ask():
                 raise
-        return torch.full((), torch.nan, device=self._loop.device)
-
-    def _finish(self) -> None:
-        self._session.group.progress.has_left_loop = True
-        if self._batches:
-            self._session.end_epoch()
+        return torch.full((), torch.nan)
 
     def _close(self) -> None:
         """Let go of the model, since the user's variable for this object outlives the block."""
-        self._is_open = False
-        del self._session, self._loop, self._setup, self._data
+        self._setup = None
+        self._function = None
+
+
+def _step_function(passes: Passes, setup: Setup) -> PlainStep:
+    function = PlainStep(setup, passes.loop.device)
+    passes.loop.use_step_function(function, setup.optimizer)
+    passes.loop.use_scaler(setup.scaler)
+    return function

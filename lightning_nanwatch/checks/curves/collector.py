@@ -60,7 +60,6 @@ class CurveCollector(Check):
         model = self.loop.model
         self._names = names = context.options.track
         self._dashboards = self.loop.get(Dashboards)
-        self._manual = not self.loop.style.automatic
 
         values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
         self.columns = (*values, *(f"has {name}" for name in values))
@@ -90,6 +89,10 @@ class CurveCollector(Check):
             logged.listen(self._logged_in_evaluation, in_training=False)
             if names and self.loop.stage == "fit":
                 logged.listen(self._logged_in_training, in_training=True)
+
+    @property
+    def _manual(self) -> bool:
+        return not self.loop.style.automatic
 
     def _logged_in_training(self, name: str, value: object, size: int | None) -> None:
         self._training.logged(name, value, size or self._weight)
@@ -186,12 +189,15 @@ class CurveCollector(Check):
     ) -> bool:
         """Merge a further backward pass of the same update into its point, and return whether there was one.
 
-        The point gets the mean loss and the total time of its backward passes.
+        The point gets the total time of its backward passes. It gets their mean loss, or in an observed loop the sum.
         """
         if step is not earlier or (step.series, step.number) != (series, point.step):
             return False
         loss = "train_loss" + suffix
-        values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
+        if self.loop.style.is_observed:
+            values[loss] = point.values[loss] + values[loss]
+        else:
+            values[loss] = (point.values[loss] * count + values[loss]) / (count + 1)
         values |= {tag: point.values[tag] + values[tag] for tag in ("step_time" + suffix, "data_wait" + suffix)}
         point.values = point.values | values
         self._latest = step, series, point, count + 1

@@ -31,7 +31,7 @@ _PERIOD = 500
 class BatchCheck(Check):
     requires = (View, Data, Epochs)
     columns = ("data", "structure", "random", "smallest")
-    switches = ("hashed",)
+    switches = ("hashed", "is_of_model")
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -57,6 +57,7 @@ class BatchCheck(Check):
     def measure(self, step: Step, row: Row) -> None:
         batch = step.micro_batches[-1].batch
         row["smallest"] = min([micro.size for micro in step.micro_batches])
+        row["is_of_model"] = step.micro_batches[-1].is_of_model
         loaders = step.micro_batches[-1].loaders
         turn = self._steps % _PERIOD // _SAMPLED  # Several loaders take turns.
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
@@ -72,7 +73,7 @@ class BatchCheck(Check):
         self._steps += 1
         if not self._has_logged_split:
             self._log_split(table)
-        if self.group.world_size == 1:
+        if self.group.world_size == 1 or not table.agrees("is_of_model"):
             return
         yield from findings(self._duplicates.judge(table))
         if self._knows_sizes is not False and (unequal := self._sizes.judge(table)) and self._sizes_are_known(step):

@@ -24,7 +24,7 @@ from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.view import Phase, View
 from lightning_nanwatch.checks.data_split import judge_lengths
 from lightning_nanwatch.comm.exchange import Row
-from lightning_nanwatch.engine.capabilities import Epochs
+from lightning_nanwatch.engine.capabilities import EpochEnds, Epochs
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.liveness import peers
@@ -42,7 +42,7 @@ class EpochLengths(Check):
     new batch instead. Where the table has shown that all ranks end together, it does not need to.
     """
 
-    requires = (View, Epochs)
+    requires = (View, Epochs, EpochEnds)
     needs_peers = True
     columns = ("batches",)
 
@@ -93,7 +93,9 @@ class EpochLengths(Check):
         step = self.view.step
         is_last = step is not None and step.micro_batches[-1].last
         if isinstance(event, EvaluationStarted):
-            self._may_be_alone |= (is_last and not self._table_seen) or self._epochs.reason_to_end() == "should_stop"
+            self._may_be_alone |= (is_last and not self._table_seen) or self.loop.get(
+                EpochEnds
+            ).reason_to_end() == "should_stop"
         else:
             self._may_be_alone |= isinstance(event, TrainingEnded) or not (is_last and self._table_seen)
 
@@ -123,7 +125,7 @@ class EpochLengths(Check):
             peers.announce_finish(self.group, self._own_end())
 
     def _own_end(self) -> Progress:
-        return replace(self.group.progress, ends_on=self._epochs.reason_to_end())
+        return replace(self.group.progress, ends_on=self.loop.get(EpochEnds).reason_to_end())
 
     def _check(
         self, occasion: str, seconds: float, ended: dict[int, int] | None = None

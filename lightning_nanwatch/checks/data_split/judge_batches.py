@@ -34,10 +34,7 @@ class DuplicateRanks:
         if not ranks:
             return None
         found = f"{name_ranks(ranks)} held identical batches at {self.STEPS} steps running"
-        remedy = (
-            "shard an IterableDataset by rank yourself; for other datasets keep "
-            "use_distributed_sampler=True or pass a DistributedSampler"
-        )
+        remedy = "shard an IterableDataset or your own sampling by rank, and give any other loader a DistributedSampler"
         return data_incident("duplicate_data", "Ranks are training on the same batches", ranks, found, remedy)
 
 
@@ -96,6 +93,6 @@ def tiny_batches(table: Table, minimum: int) -> dict[int, int]:
 
 def small_batch(sizes: dict[int, int], layer: str) -> Incident:
     found = f"batch size {by_rank(sizes)}, and {layer} takes its statistics from one rank's batch alone"
-    remedy = "pass NanWatch(sync_batchnorm=True), use larger batches, or set drop_last=True"
+    remedy = "use larger batches, set drop_last=True, or sync the layer: nn.SyncBatchNorm, or sync_batchnorm=True"
     incident = data_incident("small_batch", "Too few samples for unsynced BatchNorm", sorted(sizes), found, remedy)
     return replace(incident, module=layer)

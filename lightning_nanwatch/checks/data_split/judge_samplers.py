@@ -75,7 +75,7 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
         return _mismatch(sorted(splits), found, "leave num_replicas to its default")
     if ranks := odd_ones_out(lengths := {rank: each.dataset.length for rank, each in splits.items()}):
         remedy = "give every rank the same files and filters; if each has its own shard, the data is sharded twice, "
-        remedy += "so pass Trainer(use_distributed_sampler=False)"
+        remedy += "so leave out the DistributedSampler, or pass Trainer(use_distributed_sampler=False)"
         return data_incident("split_mismatch", DISAGREE, ranks, f"its length is {by_rank(lengths)}", remedy)
     if any(each.selection != first.selection or _differ(first.dataset, each.dataset) for each in splits.values()):
         found = (
@@ -83,7 +83,8 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
             "the data is sharded twice, or was split or made with another seed on each rank"
         )
         found += f". Lightning has sharded what {first.sampler} gave to each rank" if first.sampler else ""
-        remedy = "if you shard it yourself pass Trainer(use_distributed_sampler=False); otherwise seed the split"
+        remedy = "if you shard it yourself, leave out the DistributedSampler or pass "
+        remedy += "Trainer(use_distributed_sampler=False). Otherwise seed the split"
         if any(_differ(first.base, each.base) for each in splits.values()):
             remedy += f", and {USUAL_CAUSES}"
         return _mismatch(sorted(splits), found, remedy)
@@ -91,7 +92,7 @@ def judge_splits(splits: dict[int, Split]) -> Incident | None:
 
 
 def _duplicates(ranks: list[int], found: str) -> Incident:
-    remedy = "keep Trainer(use_distributed_sampler=True), or pass a DistributedSampler"
+    remedy = "give the loader a DistributedSampler. Lightning adds one, unless use_distributed_sampler=False"
     return data_incident("duplicate_data", "Ranks are training on the same samples", ranks, found, remedy)
 
 
@@ -132,7 +133,7 @@ def repeated_order(repeats: dict[int, bool]) -> Incident | None:
     if not (ranks := [rank for rank, each in repeats.items() if each]):
         return None
     found = "the sampler shuffles, but set_epoch does not reach it, so each rank gets the same batches again"
-    remedy = "call sampler.set_epoch(self.current_epoch) in on_train_epoch_start, or expose it as loader.sampler"
+    remedy = "call sampler.set_epoch(epoch) before each epoch. Lightning does that only for loader.sampler"
     return data_incident("repeated_order", "Every epoch has the same order", ranks, found, remedy)
 
 

@@ -24,6 +24,7 @@ from lightning_nanwatch.utils.fingerprint import batch_hash
 
 _OVERLAP_STEP = 500  # An epoch that is still going at this step has its indices compared then.
 _ORDER = 32  # Two epochs' orders are compared by this many indices.
+_ORDERED_EPOCHS = 3
 
 
 class SamplerCheck(Check):
@@ -37,6 +38,7 @@ class SamplerCheck(Check):
         self._steps = 0
         self._drawn: dict[str, list[int]] = {}
         self._order: list[int] = []
+        self._shuffles: list[tuple[object, int]] = []
         self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
         self._workers = 0
         self._stream = ""
@@ -52,6 +54,8 @@ class SamplerCheck(Check):
     @on_event
     def _epoch_start(self, event: EpochStarted) -> None:
         self._order = []
+        if self.group.progress.passes <= _ORDERED_EPOCHS:
+            self._shuffles = list(filter(None, map(sampler_facts.shuffle_epoch, self._loaders.values())))
         if self.group.progress.passes == 1:
             streams = [(sampler_facts.stream_workers(loader), path) for path, loader in self._loaders.items()]
             self._workers, self._stream = max(streams, default=(0, ""))
@@ -116,11 +120,11 @@ class SamplerCheck(Check):
     @on_event
     def _epoch_end(self, event: EpochEnded) -> None:
         self._compare_indices()
-        if self.group.progress.passes <= 3:
+        if self.group.progress.passes <= _ORDERED_EPOCHS:
             self._post_order(self._repeats)
 
     def _repeats(self) -> bool:
-        shuffles = [each for each in map(sampler_facts.shuffle_epoch, self._loaders.values()) if each is not None]
+        shuffles = self._shuffles
         order = self._order[:_ORDER]
         before = self._last_epoch
         self._last_epoch = shuffles, order

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from typing_extensions import override
 
-from lightning_nanwatch.capture.events import BatchStarted, TableArrived, UpdateAllowed, on_event
+from lightning_nanwatch.capture.events import BatchStarted, ModelsChanged, TableArrived, UpdateAllowed, on_event
 from lightning_nanwatch.capture.gradient_sketch import PROJECTIONS, Sketch, signs
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.device import judge
@@ -42,7 +43,6 @@ class ReductionAudit(Check):
         super().__init__(context)
         self._tap = self.view.tap
         self._interval = context.options.every_n_steps or _INTERVAL
-        self._parameters = self._tap.averaged_parameters
         self._signs = signs(self.group.device)
         self._steps = 0
         self._early_audits = 0
@@ -51,17 +51,24 @@ class ReductionAudit(Check):
         self._applied_norm: float | None = None
         self._largest_own = 0.0  # This is the largest of the ranks' own gradient norms in the latest table.
         self._earlier_own = 0.0  # This is the same for the table before.
-        # Odd norms show one step late, when only this parameter's own gradient is still at hand.
-        small = (each for each in self._parameters if each.is_floating_point() and each.numel() in _PROBE_SIZES)
-        self._probe = list(islice(small, 1))
         self._is_lossy = judge.is_lossy(self._tap.comm_hook)
+
+    @property
+    def _parameters(self) -> list[Tensor]:
+        return self._tap.averaged_parameters
+
+    @on_event
+    def _forget_sketch(self, event: ModelsChanged) -> None:
+        self._sketch = None
 
     @on_event
     def _ask_for_sketch(self, event: BatchStarted) -> None:
         is_due = self._audit_next or self._steps < _FIRST_STEPS or self._steps % self._interval == 0
         if is_due:
             self._is_lossy = judge.is_lossy(self._tap.comm_hook)
-        parameters = self._parameters if is_due else self._probe
+        # Odd norms show one step late, when only one small parameter's own gradient is still at hand.
+        small = (each for each in self._parameters if each.is_floating_point() and each.numel() in _PROBE_SIZES)
+        parameters = self._parameters if is_due else list(islice(small, 1))
         if parameters and not self._is_lossy:
             self._tap.sketch = self._sketch = Sketch(parameters, self.group.device, is_probe=not is_due)
 

@@ -56,6 +56,7 @@ class DivergenceCheck(Check):
         self._warnings: dict[int, SpikeWarnings] = defaultdict(lambda: SpikeWarnings(resumed))
         self._rank_spikes: dict[int, RankSpikes] = defaultdict(lambda: RankSpikes(resumed, max_consecutive_skips))
         self._sentinels: dict[int, Sentinels] = defaultdict(Sentinels)
+        self._optimizers: dict[int, float] = {}  # This has the id of the optimizer that each series belongs to.
         self._has_sentinel = False
         self._repeats_a_record = False
         self._warned: set[Hashable] = set()  # These are the keys of the warnings for spikes.
@@ -64,6 +65,9 @@ class DivergenceCheck(Check):
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
+        optimizer = table["optimizer_id"][0]
+        if self._optimizers.setdefault(step.series, optimizer) != optimizer:
+            yield from self._begin_again(step.series, optimizer)
         if self.responder.wants("loss_spike"):
             is_on_all = yield from self._judge_all_ranks(step, table)
             if not is_on_all and self.group.world_size > 1:
@@ -84,6 +88,13 @@ class DivergenceCheck(Check):
         key = ("rank_outlier", len(self._reported))
         self._reported = dict.fromkeys(outlier.ranks, key) | self._reported
         yield _OutlierFinding(outlier.incident(), key, needs_diagnosis=True, outlier=outlier)
+
+    def _begin_again(self, series: int, optimizer: float) -> Iterator[Finding]:
+        """Another training has begun in this process, whose loss has nothing to do with the last one's."""
+        yield from self._release(FindingsDue())
+        self._optimizers[series] = optimizer
+        for judges in (self._outliers, self._spikes, self._warnings, self._rank_spikes, self._sentinels):
+            judges.pop(series, None)
 
     def _judge_all_ranks(self, step: Step, table: Table) -> Generator[Finding, None, bool]:
         """Return whether the step is a spike on all ranks. The first of a series may be one sample's."""

@@ -7,7 +7,6 @@ from traceback import walk_tb
 
 from lightning_nanwatch.capture.drawn_indices import failed_fetch
 from lightning_nanwatch.capture.events import Failed, on_event
-from lightning_nanwatch.capture.optimizers import reduced_parameters
 from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.exception import search, traps
@@ -18,7 +17,11 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.internal_errors import DeviceLostError
 
-_PLACES = {Recorder.forward.__code__: "forward", Recorder.backward.__code__: "backward"}
+_PLACES = {
+    Recorder.forward.__code__: "forward",
+    Recorder.call_model.__code__: "forward",
+    Recorder.backward.__code__: "backward",
+}
 
 
 class ExceptionCheck(Check):
@@ -28,9 +31,7 @@ class ExceptionCheck(Check):
     kind = "exception"
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        ddp = self.view.tap.ddp if self.loop.stage == "fit" else None
-        self._parameters = [] if ddp is None else list(reduced_parameters(ddp))
+        super().__init__(replace(context, reruns_model=True))
 
     @on_event
     def _explain(self, event: Failed) -> Iterator[Finding]:
@@ -38,7 +39,8 @@ class ExceptionCheck(Check):
         if self.responder.exit_is_explained or group.heartbeat.over or not self._is_of_the_program(event.error):
             return
         raised, micro = self._locate(event)
-        raised = replace(raised, known=traps.of_ddp(event.error, self._parameters))
+        parameters = list(self.view.tap.expected_parameters) if self.loop.stage == "fit" else []
+        raised = replace(raised, known=traps.of_ddp(event.error, parameters))
         group.progress.enter("diagnosis")
         is_certain = raised.place != "hook" or raised.known is not None or group.errors.device_is_lost
         is_reporter = group.claim("exception")

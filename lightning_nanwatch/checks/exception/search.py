@@ -13,7 +13,7 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import listed
 from lightning_nanwatch.replay.index_checks import OutOfRangeError
-from lightning_nanwatch.replay.peer_replay import case_for
+from lightning_nanwatch.replay.peer_replay import case_for, samples_at_rows
 from lightning_nanwatch.replay.replayer import Case, Result
 from lightning_nanwatch.replay.sample_search import odd_value
 from lightning_nanwatch.replay.samples.dataset_index import under_subset
@@ -93,6 +93,13 @@ def in_step(context: Context, raised: Raised, error: BaseException, micro: Micro
         return _after_device_error(context, raised, micro, is_training)
     if reason := _why_not_rerun(context, error, micro):
         return _whole_batch(context, raised, micro, reason)
+    if micro.trace is not None:
+        micro.trace.find_batch(micro)
+        found = in_step(context, raised, error, micro.trace.as_rerun(micro), is_training)
+        positions = [each.position for each in found.samples]
+        return replace(
+            found, samples=samples_at_rows(context.view, context.names(True), micro, positions) or found.samples
+        )
     case = case_for(loop, micro, context.view.buffers.saved if is_training else {})
 
     replayer = context.replayer(None if is_training else loop.get(Evaluation).step_function(lambda *_: []))

@@ -34,6 +34,9 @@ def examine_state(view: View, in_step: bool = False) -> Examination:
 def examine_step(view: View, update: Update) -> Examination:
     """Collect this rank's evidence. Until an optimizer is due to step, every parameter's gradient counts."""
     step = update.step
+    for micro in step.micro_batches:
+        if micro.trace is not None:
+            micro.trace.find_batch(micro)
     spoiled_before = view.buffers.spoiled(before=True)  # This comes first, as it may accept some infinities.
     state = examine_state(view, in_step=True)
     buffers = state.buffers | step.repaired_buffers

@@ -14,6 +14,7 @@ from lightning_nanwatch.capture.events import (
     BatchEnded,
     EpochEnded,
     EvaluationStarted,
+    Failed,
     RunStarted,
     UpdatedByHand,
     on_event,
@@ -181,6 +182,15 @@ class NonfiniteGuard(Guard):
         step = self.view.step
         return () if step is None or self._backup is None else self._undo_unguarded_update(step, is_due=False)
 
+    @on_event
+    def _explain_exit(self, event: Failed) -> Iterator[Finding]:
+        """The user's code has raised after a backward pass that failed, as strict clipping does."""
+        pending = self._pending
+        if pending is not None and pending.step is self.view.step and isinstance(event.error, (Exception, SystemExit)):
+            reason = f"the program has raised {type(event.error).__name__} before its update, so nothing was rerun"
+            incident = replace(pending.failure.incident, action="raise").with_evidence(reason=reason)
+            yield Finding(incident, is_duplicate=not self.group.claim(f"report {pending.exchange}"))
+
     def _undo_unguarded_update(self, step: Step, is_due: bool) -> Generator[Finding, None, bool]:
         """If a failure that was noted has reached the weights all the same, put them back and return True."""
         backup = self._backup
@@ -209,7 +219,7 @@ class NonfiniteGuard(Guard):
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
         if self._action is Action.STOP and can_skip and is_software:
             remedy = incident.evidence.remedy or "fix the cause"
-            return incident.with_evidence(remedy=f'{remedy}, or pass on_nonfinite="skip"')
+            return incident.with_evidence(remedy=f"{remedy}, or pass {self.loop.spell_option('on_nonfinite', 'skip')}")
         return incident
 
     @override

@@ -28,13 +28,12 @@ class Buffer:
 def compared_buffers(view: View) -> dict[str, Tensor]:
     """The copies from the start of the step, which is before DDP's broadcast and after any reduction of the user's."""
     model = view.loop.model
-    ddp = view.tap.ddp
-    ignored = ddp.parameters_to_ignore if ddp is not None else set()
+    ignored = view.loop.unreplicated() or ()
     observers = tuple(f"{name}." for name, layer in model.named_modules() if hasattr(layer, "calculate_qparams"))
     return {
         name: copy
         for name, copy in view.buffers.saved.items()
-        if not (_STATISTICS.search(name) or name.startswith(observers) or {name, f".{name}"} & ignored)
+        if not (_STATISTICS.search(name) or name.startswith(observers) or name in ignored)
     }
 
 

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
-import torch
 from typing_extensions import override
 
 from lightning_nanwatch.capture.events import EpochEnded, FetchStarted, TableArrived, on_event
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.checks.replicas import buffers
 from lightning_nanwatch.checks.replicas.judge import Replica, replica_drift, state_apart
 from lightning_nanwatch.checks.replicas.measure import (
@@ -25,7 +22,6 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import EXACT, Table
-from lightning_nanwatch.records.user_code import calling_line
 
 _INTERVAL = 200
 _FIRST_COMPARISON = 2  # The weights are first compared after this many updates.
@@ -44,27 +40,21 @@ class ReplicaComparison(Check):
         self._steps = 0
         self._rates_differed = False
         self._reported = False
-        self._is_broadcast = self.view.tap.ddp is not None and self.view.tap.ddp.broadcast_buffers
-        self._unseen_backward: tuple[str, int] | None = None
-        self._batches = 0
         self._post = self.responder.topic("the replicas", replica_drift)
-        if self.view.tap.ddp is not None:
-            context.patches.wrap(torch.autograd, "backward", self._backward)
 
-    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        is_unseen = self.view.phase not in (Phase.BACKWARD, Phase.RERUN) and self.loop.is_active()
-        if is_unseen and self._unseen_backward is None:
-            self._unseen_backward = calling_line() if self.group.progress.phase != "diagnosis" else None
-        original(*args, **kwargs)
+    @property
+    def _is_broadcast(self) -> bool:
+        return (ddp := self.view.tap.ddp) is not None and ddp.broadcast_buffers
 
     def _describe(self) -> Replica:
-        return describe(self.view, self._unseen_backward)
+        return describe(self.view)
 
     @on_event
     def _fetch(self, event: FetchStarted) -> None:
-        self._batches += 1
-        if self._batches == _FIRST_COMPARISON + 1 and not self.group.progress.exchanges:
-            self._post_replica()  # No table has come, as when DDP sees none of the backward passes.
+        """Compare after 2, 4, 8 and so on batches while no table comes, as when DDP sees no backward pass."""
+        batches = self.group.progress.position // 2 - 1
+        if batches >= _FIRST_COMPARISON and batches.bit_count() == 1 and not self.group.progress.exchanges:
+            self._post_replica()
 
     @override
     def measure(self, step: Step, row: Row) -> None:

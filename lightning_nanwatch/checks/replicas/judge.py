@@ -21,6 +21,7 @@ class Replica:
     frozen: list[str] = field(default_factory=list)
     gradient_hooks: list[str] = field(default_factory=list)  # These hooks of the user's run after the averaging.
     unseen_backward: tuple[str, int] | None = None  # This is the line of a backward pass that DDP did not see.
+    bypass: tuple[str, int] | None = None  # This line has called the model for an update, and not DDP's wrapper.
 
 
 def drifted(replicas: dict[int, Replica]) -> list[str]:
@@ -38,7 +39,7 @@ def _apart_by_design(replicas: dict[int, Replica]) -> str | None:
     return None
 
 
-_STATE_REMEDY = "load or reset the optimizer's state on every rank, or resume with trainer.fit(ckpt_path=...)"
+_STATE_REMEDY = "load or reset the optimizer's state on every rank, as trainer.fit(ckpt_path=...) does"
 
 
 class _OddState(NamedTuple):
@@ -79,6 +80,13 @@ def state_apart(replicas: dict[int, Replica]) -> Incident | None:
 def _explained(incident: Incident, replicas: dict[int, Replica], names: list[str]) -> Incident:
     """Add why these weights differ, and what to do."""
     first = next(iter(replicas.values()))
+    if line := _bypass(replicas):
+        return replace(incident, source=short(*line)).with_evidence(
+            mechanism=f"{short(*line)} bypasses DDP's wrapper, so the gradients are never averaged\n"
+            f"    {code_at(*line)}",
+            remedy="train by calling what DistributedDataParallel(...) returned, and not the model inside it, its "
+            "parts or its methods",
+        )
     if unreduced := [name for name in names if any(name in each.unreduced for each in replicas.values())]:
         return incident.with_evidence(
             mechanism=f"{listed(unreduced, 3)} was unfrozen or added after DDP wrapped the model, so it is never "
@@ -127,13 +135,17 @@ def _unseen_backward(replicas: dict[int, Replica]) -> tuple[str, int] | None:
     return next(filter(None, (each.unseen_backward for each in replicas.values())), None)
 
 
+def _bypass(replicas: dict[int, Replica]) -> tuple[str, int] | None:
+    return next(filter(None, (each.bypass for each in replicas.values())), None)
+
+
 def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
     names = drifted(replicas)
     odd_rates = _odd_rates(replicas)
 
     if not (names or odd_rates):
         return None
-    if not _unseen_backward(replicas) and (reason := _apart_by_design(replicas)):
+    if not (_unseen_backward(replicas) or _bypass(replicas)) and (reason := _apart_by_design(replicas)):
         found = f"{reason}, so their {'weights' if names else 'learning rates'} differ"
         evidence = Evidence(found=found, remedy="A checkpoint holds only rank 0's")
         return Incident(

@@ -27,13 +27,13 @@ def _uses_local_sgd(view: View) -> bool:
 
 
 def replicated_parameters(view: View) -> dict[str, Tensor]:
-    if view.tap.ddp is None or view.loop.support.sharded or _uses_local_sgd(view):
+    ignored = view.loop.unreplicated()
+    if ignored is None or view.loop.support.sharded or _uses_local_sgd(view):
         return {}
-    ignored = view.tap.ddp.parameters_to_ignore
     return {
         name: parameter
         for name, parameter in view.loop.model.named_parameters()
-        if has_values(parameter) and not {name, f".{name}"} & ignored
+        if has_values(parameter) and name not in ignored
     }
 
 
@@ -62,15 +62,16 @@ def _hashes(named: dict[Any, Tensor], device: torch.device) -> dict[Any, int]:
     return dict(zip(named, tensor_hashes(named.values(), device), strict=True))
 
 
-def describe(view: View, unseen_backward: tuple[str, int] | None) -> Replica:
+def describe(view: View) -> Replica:
     loop = view.loop
     named = replicated_parameters(view)
     averaged = set(map(id, view.tap.averaged_parameters))
+    unreduced = set(map(id, view.tap.ddp.parameters())) - averaged if view.tap.ddp is not None and averaged else set()
     groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
     return Replica(
         _hashes(named, loop.device),
         learning_rates(view),
-        [name for name, each in named.items() if averaged and each.requires_grad and id(each) not in averaged],
+        [name for name, each in named.items() if each.requires_grad and id(each) in unreduced],
         view.updates.times,
         view.updates.are_local,
         state=_hashes(optimizer_state(view), loop.device),
@@ -78,5 +79,6 @@ def describe(view: View, unseen_backward: tuple[str, int] | None) -> Replica:
         options={key: str([g.get(key) for g in groups]) for key in ("weight_decay", "betas", "momentum", "eps")},
         frozen=[name for name, each in named.items() if not each.requires_grad],
         gradient_hooks=list(loop.style.gradient_hooks),
-        unseen_backward=unseen_backward,
+        unseen_backward=view.updates.unseen_backward,
+        bypass=view.updates.bypass,
     )

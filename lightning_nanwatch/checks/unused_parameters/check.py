@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_nanwatch.capture.events import BackwardEnded, BackwardStarted, Failed, on_event
-from lightning_nanwatch.capture.optimizers import reduced_parameters
 from lightning_nanwatch.checks.unused_parameters.judge import Missing, unused_parameters
 from lightning_nanwatch.compat.distributed import collectives_made
 from lightning_nanwatch.engine.check import Check
@@ -37,7 +36,6 @@ class UnusedParameters(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._tap = self.view.tap
-        self._parameters = reduced_parameters(self._ddp)
         self._made = 0
         self._had_gradients = False
         self._pending: Incident | None = None
@@ -47,13 +45,18 @@ class UnusedParameters(Check):
         assert self._tap.ddp is not None
         return self._tap.ddp
 
+    @property
+    def _parameters(self) -> dict[str, Tensor]:
+        return self._tap.expected_parameters
+
     @on_event
     def _count_collectives(self, event: BackwardStarted) -> None:
-        self._made = collectives_made(self._ddp.process_group)
+        if self._tap.ddp is not None:  # A script may have dropped its wrapper.
+            self._made = collectives_made(self._ddp.process_group)
 
     @on_event
     def _look(self, event: BackwardEnded) -> Iterator[Finding]:
-        if not self._tap.synchronises:
+        if self._tap.ddp is None or not self._tap.synchronises:
             return
         if (error := self._tap.unfinished_reduction()) is not None:
             indices = [int(each) for found in _INDICES.findall(error) for each in found.split()]

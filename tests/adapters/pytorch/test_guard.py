@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanwatch import NanWatchError, guard, replay_bundle
-from lightning_nanwatch.adapters.pytorch.loop import _device_of
+from lightning_nanwatch.adapters.pytorch.loop import device_of
 from lightning_nanwatch.compat import fsdp
 from tests.support.models import NAN, alarms, curve, events, finite, same, state_of, the_alarm
 from tests.support.ranks import launch, run_python, run_ranks
@@ -384,6 +384,6 @@ def test_under_fsdps_cpu_offload_the_compute_device_is_used():
         model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
         for unit in fsdp._units(model):
             unit.device = torch.device("cuda", 1)  # The parameters stay on the host, as under offload.
-        return _device_of(model), _device_of(nn.Linear(2, 2))
+        return device_of(model), device_of(nn.Linear(2, 2))
 
     assert run_ranks(job) == [(torch.device("cuda", 1), torch.device("cpu"))] * 2
