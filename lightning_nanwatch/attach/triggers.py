@@ -131,10 +131,12 @@ class Triggers(ExitStack):
             try:
                 function(*arguments)
             except BaseException as error:
-                if self._attachment is not None:
-                    self._attachment.end_process(error)
+                self.end_process(error)
                 raise
-            if self._attachment is not None:
-                self._attachment.end_process(None)
+            self.end_process(None)
 
         original(run, *args, **kwargs)
+
+    def end_process(self, error: BaseException | None) -> None:
+        if self._attachment is not None:
+            self._attachment.end_process(error)

@@ -1,5 +1,6 @@
 """Reads from the Python stack what a collective is for, and which lines of the user's code led to it."""
 
+import inspect
 import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -65,7 +66,7 @@ class CallSites:
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
                 if purpose is None and self._model is not None:  # Only a loop's calls are compared by these.
-                    held = dict(islice(frame.f_locals.items(), 256))
+                    held = _variables(frame)
                     strings = _strings(held) | strings
                     variables += [name for name, value in held.items() if tensors and value is tensors[0]]
             elif role is _OBJECTS:
@@ -147,3 +148,15 @@ class CallSites:
 def _strings(variables: dict[str, object]) -> dict[str, int]:
     """Only hashes are kept, since a string may be a secret."""
     return {name: text_hash(each[:256]) for name, each in variables.items() if type(each) is str and name[:2] != "__"}
+
+
+def _variables(frame: FrameType) -> dict[str, object]:
+    """Before Python 3.13 a function's frame keeps what is read here, so the user's ``del`` would free nothing."""
+    snapshot = frame.f_locals
+    held = dict(islice(snapshot.items(), 256))
+    code = frame.f_code
+    is_only_ours = type(snapshot) is dict and sys.getrefcount(snapshot) <= 3  # The user's `locals()` is the same dict.
+    if is_only_ours and code.co_flags & inspect.CO_OPTIMIZED:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return held

@@ -6,7 +6,18 @@ import pytest
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatchError
-from tests.end_to_end.corpus import checkpoints, data, gradients, loaders, losses, optimizers, state, warnings  # noqa: F401
+from tests.end_to_end.corpus import (  # noqa: F401
+    checkpoints,
+    data,
+    gradients,
+    loaders,
+    losses,
+    optimizers,
+    script_loops,
+    script_models,
+    state,
+    warnings,
+)
 from tests.end_to_end.corpus.harness import PROGRAMS, compare
 from tests.support.models import Net, Ready, batches, spoiled
 

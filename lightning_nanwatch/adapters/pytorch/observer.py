@@ -18,9 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lightning_nanwatch.adapters.pytorch.data import PlainData
 from lightning_nanwatch.adapters.pytorch.graph import Graph
-from lightning_nanwatch.adapters.pytorch.models import Member, Models
+from lightning_nanwatch.adapters.pytorch.models import Models
 from lightning_nanwatch.adapters.pytorch.optimizers import Optimizers
-from lightning_nanwatch.adapters.pytorch.passes import Passes
+from lightning_nanwatch.adapters.pytorch.passes import Passes, Reach
 from lightning_nanwatch.adapters.pytorch.targets import Target, Targets
 from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.compat.autograd import is_transformed
@@ -32,6 +32,14 @@ from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.untraced import call_around
 
 _IN_SCRIPT = (Phase.BATCH, Phase.FORWARD)
+_OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")  # These are backward's.
+
+
+def _listed(tensors: Any) -> list[Any]:
+    """An iterator is left unread."""
+    return list(
+        tensors.values() if isinstance(tensors, dict) else tensors if isinstance(tensors, Sequence) else [tensors]
+    )
 
 
 class Host:
@@ -173,44 +181,41 @@ class Observer:
         if self.passes is not None and not self.passes.loop.style.is_observed:
             return self.passes.session.recorder.other_backward(original, tensors, *args, **kwargs)
         run = partial(original, tensors, *args, **kwargs)
-        given = tensors if isinstance(tensors, Sequence) else [tensors]
-        roots = [each for each in given if isinstance(each, Tensor) and each.requires_grad]
+        options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
+        roots = [each for each in _listed(tensors) if isinstance(each, Tensor) and each.requires_grad]
         scaler = self._scaler
         self._scaler = None
         # Whether the ranks exchange their rows must not depend on whether one of them fails to read its graph.
-        graph, members, optimizers = Graph([], []), self._models.members, list[Optimizer]()
+        found = Reach(Graph([], []), self._models.members, [])
         with self._errors.tolerated("read a backward pass", "A failure in it gets no line."):
-            graph = Graph(roots, [] if self.passes is None else self.passes.calls)
-            members, optimizers = self._reached_by(graph)
+            found = self._reach(roots, options.get("inputs"))
         passes = self._watching()
-        if passes is None or not roots or not (members or (optimizers and self._may_train_alone(passes))):
+        if passes is None or not roots or not passes.is_training(found):
             return self._as_inside(run)
         self._thread = threading.current_thread()
-        passes.loop.use_scaler(scaler or self._optimizers.scaler_of(optimizers))
-        for optimizer in optimizers:
+        passes.loop.use_scaler(scaler or self._optimizers.scaler_of(found.optimizers))
+        for optimizer in found.optimizers:
             passes.session.gate.wrap(optimizer, self._optimizers.steps_others(optimizer))
-        options = dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)) | kwargs
         keeps_graph = bool(options.get("retain_graph") or options.get("create_graph"))
-        is_loss = roots[0].numel() == 1 or not roots[0].ndim
-        self._as_inside(passes.backward, run, roots[0], is_loss, keeps_graph, graph, members, optimizers)
+        self._as_inside(passes.backward, run, roots[0], keeps_graph, found)
 
-    @staticmethod
-    def _may_train_alone(passes: Passes) -> bool:
-        """Whether parameters of no model make a step. On several ranks, one of them may train those by itself."""
-        return passes.loop.guards_every_optimizer and passes.loop.placement.world_size == 1
-
-    def _reached_by(self, graph: Graph) -> tuple[list[Member], list[Optimizer]]:
-        members = [each.target.member for each in graph.calls if each.target.member is not None]
-        optimizers = [each for call in graph.calls for ref in call.target.optimizers if (each := ref()) is not None]
-        if graph.leaves:
+    def _reach(self, roots: list[Tensor], inputs: object) -> Reach:
+        """``inputs`` are the only tensors that get a gradient, if the script has listed them."""
+        graph = Graph(roots, [] if self.passes is None else self.passes.calls)
+        inputs = inputs if isinstance(inputs, (Tensor, Sequence, dict)) else None
+        calls = graph.calls if inputs is None else []
+        leaves = graph.leaves if inputs is None else _listed(inputs)
+        through_ddp = [each for each in calls if each.is_through_ddp]
+        members = [each.target.member for each in (*through_ddp, *calls) if each.target.member is not None]
+        optimizers = [each for call in calls for ref in call.target.optimizers if (each := ref()) is not None]
+        if leaves:
             self._optimizers.look_again()
-            holders = self._optimizers.holding(set(map(id, graph.leaves)))
-            if holders and not graph.calls and not self._models.with_parameters(graph.leaves):
+            holders = self._optimizers.holding(set(map(id, leaves)))
+            if holders and not calls and not self._models.with_parameters(leaves):
                 self._host.admit_parameters(holders)
             optimizers += holders
-            members += [] if graph.calls else self._models.with_parameters(graph.leaves)
-        through_ddp = [each.target.member for each in graph.calls if each.is_through_ddp and each.target.member]
-        return list(dict.fromkeys([*through_ddp, *members])), list(dict.fromkeys(optimizers))
+            members = members or self._models.with_parameters(leaves)
+        return Reach(graph, list(dict.fromkeys(members)), list(dict.fromkeys(optimizers)))
 
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         passes = self._watching()

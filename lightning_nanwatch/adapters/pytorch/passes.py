@@ -7,7 +7,7 @@ becomes known only at its backward pass, whose graph shows which calls it has us
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -29,6 +29,14 @@ from lightning_nanwatch.records.user_code import calling_line, short
 from lightning_nanwatch.utils.random_state import RandomState
 
 _MOST_CALLS = 16  # Further calls for one backward pass are not noted, and count as the script's own code.
+
+
+class Reach(NamedTuple):
+    """What a backward pass will give gradients to."""
+
+    graph: Graph
+    members: list[Member]
+    optimizers: list[Optimizer]
 
 
 class Passes:
@@ -161,24 +169,26 @@ class Passes:
                 call.expects_backward = self._recorder.view.tap.synchronises and layer is not None and layer.training
         return output
 
-    def backward(
-        self,
-        run: Callable[[], None],
-        root: Tensor,
-        is_loss: bool,
-        keeps_graph: bool,
-        graph: Graph,
-        members: list[Member],
-        optimizers: list[Optimizer],
-    ) -> None:
-        """Make a backward pass from ``root``, which reaches these models and the parameters of these optimizers."""
+    def _is_bypass(self, graph: Graph) -> bool:
+        is_replicated = self.loop.placement.world_size > 1 and not self.loop.support.sharded
+        return is_replicated and bool(graph.calls) and not any(each.is_through_ddp for each in graph.calls)
+
+    def is_training(self, reach: Reach) -> bool:
+        """Whether a backward pass belongs to a step. One rank may by itself train a probe, or take a saliency map."""
+        if not reach.members:
+            return bool(reach.optimizers) and self.loop.guards_every_optimizer and self.loop.placement.world_size == 1
+        layers = (layer for each in reach.graph.calls if (layer := each.module()) is not None)
+        return not self._is_bypass(reach.graph) or any(each.training for each in layers)
+
+    def backward(self, run: Callable[[], None], root: Tensor, keeps_graph: bool, reach: Reach) -> None:
+        """Make a backward pass from ``root``."""
+        graph, members, optimizers = reach
         self._has_moved_on = False
         step = self.open_batch(None)
         loop = self.loop
         loop.in_pass = members
         self._timeline.phase = Phase.BATCH
-        is_bypass = bool(graph.calls) and not any(each.is_through_ddp for each in graph.calls)
-        is_bypass &= loop.placement.world_size > 1 and not loop.support.sharded
+        is_bypass = self._is_bypass(graph)
         self._bypass = graph.calls[0].line if is_bypass else None
         self._forget_cleared_gradients(step)
         loop.note_reached(optimizers)
@@ -199,7 +209,7 @@ class Passes:
         if not keeps_graph:
             self._earlier_calls = [each for each in self._earlier_calls if each not in graph.calls]
         with self._recorder.measuring:
-            if is_loss and (loss := loss_of(root)) is not None:
+            if root.numel() == 1 and (loss := loss_of(root)) is not None:
                 self._recorder.note_loss(step, loss if scale is None else loss / _scalar(scale, loss))
         with ExitStack() as hooks:
             with self._noting:

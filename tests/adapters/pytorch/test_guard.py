@@ -212,7 +212,8 @@ def test_a_hang_names_the_rank_and_its_line(tmp_path):
 
 def test_a_loader_that_is_read_ahead_gives_no_wrong_index(tmp_path):
     def ahead(loader):
-        yield from (first for first, _ in pairwise({**each, "x": each["x"].clone()} for each in loader))
+        copies = ({**each, "x": each["x"].clone(), "y": each["y"].clone()} for each in loader)
+        yield from (first for first, _ in pairwise(copies))
 
     def job(_):
         return train("one device", ahead(in_order(records(x={37: ZERO}), 0, 1)), tmp_path, on_nonfinite="skip")

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_nanwatch.adapters.pytorch.models import Models
 from tests.support.ranks import ROOT
 
 _PROGRAMS = (str(ROOT / "tests" / "end_to_end"), str(ROOT / "tests" / "support" / "models.py"))
@@ -62,4 +63,4 @@ def alive():
 
 
 def _is(value, kinds):
-    return not kinds.isdisjoint(type(value).__mro__)
+    return not kinds.isdisjoint(type(value).__mro__) and type(value) is not Models

@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 from lightning_nanwatch import NanWatch, read_incidents
 from tests.end_to_end.corpus.census import alive, counting_calls
 from tests.support.models import hooks, loader, make_trainer
-from tests.support.ranks import run_ranks
+from tests.support.ranks import free_ports, run_ranks
+from tests.support.scripts import attached
 
 PROGRAMS = {}
 
@@ -32,6 +33,14 @@ def program(function=None, *, ranks=2, warns=()):
     return function
 
 
+def script(function=None, **options):
+    """The same for a plain script, which is watched as by ``nanwatch run``. The harness makes its process group."""
+    if function is None:
+        return lambda function: script(function, **options)
+    function.is_script = True
+    return program(function, **options)
+
+
 @dataclass
 class Job:
     """What a program is given. It keeps its own files in ``folder``."""
@@ -40,6 +49,7 @@ class Job:
     folder: Path
     logs: Path
     watched: bool
+    port: int
     alive_at_train_end: Counter = field(default_factory=Counter)
 
     def trainer(self, callbacks=(), **options):
@@ -53,6 +63,20 @@ class Job:
             data, options = loader(data), {"use_distributed_sampler": False} | options
         self.trainer(callbacks, **options).fit(model, data, loader(val) if isinstance(val, list) else val)
         return model
+
+    def run_script(self, function):
+        with attached(self.logs / "incidents") if self.watched else contextlib.nullcontext():
+            if function.ranks > 1:
+                address = f"tcp://127.0.0.1:{self.port}"
+                dist.init_process_group("gloo", address, rank=self.rank, world_size=function.ranks)
+            try:
+                weights = weights_of(function(self))
+                self.alive_at_train_end = alive()
+            finally:
+                if dist.is_initialized():
+                    dist.barrier()
+                    dist.destroy_process_group()
+        return weights
 
 
 def bits(tensor):
@@ -83,7 +107,7 @@ def observe(function, job):
     before = alive()
     with contextlib.redirect_stderr(printed), counting_calls(job.folder.parent / f"calls.{job.rank}") as calls:
         try:
-            seen["weights"] = weights_of(function(job))
+            seen["weights"] = job.run_script(function) if hasattr(function, "is_script") else weights_of(function(job))
         except Exception:
             seen["error"] = traceback.format_exc(-3)
     seen["calls"] = calls
@@ -97,11 +121,11 @@ def observe(function, job):
     return seen, printed.getvalue()
 
 
-def differences(function, rank, root):
+def differences(function, rank, root, ports):
     """What is wrong with the watched run on this rank, in sentences."""
     runs = {}
     for name in ("bare", "watched"):
-        job = Job(rank, root / name / "files", root / name / "logs", name == "watched")
+        job = Job(rank, root / name / "files", root / name / "logs", name == "watched", next(ports))
         runs[name] = observe(function, job)
     (bare, _), (watched, printed) = runs.values()
     found = [f"The {name} run failed:\n{seen['error']}" for name, (seen, _) in runs.items() if seen["error"]]
@@ -127,11 +151,13 @@ def compare(functions, root, timeout=200):
     """Run programs that need the same number of ranks. Returns the differences for each, by name."""
     shutil.rmtree(root, ignore_errors=True)
 
+    ports = iter(free_ports(2 * len(functions)))
+
     def job(rank):
         found = {}
         for function in functions:
             print("running", function.__name__, flush=True)
-            found[function.__name__] = differences(function, rank, root / function.__name__)
+            found[function.__name__] = differences(function, rank, root / function.__name__, ports)
         return found
 
     by_rank = run_ranks(job, functions[0].ranks, timeout=timeout)
