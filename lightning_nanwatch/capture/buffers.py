@@ -63,7 +63,7 @@ class Buffers:
         slots = {
             f"{prefix}.{key}" if prefix else key: (own_buffers(layer), key)
             for prefix, layer in self._module.named_modules()
-            for key in own_buffers(layer)
+            for key in own_buffers(layer).keys()  # noqa: SIM118  (that of a TorchScript module is no dict)
         }
         if list(slots) != list(self._slots):
             self._layout = None
@@ -106,7 +106,7 @@ class Buffers:
             self._layout = None
 
     def _current(self) -> list[Tensor | None]:
-        return [owner.get(key) for owner, key in self._slots.values()]
+        return [owner[key] if key in owner else None for owner, key in self._slots.values()]  # noqa: SIM401
 
     def named(self) -> Iterator[tuple[str, Tensor]]:
         """The buffers whose values are watched."""

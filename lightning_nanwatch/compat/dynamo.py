@@ -20,8 +20,8 @@ MARK_PREFIX = "_torchdynamo"
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that ``torch.compile`` has wrapped, or the model itself."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
+    children: Any = model._modules  # That of a TorchScript module is no dict.
+    return children["_orig_mod"] if "_orig_mod" in children else model  # noqa: SIM401
 
 
 def is_compiled(target: object) -> bool:

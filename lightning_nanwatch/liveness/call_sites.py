@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 
 from torch import Tensor, nn
 
+from lightning_nanwatch.comm import transfers
 from lightning_nanwatch.comm.exchange import Exchange
 from lightning_nanwatch.compat.fsdp import UNIT_FILE
 from lightning_nanwatch.compat.metrics import gathers_states
@@ -29,6 +30,7 @@ _END = "end"
 _USER = "user"
 _MODULE = "module"
 _OBJECTS = "objects"
+_LINK_TEST = "link test"
 
 PurposeReader = Callable[[CodeType], Callable[[FrameType], Purpose] | None]
 
@@ -52,6 +54,7 @@ class CallSites:
         """Describe the coming collective. A ``purpose`` is given for those that torch makes in C++."""
         is_in_cpp = purpose is not None
         feature = None
+        is_users = self._model is not None  # Only a loop's calls are compared by their variables.
         labels: list[str] = []
         lines: list[tuple[str, int]] = []
         strings: dict[str, int] = {}
@@ -65,10 +68,12 @@ class CallSites:
                 break
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
-                if purpose is None and self._model is not None:  # Only a loop's calls are compared by these.
+                if purpose is None and is_users:
                     held = _variables(frame)
                     strings = _strings(held) | strings
                     variables += [name for name, value in held.items() if tensors and value is tensors[0]]
+            elif role is _LINK_TEST:
+                is_users = False
             elif role is _OBJECTS:
                 op = code.co_name
                 tensors = ()  # The sizes of pickled objects may differ.
@@ -102,6 +107,8 @@ class CallSites:
             return _MODULE
         if code is Exchange.send.__code__:
             return lambda _: _EXCHANGE
+        if code.co_filename == transfers.__file__:
+            return _LINK_TEST
         if gathers_states(code):
             return self._metric
         if file.endswith(UNIT_FILE) and name in ("unshard", "post_backward"):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -156,33 +157,37 @@ def layers_that_are_unfrozen_and_wrapped_again(job):
     return train(wrapped(model.requires_grad_()))
 
 
-def compiled(wrap):
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return self.body(x) + x[:, :3]
+
+
+def compiled(job, wrap):
     graphs = []
     torch.compiler.reset()
-    model = train(
-        wrap(
-            lambda each, **options: torch.compile(
-                each, backend=lambda graph, _: graphs.append(1) or graph.forward, **options
-            )
-        )
-    )
-    assert len(graphs) == 1
+    model = train(wrap(partial(torch.compile, backend=lambda graph, _: graphs.append(graph.code) or graph.forward)))
+    assert graphs
+    (job.folder / f"graphs_{job.rank}.txt").write_text("".join(graphs))
     return model
 
 
 @script(ranks=1)
 def a_model_that_is_compiled_whole(job):
-    return compiled(lambda compile: compile(mlp(), fullgraph=True))
+    return compiled(job, lambda compile: compile(mlp(), fullgraph=True))
 
 
 @script
 def a_compiled_wrapper(job):
-    return compiled(lambda compile: compile(wrapped(mlp())))
+    return compiled(job, lambda compile: compile(wrapped(Residual())))
 
 
 @script
 def a_wrapper_around_a_compiled_model(job):
-    return compiled(lambda compile: wrapped(compile(mlp())))
+    return compiled(job, lambda compile: wrapped(compile(mlp())))
 
 
 @script(ranks=1)
