@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test slow soak lint docs bench gpu-check third-party deepspeed conda-hangs newest
+.PHONY: setup demo test slow soak lint docs bench gpu-check third-party huggingface deepspeed conda-hangs newest
 
 setup: $(READY)
 
@@ -48,6 +48,15 @@ third-party: $(VENV)-third-party/.ready
 $(VENV)-third-party/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -e ".[third-party]"
+	touch $@
+
+# torchmetrics imports transformers wherever it is installed, which would slow every other test.
+huggingface: $(VENV)-huggingface/.ready
+	$(<D)/bin/python -m pytest -q tests/third_party/test_huggingface.py
+
+$(VENV)-huggingface/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt torch -e ".[huggingface]"
 	touch $@
 
 DEEPSPEED ?= 0.16.9

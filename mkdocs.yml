@@ -35,6 +35,7 @@ nav:
       - Symptoms: symptoms.md
   - Reference:
       - Callbacks and options: callbacks.md
+      - Any script: any-script.md
       - Your own loop: own-loop.md
       - Commands: commands.md
       - Incidents: incidents.md

@@ -118,6 +118,20 @@ class EvaluationEnded(NamedTuple):
     """The validation or the test is over."""
 
 
+class OutputSeen(NamedTuple):
+    """An observed loop has called a module on a batch of a loader that it does not train on, with gradients off."""
+
+    key: str
+    output: Tensor
+    line: tuple[str, int] | None
+    batch_idx: int | None
+    indices: list[int]  # These are the batch's places in its dataset, if they are certain.
+
+
+class OutputsEnded(NamedTuple):
+    """The pass over that loader is over. Other ranks may not have made it at all."""
+
+
 class TrainingEnded(NamedTuple):
     """The user's own hooks for the end of training are running."""
 

@@ -15,6 +15,7 @@ from lightning_nanwatch.checks.exception.check import ExceptionCheck
 from lightning_nanwatch.checks.exception.outside import explain_outside_loop
 from lightning_nanwatch.checks.nonfinite.evaluation import EvaluationCheck
 from lightning_nanwatch.checks.nonfinite.guard import NonfiniteGuard
+from lightning_nanwatch.checks.nonfinite.script_evaluation import ScriptEvaluationCheck
 from lightning_nanwatch.checks.nonfinite.state import StateCheck
 from lightning_nanwatch.checks.partial_eval.check import PartialPredictions, PartialResults
 from lightning_nanwatch.checks.replicas.check import ReplicaComparison
@@ -29,7 +30,7 @@ from lightning_nanwatch.records.options import Options
 #: The checks of each concern, in the order in which they judge and get events. ``NanWatch`` turns on all of them.
 CHECKS: dict[str, list[type[Check]]] = {
     "curves": [CurveCollector],
-    "nonfinite": [NonfiniteGuard, StateCheck, EvaluationCheck],
+    "nonfinite": [NonfiniteGuard, StateCheck, EvaluationCheck, ScriptEvaluationCheck],
     "data_split": [EvaluationPadding, BatchCheck, SamplerCheck, LoaderCheck, LabelCheck, StreamCheck, EpochLengths],
     "device": [StartUpTest, ReductionAudit],
     "divergence": [DivergenceCheck],

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch, __all__
 from lightning_nanwatch.cli import main
+from lightning_nanwatch.cli.run_options import read_options, split_command
 from lightning_nanwatch.records.incident import KINDS, Incident
 from tests.support.models import Net, Validated, dataset, fit, make_trainer, samples, spoiled
 from tests.support.ranks import ROOT, launch, run_ranks
@@ -90,7 +91,11 @@ def after_the_demo(tmp_path_factory):
 def test_shell_examples(line, after_the_demo):
     """Those that need GPUs, a cluster or ten minutes are only held against the command's options."""
     words = shlex.split(line.partition("nanwatch ")[2], comments=True)
-    if re.search("torchrun|srun|all_gpus|--soak", line):
+    if words[0] == "run":
+        own, command = split_command(words[1:])
+        read_options(own)
+        assert command and all((ROOT / word).exists() for word in command if word.startswith("examples/"))
+    elif re.search("torchrun|srun|all_gpus|--soak", line):
         options = run_in(after_the_demo, [words[0], "--help"]).output
         assert all(word in options for word in words if word.startswith("--"))
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lightning_nanwatch import read_incidents
-from tests.support.ranks import ROOT
+from tests.support.ranks import ROOT, torchrun
 
 PACKAGE = "lightning_nanwatch"
 
@@ -112,6 +112,14 @@ with pack.guard(model.layer, model.configure_optimizers(), "skip") as watch:
     assert f"{installed / PACKAGE / '__init__.py'} False" in python("-c", code)
     assert "nanwatch/train_loss/rank_0" in next(tmp_path.rglob("metrics.csv")).read_text()
     assert "callbacks_factory" in next(installed.glob("*.dist-info/entry_points.txt")).read_text()
+
+
+@pytest.mark.slow
+def test_an_unchanged_script_is_guarded_from_the_wheel(python, installed, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    printed = python(installed / "bin" / "nanwatch", "run", "--", *torchrun(), "examples/bad_device.py", status=1)
+    assert str(installed / PACKAGE) in printed and str(ROOT / PACKAGE) not in printed
+    assert read_incidents(tmp_path)[0].cause == "device"
 
 
 @pytest.mark.slow

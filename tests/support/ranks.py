@@ -18,6 +18,7 @@ from pathlib import Path
 import cloudpickle
 
 ROOT = Path(__file__).parents[2]
+NANWATCH = [sys.executable, "-m", "lightning_nanwatch"]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -118,11 +119,19 @@ def run_ranks(function, world=2, **options):
     return [each.value for each in exits]
 
 
-def run_python(*arguments, cwd=None, timeout=120):
-    """Run a script as a user does, in an interpreter of its own that can import ``tests``."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    command = [sys.executable, *arguments]
+def run_command(*command, cwd=None, timeout=120, **variables):
+    """Run a command as a user does. Its Pythons can import ``tests``."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def run_python(*arguments, **options):
+    return run_command(sys.executable, *arguments, **options)
+
+
+def torchrun(ranks=2):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
 
 
 def _describe(exits):

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_nanwatch.attach.request import Request
 from lightning_nanwatch.attach.triggers import Triggers
+from tests.support.ranks import launch
 
 
 @contextmanager
@@ -24,6 +25,26 @@ def attached(folder, **options):
             triggers.end_process(error)
             raise
         triggers.end_process(None)
+
+
+def launch_script(script, folder, world=2, timeout=60, **options):
+    """Call ``script(rank)`` on watched ranks that have met, and return each rank's ``Exit``."""
+
+    def job(rank):
+        with attached(folder, **options):
+            if world > 1:
+                dist.init_process_group("gloo")
+            torch.manual_seed(0)
+            return script(rank)
+
+    return launch(job, world, timeout=timeout)
+
+
+def run_script(script, folder, world=2, **options):
+    """The same for a script that must succeed. Returns each rank's value."""
+    exits = launch_script(script, folder, world, **options)
+    assert not any(each.code for each in exits), "\n".join(each.output + (each.error or "") for each in exits)
+    return [each.value for each in exits]
 
 
 def samples(count=96, **spoiled):

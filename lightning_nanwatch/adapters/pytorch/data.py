@@ -93,6 +93,7 @@ class PlainData(Data, Epochs):
         self._readings: WeakKeyDictionary[Any, Reading] = WeakKeyDictionary()
         self._read_ahead: WeakSet[DataLoader] = WeakSet()
         self._waiting: list[Fetch] = []
+        self._latest: list[weakref.ref[Fetch]] = []
         self._taken: Fetch | None = None  # A second backward pass may use this batch again.
         self.main: Reading | None = None
         #: This is the batch of the latest step, if that is certain and no earlier step has had it.
@@ -168,6 +169,17 @@ class PlainData(Data, Epochs):
             fetch.batch = map_tensors(batch, lambda _, tensor: tensor)  # The script may take items out of it.
             fetch.tensors = plain_tensors(fetch.batch)
         self._waiting = _within_limits([*self._waiting, fetch])
+        earlier = [each for each in self._latest[-1:] if (known := each()) is not None and known.reading is reading]
+        self._latest = [*earlier, weakref.ref(fetch)]
+
+    def untrained_fetches(self) -> list[Fetch]:
+        """The last two batches of the latest pass, unless a step has had one of that pass."""
+        return [each for ref in self._latest if (each := ref()) is not None and not each.reading.has_fed]
+
+    @staticmethod
+    def fetch_of(tensors: list[Tensor], fetches: list[Fetch]) -> Fetch | None:
+        same = _sharing_most(fetches, _memory(tensors))
+        return same[0] if len(same) == 1 else None
 
     def note_copy(self, batch: object, copy: object) -> None:
         """A library has moved this batch to the device."""

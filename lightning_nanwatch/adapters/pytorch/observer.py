@@ -148,6 +148,8 @@ class Observer:
             target = self.targets.of(module) if torch.is_grad_enabled() and not is_transformed() else target
         passes = self._watching()
         run = partial(original, module)
+        if passes is not None and not torch.is_grad_enabled():
+            return self._evaluate(passes, run, module, args, kwargs)
         if passes is None or (target.member is None and not target.is_passed_through):
             return self._as_inside(run, *args, **kwargs)
         self._thread = threading.current_thread()
@@ -166,6 +168,13 @@ class Observer:
             return self._at_work(run, *args, **kwargs)
         finally:
             self._is_in_ddp = before
+
+    def _evaluate(self, passes: Passes, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        output = self._as_inside(run, *args, **kwargs)
+        with self._errors.tolerated("look at an evaluation"):
+            if not is_transformed():
+                passes.evaluation.note_call(module, self.targets.is_trained(module), (args, kwargs), output)
+        return output
 
     def _in_step_function(self, run: Callable[..., Any], target: Target, args: tuple[Any, ...], kwargs: Any) -> Any:
         if target.is_passed_through and not target.is_ddp:

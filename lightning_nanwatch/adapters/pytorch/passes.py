@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_nanwatch.adapters.pytorch.calls import Call
 from lightning_nanwatch.adapters.pytorch.data import PlainData, plain_tensors
 from lightning_nanwatch.adapters.pytorch.epochs import EpochCounter
+from lightning_nanwatch.adapters.pytorch.evaluation import ScriptEvaluation
 from lightning_nanwatch.adapters.pytorch.graph import Graph
 from lightning_nanwatch.adapters.pytorch.loop import PlainLoop
 from lightning_nanwatch.adapters.pytorch.models import Member
@@ -46,6 +47,7 @@ class Passes:
         self.session = session
         self.loop = loop
         self.epochs = EpochCounter(session, data)
+        self.evaluation = ScriptEvaluation(session.events, data)
         self._data = data
         self._recorder = session.recorder
         self._timeline = session.recorder.timeline
@@ -92,6 +94,7 @@ class Passes:
                 return step
             self._abandon(step)
         self._timeline.phase = Phase.BATCH
+        self.evaluation.end_if_over()
         if step is not None and self._open is None:
             self.session.events.emit(BatchEnded(step, None))
             self.session.after_batch()
@@ -268,6 +271,7 @@ class Passes:
         self._progress.has_left_loop = True
         if self.session.is_watching():
             self._timeline.phase = Phase.BATCH
+            self.evaluation.end()
             self.count_step()
             self.epochs.end_epoch()
 

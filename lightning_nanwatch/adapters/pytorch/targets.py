@@ -34,10 +34,19 @@ class Targets:
         self._optimizers = optimizers
         self._admit = admit
         self._known: dict[int, tuple[weakref.ref[nn.Module], Target]] = {}
+        self._trained: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._version = -1
 
     def forget(self) -> None:
         self._known = {}
+        self._trained = {}
+
+    def is_trained(self, module: nn.Module) -> bool:
+        """Whether it is a known model, a part of one or a wrapper around one. This admits no new model."""
+        if (known := self._trained.get(key := id(module))) is None:
+            is_trained = self._models.with_layer(layers_of_wrapping(module)[-1]) is not None
+            known = self._trained[key] = weakref.ref(module, lambda _: self._trained.pop(key, None)), is_trained
+        return known[1]
 
     def of(self, module: nn.Module) -> Target:
         if (version := self._optimizers.look_again()) != self._version:

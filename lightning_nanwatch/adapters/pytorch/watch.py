@@ -68,6 +68,7 @@ class Watch:
         recorder = passes.session.recorder
         if not self._has_asked:
             recorder.judge_left_out_update()
+        passes.evaluation.end_if_over()
         passes.count_step()
         place = passes.epochs.begin_batch(plain_tensors(batch))
         observer.has_called_ddp = False
