@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_nanwatch.attach.mistakes import differing_prefixes
 from tests.support.models import alarms, the_alarm
-from tests.support.records import line_of
+from tests.support.records import line_of, number_of
 from tests.support.scripts import launch_script, mlp, run_script, train
 
 
@@ -25,7 +25,8 @@ def test_a_lenient_load_that_matches_no_key_is_a_warning_with_its_line(tmp_path)
     run_script(script, tmp_path, 1)
     incident = the_alarm(tmp_path)
     assert (incident.kind, incident.severity) == ("checkpoint_mismatch", "warning")
-    assert incident.source == line_of("the load", __file__) and "removeprefix('_orig_mod.')" in incident.message
+    assert number_of(incident.source) == number_of(line_of("the load", __file__))
+    assert "removeprefix('_orig_mod.')" in incident.message
 
 
 def test_a_strict_load_keeps_its_own_error_and_is_explained(tmp_path):

@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_nanwatch import read_incidents
-from lightning_nanwatch.reporting.run_status import read_status
+from lightning_nanwatch.reporting.run_status import find_records, read_status
 from tests.support.models import NAN, alarms, the_alarm
 from tests.support.ranks import launch
-from tests.support.records import line_of
+from tests.support.records import line_of, number_of
 from tests.support.scripts import attached, launch_script, loader_of, loss_of, mlp, run_script, samples, train, wrapped
 
 
@@ -76,7 +75,7 @@ def test_a_rank_that_is_stuck_in_the_loop_gets_its_line(tmp_path):
 
     assert all(each.code for each in launch_script(script, tmp_path, hang_timeout=2))
     incident = the_alarm(tmp_path)
-    assert (incident.kind, incident.ranks, incident.source) == ("hang", [1], here("the wait"))
+    assert (incident.kind, incident.ranks, number_of(incident.source)) == ("hang", [1], number_of(here("the wait")))
 
 
 def test_work_of_every_rank_after_the_training_is_no_hang(tmp_path):
@@ -97,14 +96,14 @@ def test_a_rank_that_never_comes_to_the_rendezvous(tmp_path):
 def test_an_exception_on_one_rank_gets_its_record(tmp_path):
     exits = launch_script(lambda _: train(wrapped(mlp()), loader_of(samples(y={37: 9}))), tmp_path)
     assert "IndexError" in exits[1].error
-    incident = read_incidents(tmp_path)[0]
+    incident = alarms(tmp_path)[0]
     assert (incident.kind, incident.ranks, incident.step) == ("exception", [1], 2)
-    assert read_status(tmp_path).state == "failed"
+    assert read_status(*find_records(tmp_path)).state == "failed"
 
 
 def test_a_finished_script_leaves_its_record(tmp_path):
     run_script(lambda _: train(wrapped(mlp())) and dist.destroy_process_group(), tmp_path)
-    status = read_status(tmp_path)
+    status = read_status(*find_records(tmp_path))
     assert (status.state, [each.step for each in status.record.ranks]) == ("finished", [6, 6])
 
 

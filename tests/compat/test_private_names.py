@@ -23,13 +23,18 @@ from tests.support.ranks import ROOT, launch
 
 #: Each is a path from a module of torch, or from one of the objects that ``specimens`` makes.
 PATHS = """
+    torch._C._are_functorch_transforms_active
     torch._C._autograd._get_sequence_nr
     torch._C._current_autograd_node
     torch._C._current_graph_task_id
     torch._C._distributed_c10d._create_work_from_future
     torch._C._dynamo.eval_frame.set_eval_frame
     torch._C._group_tensors_by_device_and_dtype
+    torch._C._is_tracing
+    torch._C._len_torch_dispatch_stack
     torch._C._set_grad_enabled
+    torch._dynamo.eval_frame.skip_code
+    torch._dynamo.variables.nn_module:unpatched_nn_module_call
     torch._foreach_copy_
     torch._foreach_norm
     torch.autograd.Variable._execution_engine.queue_callback
@@ -43,6 +48,9 @@ PATHS = """
     torch.distributed.distributed_c10d._update_default_pg
     torch.distributed.distributed_c10d._world.pg_names
     torch.distributed.utils._to_kwargs
+    torch.fx._symbolic_trace._is_fx_tracing_flag
+    torch.multiprocessing.spawn:_wrap
+    torch.nn.Module._wrapped_call_impl
     torch.nn.modules.batchnorm._BatchNorm
     torch.nn.modules.batchnorm._NormBase
     torch.ops._c10d_functional.all_reduce
@@ -113,11 +121,13 @@ PATHS = """
     tensor._post_accumulate_grad_hooks
     tensor._values
     tensor._version
+    product.grad_fn._raw_saved_self
+    product.grad_fn._saved_self
     tensor.grad_fn._sequence_nr
 """.split()  # noqa: SIM905
 #: Older releases lack these. The package does without them, or does not rerun steps under FSDP2.
 RECENT = {"_fsdp_param_groups", "_reset_iter_state", "_wrap_tensor_autograd"}
-NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
+NAMES = {name for path in PATHS for name in re.split("[.:]", path) if name.startswith("_")}
 OF_NCCL = {"_group_start", "_group_end"}  # Only a build with NCCL has these.
 NAMES |= OF_NCCL
 OF_PYTHON = {"_make", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
@@ -147,6 +157,7 @@ def specimens():
         layer=layer,
         metric=MeanMetric(),
         optimizer=optimizer,
+        product=layer.weight * layer.weight,
         scaler=torch.amp.GradScaler("cpu"),
         schedule=schedule,
         storage=tensor.untyped_storage(),
@@ -236,7 +247,7 @@ def test_nccl_can_take_calls_together():
 
 def test_the_list_is_what_compat_uses():
     used = private_names(*(PACKAGE / "compat").glob("*.py"))
-    assert used - {"_torchdynamo"} == NAMES  # That one is only a prefix.
+    assert used - {"_torchdynamo", "_saved_"} == NAMES - {"_raw_saved_self", "_saved_self"}  # Compat spells prefixes.
 
 
 def test_no_other_folder_uses_a_private_name_of_torch():
