@@ -30,7 +30,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
     """Seconds for each step, and the table's bytes. ``bad_rank``'s loss is ten times too high in the second half."""
     noise, seconds, size = np.random.default_rng(0), [], 0
     columns: dict[str, int] = {}
-    open_session, decide = Session._open, Session.decide
+    open_session, decide = Session.open, Session.decide
 
     def open_with_many(session: Session, *arguments: Any) -> None:
         group = session.group
@@ -63,7 +63,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     with (
-        mock.patch.object(Session, "_open", open_with_many),
+        mock.patch.object(Session, "open", open_with_many),
         mock.patch.object(Session, "decide", timed),
         mock.patch.object(RankGroup, "agree", lambda group, label, look, decide: decide({0: look()})),
         mock.patch("lightning_nanwatch.comm.shutdown.leave"),

@@ -81,7 +81,7 @@ class GradientTap:
         self._group = group
         self._measuring = measuring
         self._model = loop.model
-        self.hooks = GradientHooks(self._model, loop.device, loop.support, measuring, self._on_gradient)
+        self.hooks = GradientHooks(loop.sharded_root, loop.device, loop.support, measuring, self._on_gradient)
         self._reducers: WeakKeyDictionary[DistributedDataParallel, _Reducer] = WeakKeyDictionary()
         self._no_reducer = _Reducer(None)
         self._passes: set[int] = set()

@@ -95,6 +95,11 @@ class Loop(ABC):
     def wrappers(self) -> list[DistributedDataParallel]:
         """DDP's wrappers around the model or its parts. That of the current step comes first."""
 
+    @property
+    def sharded_root(self) -> nn.Module:
+        """The model, or the wrapper in which FSDP1 keeps the parameters that no inner unit has."""
+        return self.model
+
     def unreplicated(self) -> Container[str] | None:
         """The names of the parameters and buffers that DDP was told to ignore, or None if it has wrapped nothing."""
         return ignored_by(self.wrappers[0]) if self.wrappers else None

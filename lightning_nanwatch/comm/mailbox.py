@@ -19,7 +19,7 @@ from lightning_nanwatch.records.progress import Progress
 #: A judge gets each rank's value and its progress at the time. It may run on any thread, so it must not use the device.
 Judge = Callable[[dict[int, Any], dict[int, Progress]], None]
 
-_MOST_OPEN = 4  # If a topic has more incomplete rounds than this, the oldest is judged as it is.
+_MOST_OPEN = 4  # If a rank has posted to more incomplete rounds than this, its oldest is judged as it is.
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class Mailbox:
             rounds.setdefault(post.round, {})[post.rank] = post
             if len(rounds[post.round]) == self._channel.world_size:
                 self._judge(rounds.pop(post.round))
-            elif len(rounds) > _MOST_OPEN:
-                self._judge(rounds.pop(next(iter(rounds))))
+            elif len(own := [key for key, posts in rounds.items() if post.rank in posts]) > _MOST_OPEN:
+                self._judge(rounds.pop(own[0]))
 
     def _judge(self, by_rank: dict[int, _Post]) -> None:
         if posts := [post for _, post in sorted(by_rank.items()) if post.seen and post.topic in self._judges]:

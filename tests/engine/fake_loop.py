@@ -47,11 +47,12 @@ class FakeLoop(Loop):
     """``applied`` has an entry for each update that was made, which says whether its gradients were finite."""
 
     global_step = 0
+    wrappers = ()
 
     def __init__(self, folder, style, optimizer_class):
         torch.manual_seed(0)
         model = nn.ModuleDict({"body": nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), "probe": nn.Linear(1, 1)})
-        super().__init__(model, model, Placement(torch.device("cpu")), Folders(folder, str(folder)))
+        super().__init__(model, Placement(torch.device("cpu")), Folders(folder, str(folder)))
         self.style = style
         self.optimizer = optimizer_class(model.body.parameters(), 0.01, momentum=0.9)
         self.probe_optimizer = torch.optim.SGD(model.probe.parameters(), 0.01)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -73,6 +74,10 @@ class TrainerLoop(Loop, Schedules, Framework):
     @property
     def wrappers(self) -> list[DistributedDataParallel]:
         return self._wrappers
+
+    @property
+    def sharded_root(self) -> nn.Module:
+        return (self._trainer.strategy.model or self.model) if self.support.sharded else self.model
 
     def all_optimizers(self) -> list[Optimizer]:
         return self.get(StepFunction).all_optimizers()
