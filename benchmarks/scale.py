@@ -67,7 +67,7 @@ def simulate(world: int, folder: str, steps: int = 400, bad_rank: int | None = N
         mock.patch.object(Session, "decide", timed),
         mock.patch.object(RankGroup, "agree", lambda group, label, look, decide: decide({0: look()})),
         mock.patch("lightning_nanwatch.comm.shutdown.leave"),
-        mock.patch.object(Session, "_finish"),
+        mock.patch.object(Session, "finish"),
         mock.patch("lightning_nanwatch.checks.device.start_up.StartUpTest.applies", return_value=False),
         mock.patch("torch.distributed.all_reduce", all_reduce),
         mock.patch("lightning_nanwatch.comm.exchange._ALL_REDUCES", steps),

@@ -19,9 +19,10 @@ from lightning_nanwatch.comm.exchange import Exchange, Received, Row
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.damaged_table import damaged_table
-from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.records.table import EXACT, Table
 from lightning_nanwatch.utils.tensors import nonfinite_kind
 
+_MOST_SERIES = 1 << 12
 COLUMNS = (
     "loss",
     "grad_norm",  # This is the norm of this rank's own gradients, unscaled and before they are averaged.
@@ -32,8 +33,7 @@ COLUMNS = (
     "batch_size",
     "step_time",
     "data_wait",
-    "optimizer",  # This is the series of the optimizer that is expected to step.
-    "optimizer_id",  # This changes when another optimizer takes over that series.
+    "optimizer",  # This holds the series of the optimizer that is expected to step, and which optimizer has that series.
 )
 SWITCHES = (
     "last",  # This is the last batch of this rank's epoch.
@@ -48,8 +48,7 @@ def row_of(recorder: Recorder, step: Step, reduced_norm: Tensor | None) -> Row:
     series, optimizer_id = recorder.view.loop.series_of(step.optimizer_index)
     row: Row = {
         "batch_size": sum([micro.size for micro in step.micro_batches]) / len(step.micro_batches),
-        "optimizer": series,
-        "optimizer_id": optimizer_id,
+        "optimizer": (optimizer_id * _MOST_SERIES + series) % EXACT,
         "last": step.micro_batches[-1].last,
         "step_begins": not (step.tables or step.updates or step.moved_midway),
         "dropped": step.dropped,
@@ -146,7 +145,7 @@ class Rows:
             seen = group.gather_available("invalid rows", received.invalid)
             self._context.responder.abort(damaged_table(seen, group.world_size))
             return None
-        step.series = int(received.table["optimizer"][0])
+        step.series = int(received.table["optimizer"][0]) % _MOST_SERIES
         return received
 
     def _is_finite_exactly(self, optimizer: Optimizer, table: Table) -> bool:

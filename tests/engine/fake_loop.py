@@ -12,6 +12,7 @@ from lightning_nanwatch.checks.nonfinite.state import StateCheck
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.session import Plan, Session
+from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.options import Options
@@ -135,7 +136,7 @@ def running(folder, style=AUTOMATIC, optimizer_class=torch.optim.SGD, **options)
     options = Options(**options)
     with Patches() as patches:
         loop.session = Session(
-            loop, Plan(options, dict.fromkeys([NonfiniteGuard, StateCheck, Scripted], options)), patches
+            loop, Plan(JobPlan(options), dict.fromkeys([NonfiniteGuard, StateCheck, Scripted], options)), patches
         )
         with loop.session.running():
             loop.session.begin_epoch(0)

@@ -88,4 +88,4 @@ class Optimizers:
                     each.series = None
             taken = {each.series for each in self._known.values()}
             known.series = next(number for number in count() if number not in taken)
-        return known.series, known.born % (1 << 24)
+        return known.series, known.born

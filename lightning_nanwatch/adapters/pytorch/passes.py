@@ -196,13 +196,13 @@ class Passes:
         self._forget_cleared_gradients(step)
         loop.note_reached(optimizers)
         self._passes += 1
-        self._data.batches_per_step = self._passes
         for call in (each for each in graph.calls if each.is_left_out):
             call.is_left_out = False
             self._progress.left_out = self._progress.left_out[0] - 1, self._progress.left_out[1]
         scale = loop.style.loss_scale()
         if self._open is not None:
             self._describe(step, graph, counts=not is_bypass)
+        self._data.batches_per_step = len({each.batch_idx for each in step.micro_batches}) or 1
         if isinstance(trace := step.micro_batches[-1].trace, PassTrace):
             trace.graph = graph
             trace.line = calling_line()

@@ -65,7 +65,7 @@ class DivergenceCheck(Check):
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
-        optimizer = table["optimizer_id"][0]
+        optimizer = table["optimizer"][0]
         if self._optimizers.setdefault(step.series, optimizer) != optimizer:
             yield from self._begin_again(step.series, optimizer)
         if self.responder.wants("loss_spike"):
