@@ -279,7 +279,7 @@ class Attachment(Host):
     def _model_leaves(self) -> None:
         """Free what the pack holds of it at once, unless the pack is at work itself or this is another thread."""
         self._has_lost_model = True
-        frames = [frame for frame, _ in walk_stack(sys._getframe(2))]
+        frames = [frame for frame, _ in walk_stack(sys._getframe())][2:]
         is_at_work = any(each.f_globals.get("__name__", "").startswith(_AT_WORK) for each in frames)
         if not is_at_work and threading.current_thread() is threading.main_thread() and not sys.is_finalizing():
             self._let_go()

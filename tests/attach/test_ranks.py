@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from lightning_nanwatch import read_incidents
 from lightning_nanwatch.reporting.run_status import find_records, read_status
 from tests.support.models import NAN, alarms, the_alarm
 from tests.support.ranks import launch
@@ -111,3 +112,38 @@ def test_ranks_that_nothing_joins_are_watched_alone_and_told_so(tmp_path):
     exits = launch_script(lambda _: train(mlp(), loader_of(samples(x={37: NAN}))) and None, tmp_path)
     assert "each process is watched alone" in exits[0].output
     assert [each.code for each in exits] == [0, 1] and the_alarm(tmp_path / "process_1").samples[0]["index"] == 37
+
+
+def test_a_last_batch_that_is_filled_up_from_the_first_is_no_mismatch(tmp_path):
+    def script(rank):
+        order = [*range(86), *range(10)]
+        shares = [order[at : at + 8] for at in range(8 * rank, 96, 16)]
+        train(wrapped(mlp()), DataLoader(samples(86), batch_sampler=shares), epochs=2)
+
+    run_script(script, tmp_path)
+    assert not alarms(tmp_path)
+
+
+def test_a_rank_that_has_joined_is_not_said_to_drift(tmp_path):
+    def script(rank):
+        model = wrapped(mlp(norm=False))
+        with model.join():
+            train(model, DataLoader(samples(16 + 64 * rank), 8, shuffle=True))
+
+    run_script(script, tmp_path)
+    assert "replica_drift" not in [each.kind for each in read_incidents(tmp_path)]
+
+
+def test_a_nan_whose_gradients_the_script_cleans_is_no_incident(tmp_path):
+    def script(_):
+        model = wrapped(mlp(norm=False))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in loader_of(samples(x={37: NAN})):
+            optimizer.zero_grad()
+            loss_of(model, batch).backward()
+            for each in model.parameters():
+                each.grad.nan_to_num_()
+            optimizer.step()
+
+    run_script(script, tmp_path)
+    assert not alarms(tmp_path)

@@ -191,6 +191,9 @@ class PlainData(Data, Epochs):
         """Work out which fetch these inputs came from, and return whether it begins a new main pass."""
         waiting = self._waiting
         same = _sharing_most([*waiting, *filter(None, [self._taken])], _memory(tensors))
+        if not same:  # What is left of a pass is stale once its loader has begun the next.
+            newest = {each.reading.loader(): each.reading for each in waiting}
+            waiting = [each for each in waiting if newest[each.reading.loader()] is each.reading]
         live = [each for each in waiting if not each.reading.has_ended or self._is_read_ahead(each.reading)] or waiting
         for fetch in live[1:]:
             is_before_first_step = not fetch.reading.has_fed and live[0].reading is fetch.reading

@@ -104,6 +104,8 @@ def judge_overlap(splits: dict[int, Split], drawn: dict[int, list[int]]) -> Inci
         return None
     holders = Counter(index for indices in drawn.values() for index in set(indices))
     repeats = holders.total() - len(holders)
+    if len(holders) == next(iter(splits.values())).dataset.length > 2 * repeats:  # The last batches were filled up.
+        return None
     if repeats < len(splits) or repeats < 0.02 * holders.total():
         return None
     ranks = sorted(rank for rank, indices in drawn.items() if any(holders[index] > 1 for index in indices))
@@ -150,6 +152,6 @@ def shared_rng(states: dict[int, float]) -> Incident | None:
         return None
     evidence = Evidence(
         found=f"Noise and dropout masks are the same on {name_ranks(ranks)}",
-        remedy="If that is not intended, seed each rank with seed + global_rank in on_train_start",
+        remedy="If that is not intended, seed each rank with seed + rank once the model is built",
     )
     return Incident("shared_rng", "Ranks draw the same random numbers", ranks, evidence=evidence)

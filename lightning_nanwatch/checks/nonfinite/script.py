@@ -98,6 +98,8 @@ def _found(context: Context, micro: MicroBatch, outside: OutsideModel, incident:
 
 def _words(outside: OutsideModel) -> str:
     op = "an op that kept no values" if outside.op is None else "backward of " * outside.is_backward + outside.op
+    if any(nonfinite_kind(each) in ("NaN", "Inf") for each in outside.operands) and not outside.is_backward:
+        op = f"what went into {op}"
     lines = list(dict.fromkeys(outside.lines))
     places = [short(*each) for each in lines]
     where = f"between {places[0]} and {places[1]}" if places[1:] else f"before the backward pass at {''.join(places)}"

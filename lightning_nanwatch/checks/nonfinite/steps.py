@@ -86,6 +86,9 @@ class StepJudge:
             if len(examined) < len(group.present):
                 return None  # A check that has failed is no proof of a false alarm.
             is_sound = not any(each.shows_damage or each.loss for each in examined.values())
+            if self._view.loop.style.is_observed and not any(each.shows_damage for each in examined.values()):
+                # A script that has cleaned or cleared such gradients has seen to the failure itself.
+                is_sound |= any(flag.place == "backward" for each in examined.values() for flag in each.flags)
             # A spoiled buffer may be all that keeps this from being an ordinary overflow.
             if update.scaler_follows and not table.finite("buffers"):
                 is_sound |= all(map(_only_overflows, examined.values()))

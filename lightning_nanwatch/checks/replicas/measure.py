@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import state_holder
 from lightning_nanwatch.checks.replicas.judge import Replica
+from lightning_nanwatch.compat.distributed import is_in_join
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
 from lightning_nanwatch.utils.tensors import has_values, is_sharded
 
@@ -28,7 +29,8 @@ def _uses_local_sgd(view: View) -> bool:
 
 def replicated_parameters(view: View) -> dict[str, Tensor]:
     ignored = view.loop.unreplicated()
-    if ignored is None or view.loop.support.sharded or _uses_local_sgd(view):
+    may_lag = any(map(is_in_join, view.loop.wrappers))  # A rank that has joined gets the others' weights at the end.
+    if ignored is None or view.loop.support.sharded or may_lag or _uses_local_sgd(view):
         return {}
     return {
         name: parameter
