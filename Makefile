@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test slow soak lint docs bench gpu-check third-party huggingface deepspeed conda-hangs newest
+.PHONY: setup demo test slow parity soak lint docs bench gpu-check third-party huggingface deepspeed conda-hangs newest
 
 setup: $(READY)
 
@@ -16,10 +16,13 @@ demo: $(READY)
 	$(BIN)/nanwatch demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -m "not slow and not soak"
+	$(BIN)/python -m pytest -q -n 2 -m "not slow and not parity and not soak"
 
 slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+parity: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m parity
 
 soak: $(READY)
 	$(BIN)/python -m pytest -q -m soak

@@ -38,6 +38,7 @@ nav:
       - Any script: any-script.md
       - Your own loop: own-loop.md
       - Commands: commands.md
+      - Parity: parity.md
       - Incidents: incidents.md
       - Curves and loggers: curves.md
       - When each check reports: checks.md

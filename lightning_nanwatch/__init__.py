@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning_nanwatch.callbacks.replica_check import ReplicaCheck
     from lightning_nanwatch.callbacks.sync_batchnorm import SyncBatchNorm
     from lightning_nanwatch.parity.comparison import check_parity
-    from lightning_nanwatch.parity.report import ParityError
+    from lightning_nanwatch.parity.differences import ParityError
     from lightning_nanwatch.parity.scatter import check_scatter
     from lightning_nanwatch.records.incident import Incident, NanWatchError
     from lightning_nanwatch.records.incident_log import read_incidents
@@ -57,7 +57,7 @@ _HOMES = {
     "Incident": "records.incident",
     "NanWatch": "callbacks.nan_watch",
     "NanWatchError": "records.incident",
-    "ParityError": "parity.report",
+    "ParityError": "parity.differences",
     "RankCurves": "callbacks.rank_curves",
     "ReplicaCheck": "callbacks.replica_check",
     "SyncBatchNorm": "callbacks.sync_batchnorm",

@@ -29,9 +29,9 @@ _REASONS = {
 }
 
 
-def environment_for(request: Request) -> dict[str, str]:
-    paths = [str(_BOOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {VARIABLE: request.encode(), "PYTHONPATH": os.pathsep.join(paths)}
+def attaching_environment() -> dict[str, str]:
+    """This process's variables, with which every Python loads ``arrival`` as it starts."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(_BOOT), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 
 def become(command: list[str], options: dict[str, Any]) -> NoReturn:
@@ -42,7 +42,7 @@ def become(command: list[str], options: dict[str, Any]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, environment_for(request))
+        os.execvpe(command[0], command, attaching_environment() | {VARIABLE: request.encode()})
     except OSError:
         request.note("done")
         raise

@@ -94,6 +94,10 @@ class EpochEnded(NamedTuple):
     """This rank's epoch is over."""
 
 
+class EpochResultsLogged(NamedTuple):
+    """The user's hooks for the end of a training epoch have run."""
+
+
 class EvaluationStarted(NamedTuple):
     """A validation or a test begins."""
 

@@ -18,7 +18,7 @@ COMMANDS = {
     "validate": "run a model's validation loop, with NanWatch on",
     "test": "run a model's test loop, with NanWatch on",
     "replay": "run a failed step again, from its replay bundle",
-    "parity": "compare one batch on one device and split over several",
+    "parity": "find why several devices train worse than one: `parity -- python train.py`",
     "doctor": "test this machine's devices and links on known values",
     "demo": "train on 2 ranks with a fault to catch; `demo NAME` replays a reported case",
     "status": "show whether a run is going, how it ended, and where each rank is",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import batchnorm
 
@@ -28,3 +29,7 @@ def replace_own(layer: nn.Module, parameters: dict[str, Tensor | None], buffers:
 
 def has_backward_hooks(layer: nn.Module) -> bool:
     return bool(layer._backward_hooks or layer._backward_pre_hooks)
+
+
+#: ``Module.to`` reads its arguments with this.
+PARSE_TO = torch._C._nn._parse_to

@@ -57,7 +57,7 @@ class ModelCalls:
 
 @dataclass(frozen=True)
 class EpochResult:
-    """A value that was logged for a whole evaluation, as this rank has it."""
+    """A value that was logged for a whole evaluation or training epoch, as this rank has it."""
 
     value: float
     is_from_epoch_end: bool  # It was computed after the last batch, and so probably from kept outputs.
@@ -86,6 +86,14 @@ class Evaluation(ABC):
     @abstractmethod
     def epoch_results(self) -> dict[str, EpochResult]:
         """The results of the evaluation that has just ended. This waits for the device."""
+
+    @abstractmethod
+    def training_results(self) -> dict[str, EpochResult]:
+        """The same for the training epoch that has just ended."""
+
+    @abstractmethod
+    def is_in_users_code(self) -> bool:
+        """Whether the user's code, and not the loop itself, has asked for what this thread is doing."""
 
 
 class Predictions(ABC):

@@ -33,7 +33,7 @@ COLUMNS = (
     "batch_size",
     "step_time",
     "data_wait",
-    "optimizer",  # This holds the series of the optimizer that is expected to step, and which optimizer has that series.
+    "optimizer",  # This holds the series of the optimizer that is expected to step, and a number of its own.
 )
 SWITCHES = (
     "last",  # This is the last batch of this rank's epoch.

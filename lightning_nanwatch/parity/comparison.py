@@ -21,9 +21,11 @@ from torch import nn
 from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
 from lightning_nanwatch.comm.launcher import Launcher, LaunchError, Outcome, launch, to_blame
 from lightning_nanwatch.comm.rendezvous import Rendezvous, become_rank
+from lightning_nanwatch.compat.modules import BatchNorm
+from lightning_nanwatch.parity.differences import ParityError
 from lightning_nanwatch.parity.measured_step import measure_step
-from lightning_nanwatch.parity.report import ParityError, ParityReport, compare
-from lightning_nanwatch.parity.shared_noise import SharedNoise
+from lightning_nanwatch.parity.report import ParityReport, compare
+from lightning_nanwatch.parity.shared_noise import Shape, SharedNoise
 from lightning_nanwatch.utils import pickling
 from lightning_nanwatch.utils.batches import batch_size, select
 
@@ -89,6 +91,8 @@ def check_cases(cases: Sequence[Case], devices: int, accelerator: str, timeout: 
     device_type = _device_type(accelerator, devices)
     splits = [_split(case, devices) for case in cases]
     tasks = [(_packed(case), split, case.sync_batchnorm) for case, split in zip(cases, splits, strict=True)]
+    twins = [at for at, case in enumerate(cases) if not case.sync_batchnorm and _has_batchnorm(case.module)]
+    tasks += [(tasks[at][0], splits[at], True) for at in twins]
     plan = _Plan(tasks, device_type, torch.get_default_dtype(), lightning_of(cases[0].module).__name__)
     with tempfile.TemporaryFile() as log:
         try:
@@ -97,12 +101,17 @@ def check_cases(cases: Sequence[Case], devices: int, accelerator: str, timeout: 
             raise ParityError(f"The step could not be compared: {error}\n{_tail(log)}") from None
         if to_blame(runs[-1]):
             raise ParityError(f"The step could not be compared: {_reason(runs[-1], timeout, log)}".rstrip())
-    measured = [outcome.results[0] for run in runs for outcome in run.values()]
+    measured = list(zip(*(outcome.results[0] for run in runs for outcome in run.values()), strict=True))
+    synced = {at: list(steps[:-1]) for at, steps in zip(twins, measured[len(cases) :], strict=True)}
     reports = []
-    for case, split, whole, *ranks in zip(cases, splits, *measured, strict=True):
+    for at, (case, split, (*ranks, whole)) in enumerate(zip(cases, splits, measured, strict=False)):
         shares = [select(case.batch, list(rows), split[-1].stop) for rows in split]
-        reports.append(compare(whole, ranks, shares, [len(rows) for rows in split]))
+        reports.append(compare(whole, ranks, shares, [len(rows) for rows in split], synced.get(at)))
     return reports
+
+
+def _has_batchnorm(module: nn.Module) -> bool:
+    return any(isinstance(each, BatchNorm) for each in module.modules())
 
 
 def _environment(devices: int) -> dict[str, str]:
@@ -172,35 +181,38 @@ def _importable(name: str) -> bool:
 
 
 def _run_both(plan: _Plan, devices: int, timeout: float, launcher: Launcher) -> list[dict[int, Outcome]]:
-    """Run on one device and then, unless that failed, on all of them."""
+    """Run on all devices and then, unless that failed, on one."""
     import_module(plan.lightning)
     deadline = time.monotonic() + timeout
 
-    def run(world_size: int, draws: list[dict[int, torch.Tensor]]) -> dict[int, Outcome]:
+    def run(world_size: int, shapes: list[set[Shape] | None]) -> dict[int, Outcome]:
         group = Rendezvous(f"parity-{world_size}", range(world_size), timeout, launcher.folder)
-        jobs = {rank: partial(_measure, plan, draws, group, rank) for rank in group.members}
+        jobs = {rank: partial(_measure, plan, shapes, group, rank) for rank in group.members}
         return launcher.run(jobs, max(deadline - time.monotonic(), 0.001), stop_on_failure=True)
 
-    alone = run(1, [{} for _ in plan.tasks])
-    if to_blame(alone):
-        return [alone]
-    return [alone, run(devices, [whole.draws for whole in alone[0].results[0]])]
+    ranks = run(devices, [None] * len(plan.tasks))
+    if to_blame(ranks):
+        return [ranks]
+    steps = zip(*(each.results[0] for each in ranks.values()), strict=True)
+    return [ranks, run(1, [{shape for each in step for shape in each.noise_shapes} for step in steps])]
 
 
-def _measure(plan: _Plan, draws: list[dict[int, torch.Tensor]], group: Rendezvous, rank: int) -> Iterator[object]:
+def _measure(plan: _Plan, shapes: list[set[Shape] | None], group: Rendezvous, rank: int) -> Iterator[object]:
     """Measure this rank's share of each batch, or the whole batch if the rank is alone."""
     torch.set_default_dtype(plan.dtype)
     device = torch.device("cuda", rank) if plan.device_type == "cuda" else torch.device("cpu")
     become_rank(rank, rank, len(group.members), device)
     group.join(rank, device)
     steps = []
-    for (packed, split, sync_batchnorm), drawn in zip(plan.tasks, draws, strict=True):
+    for (packed, split, sync_batchnorm), drawn in zip(plan.tasks, shapes, strict=True):
         module, batch = torch.load(io.BytesIO(packed), "cpu", weights_only=False)
         size = split[-1].stop
         rows = split[rank] if len(group.members) > 1 else None
         if rows is not None:
             batch = select(batch, list(rows), size)
-        step = measure_step(module, batch, device, SharedNoise(size, rows, drawn), sync_batchnorm, str(group.folder))
+        noise = SharedNoise(drawn)
+        noise.note_batch([len(each) for each in (split if rows is None else [rows])])
+        step = measure_step(module, batch, device, noise, sync_batchnorm, str(group.folder))
         if rank:
             step.gradients = {}  # They are the same as rank 0's.
         steps.append(step)

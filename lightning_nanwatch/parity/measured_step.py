@@ -8,7 +8,6 @@ import random
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -23,26 +22,10 @@ from torch.utils.data import DataLoader
 from lightning_nanwatch.adapters.lightning.bare_trainer import lightning_of
 from lightning_nanwatch.adapters.lightning.step_function import optimizer_proxies
 from lightning_nanwatch.batchnorm.layers import synchronize, synchronize_torch_layers, unsynced_layers
+from lightning_nanwatch.parity.measured import Measured, Outputs
 from lightning_nanwatch.parity.shared_noise import SharedNoise
-from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.tensors import dense, has_values
-
-_MAX_VALUES = 2**27  # All ranks together keep at most this many activation values.
-
-
-@dataclass
-class Measured:
-    """What one step gave. ``activations`` holds the outputs of each call of a module, in order of completion."""
-
-    loss: float | None = None
-    gradients: dict[str, Tensor] = field(default_factory=dict)
-    activations: dict[tuple[str, int, int], Tensor] = field(default_factory=dict)
-    unsynced: list[str] = field(default_factory=list)
-    uncontrolled: set[str] = field(default_factory=set)
-    gathered: bool = False
-    draws: dict[int, Tensor] = field(default_factory=dict)  # The random numbers that the samples were given.
-    epsilon: float = 0.0  # The machine epsilon of the least precise activation.
+from lightning_nanwatch.utils.tensors import has_values
 
 
 class _Finished(BaseException):
@@ -114,9 +97,8 @@ class _Recorder:
         self._noise = noise
         self._sync = sync_batchnorm
         self._state = {name: each for name, each in self._tensors() if has_values(each)}
-        self._calls: dict[str, int] = {}
         self._losses: list[float] = []
-        self._room = _MAX_VALUES // dist.get_world_size()
+        self._outputs = Outputs(self.measured, dist.get_world_size())
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self._module.named_parameters(), *self._module.named_buffers()]
@@ -140,7 +122,8 @@ class _Recorder:
 
     def on_train_batch_start(self, *_: object) -> None:
         _seed()
-        self.patches.enter_context(self._noise)
+        self._noise.begin()
+        self.patches.callback(self._noise.close)
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._losses.append(float(loss.detach().sum()))
@@ -162,9 +145,11 @@ class _Recorder:
         if not self.measured.gradients:
             self._keep_gradients(self._module.parameters())
         self.measured.loss = sum(self._losses) if self._losses else None
+        self.measured.first_loss = self.measured.loss
         self.measured.uncontrolled = self._noise.uncontrolled
         self.measured.gathered = self._noise.gathered
-        self.measured.draws = self._noise.draws
+        self.measured.reduced = self._noise.reduced
+        self.measured.noise_shapes = self._noise.shapes
         raise _Finished
 
     def _step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, **_: object) -> Any:
@@ -180,12 +165,4 @@ class _Recorder:
                 self.measured.gradients.setdefault(name, parameter.grad.detach().to_dense().to("cpu", copy=True))
 
     def _keep_output(self, name: str, layer: nn.Module, inputs: object, output: object) -> None:
-        call = self._calls[name] = self._calls.get(name, -1) + 1
-        # An output may contain itself, and under transforms such as vmap a tensor has no values to read.
-        with suppress(UnreadableBatchError, RuntimeError):
-            for index, (_, leaf) in enumerate(tensors_of(output)):
-                if leaf.is_floating_point() and leaf.ndim and leaf.numel() <= self._room:
-                    values = dense(leaf).to("cpu", torch.float32, copy=True)
-                    self.measured.activations[name, call, index] = torch.from_numpy(values.numpy())
-                    self.measured.epsilon = max(self.measured.epsilon, torch.finfo(leaf.dtype).eps)
-                    self._room -= leaf.numel()
+        self._outputs.keep(name, output)

@@ -1,16 +1,26 @@
-"""A dispatch mode that gives a sample the same random numbers however the batch is split.
+"""Gives a sample the same random numbers however the batch is split.
 
-Dropout keeps everything. A draw with one row for each sample is recorded on one device, and each rank gets its rows.
-Any other draw becomes a constant, since nothing shows which of its elements belong to which sample.
+Dropout keeps everything. A draw with one row for each sample comes from a fixed seed, share by share. Any other draw of
+torch's becomes a constant, since nothing shows which of its elements belong to which sample.
 """
 
+import random
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanwatch.compat.dispatch import TorchDispatchMode, default_arguments, named_arguments
+from lightning_nanwatch.utils.patches import Patches
 
+Shape = tuple[int, ...]
+
+_MOST_DRAWS = 20_000  # A loop that draws until it likes the result would never end on constants.
+_NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state", "getrandbits", "bytes", "randbytes"}
 _CONSTANT = 0.6  # This is a quantile. The median would make normal noise vanish.
 _SWITCHES = {"dropout_p": 0.0, "dropout": 0.0, "training": False}  # For fused attention, cuDNN's RNNs and RReLU.
 _UNIFORM = {"rand", "rand_like", "uniform", "uniform_"}
@@ -20,30 +30,74 @@ _DRAWS = _UNIFORM | _NORMAL | _INTEGER | {"bernoulli", "exponential_", "multinom
 
 
 class SharedNoise(TorchDispatchMode):
-    """Replaces torch's random draws while it is active.
+    """Replaces the draws of torch, and of the global generators of Python and NumPy, from ``begin`` to ``end``.
 
     Args:
-        size: Samples in the global batch.
-        rows: This rank's samples, or None on one device, where ``draws`` is filled.
-        draws: The recorded quantiles, by the number of the call.
+        of_ranks: On one device, these are the ``shapes`` that the ranks have drawn. On a rank it is None.
     """
 
-    def __init__(self, size: int, rows: range | None, draws: dict[int, Tensor]) -> None:
+    def __init__(self, of_ranks: set[Shape] | None) -> None:
         super().__init__()
-        self._size = size
-        self._rows = rows
-        self.draws = draws
-        self._calls = 0
-        self._generator = torch.Generator().manual_seed(0)
+        self.shapes: set[Shape] = set()
         self.uncontrolled: set[str] = set()
         self.gathered = False
+        self.reduced = False
+        self.is_on = False
+        self.has_begun = False
+        self._of_ranks = of_ranks
+        self._splits: dict[int, list[int]] = {}
+        self._turns: Counter[Shape] = Counter()
+        self._draws = 0
+        self._patches = Patches()
+
+    def note_batch(self, sizes: list[int]) -> None:
+        """A batch is made of shares of these sizes."""
+        self._splits[sum(sizes)] = sizes
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self.__enter__()
+        self._turns.clear()
+        self._draws = 0
+        if not self.is_on:
+            self.is_on = True
+            for module, kind in ((random, random.Random), (np.random, np.random.RandomState)):
+                for name in set(module.__all__).intersection(dir(kind)) - _NOT_DRAWS:
+                    self._patches.set(module, name, partial(self._draw_on_host, getattr(module, name), kind, name))
+
+    def end(self) -> None:
+        self.is_on = False
+        self._patches.close()
+
+    def close(self) -> None:
+        self.end()
+        self.__exit__(None, None, None)
+
+    def _draw_on_host(self, original: Callable[..., Any], kind: type, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._draws += 1
+        if not self.is_on or self._draws > _MOST_DRAWS:
+            return original(*args, **kwargs)
+        if name in ("shuffle", "permutation"):
+            return None if name == "shuffle" else np.array(args[0] if np.ndim(args[0]) else range(args[0]))
+        values = getattr(kind(0), name)(*args, **kwargs)
+        if isinstance(values, np.ndarray) and (sizes := self._shares(values.shape)):
+            return np.concatenate([values[:size] for size in sizes])
+        return values
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
-        self.gathered |= "c10d" in func.namespace and "gather" in name
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        if self.is_on and "c10d" in func.namespace:
+            self.gathered |= "gather" in name
+            self.reduced |= name == "allreduce_" and args[0][0].requires_grad
+        if not self.is_on or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
+        self._draws += 1
+        if self._draws > _MOST_DRAWS or (name.endswith("_") and isinstance(args[0], nn.Parameter)):
+            return func(*args, **kwargs)
+        if name in ("dropout", "feature_dropout", "alpha_dropout"):  # These arrive whole in inference mode.
+            return args[0].clone()
         names = list(default_arguments(func))
         given = named_arguments(func, args, kwargs)
         if name == "bernoulli_":
@@ -63,16 +117,25 @@ class SharedNoise(TorchDispatchMode):
             self.uncontrolled.add(name)
         return result
 
-    def _quantiles(self, shape: torch.Size) -> Tensor:
-        self._calls += 1
-        if self._rows is None and shape[:1] == (self._size,):
-            self.draws[self._calls] = torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
-        draw = self.draws.get(self._calls)
-        if draw is not None and self._rows is not None and draw.ndim == len(shape):
-            for axis, length in enumerate(shape):
-                if draw.shape[axis] == self._size and length == len(self._rows):
-                    draw = draw.narrow(axis, self._rows.start, length)
-        return draw if draw is not None and draw.shape == shape else torch.full(shape, _CONSTANT)
+    def _shares(self, shape: Shape) -> list[int]:
+        """The rows of a draw that each rank makes, or none if it has no row for each sample."""
+        self.shapes.add(shape)
+        sizes = self._splits.get(shape[0], []) if shape else []
+        if (
+            self._of_ranks is None
+            or shape not in self._of_ranks
+            or (sizes and (sizes[0], *shape[1:]) in self._of_ranks)
+        ):
+            return sizes
+        # The ranks have drawn this very shape, so it does not grow with the batch.
+        return [shape[0]] if shape and any(shape[0] in each for each in self._splits.values()) else []
+
+    def _quantiles(self, shape: Shape) -> Tensor:
+        if not (sizes := self._shares(shape := tuple(shape))):
+            return torch.full(shape, _CONSTANT, device="cpu")
+        self._turns[shape[1:]] += 1
+        draws = [np.random.RandomState(self._turns[shape[1:]]).rand(size, *shape[1:]) for size in sizes]
+        return torch.from_numpy(np.concatenate(draws)).float().clamp(1e-6, 1 - 1e-6)
 
 
 def _values(name: str, given: dict[str, Any], quantiles: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Formats an incident as plain text that fits on one screen."""
 
+import math
 import os
 import re
 import shlex
@@ -115,6 +116,17 @@ def split_table(devices: list[str], sizes: list[int], batches: list[float], glob
     total += f" ({accumulate} micro-batches of {global_batch})" if accumulate > 1 and global_batch else ""
     title = f"NanWatch: {len(rows)} rank{'s' * (len(rows) > 1)}, {total}"
     return plain(f"{title}\n{columns([('rank', 'device', 'batch size', 'batches'), *shown])}")
+
+
+def updates_line(batches: float, accumulate: int, alone: float | None) -> str:
+    """Say how many updates an epoch has. ``alone`` is how many batches one device would have, if that is known.
+
+    >>> updates_line(20, 1, 40)
+    '  An epoch has 20 updates, against 40 on one device with the same batch size.'
+    """
+    count = math.ceil(batches / accumulate)
+    other = f", against {math.ceil(alone / accumulate)} on one device with the same batch size" if alone else ""
+    return f"  An epoch has {count} update{'s' * (count != 1)}{other}."
 
 
 def completed_alone(incident: Incident, rank: int, world_size: int, device: str) -> Incident:

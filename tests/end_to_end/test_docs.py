@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their output, links and option tables are true."""
 
+import sys
 import inspect
 import os
 import re
@@ -68,6 +69,7 @@ def commands():
 def run_in(folder, words, world=1):
     def job(_):
         os.chdir(folder)
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         try:
             return main(words)
         except SystemExit as stop:
@@ -95,6 +97,9 @@ def test_shell_examples(line, after_the_demo):
         own, command = split_command(words[1:])
         read_options(own)
         assert command and all((ROOT / word).exists() for word in command if word.startswith("examples/"))
+    elif "--" in words:
+        options = run_in(after_the_demo, [words[0], "--help"]).output
+        assert all(word in options for word in words[: words.index("--")] if word.startswith("--"))
     elif re.search("torchrun|srun|all_gpus|--soak", line):
         options = run_in(after_the_demo, [words[0], "--help"]).output
         assert all(word in options for word in words if word.startswith("--"))
@@ -134,7 +139,8 @@ def comparable(text):
 @pytest.mark.slow
 def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
     """The commands run in order, in one folder. A line of three dots stands for any output."""
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    for name in ("configs", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
     for code in filter(script_name, blocks_of(guide, "python")):
         (tmp_path / script_name(code)).write_text(code)
     sessions = blocks_of(guide, "console")

@@ -10,8 +10,9 @@ from torch import nn
 from lightning_nanwatch import check_parity
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.parity.comparison import Case, check_cases
-from lightning_nanwatch.parity.measured_step import Measured
-from lightning_nanwatch.parity.report import ParityError, compare
+from lightning_nanwatch.parity.differences import ParityError
+from lightning_nanwatch.parity.measured import Measured
+from lightning_nanwatch.parity.report import compare
 from lightning_nanwatch.utils.processes import is_running
 from tests.support.models import NAN, Net, samples
 from tests.support.ranks import ROOT, run_python

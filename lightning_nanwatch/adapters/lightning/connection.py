@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.adapters.lightning.data import TrainerData, evaluation_loop
 from lightning_nanwatch.adapters.lightning.loop import TrainerLoop
+from lightning_nanwatch.capture.events import EpochResultsLogged
 from lightning_nanwatch.engine.session import Plan, Session
 from lightning_nanwatch.records.tally import Tally
 from lightning_nanwatch.utils.patches import Patches
@@ -69,6 +70,7 @@ class Connection:
 
         patches.wrap(trainer.fit_loop.epoch_loop, "run", epoch)
         patches.wrap(trainer.fit_loop.epoch_loop, "advance", session.batch)
+        patches.after(trainer.fit_loop, "on_advance_end", partial(session.events.emit, EpochResultsLogged()))
         with session.group.errors.tolerated("time the loaders", "The wait for data is not measured."):
             patches.after(trainer.fit_loop.epoch_loop, "_on_before_fetch", recorder.data_wait.start)
             patches.after(trainer.fit_loop.epoch_loop, "_on_after_fetch", recorder.data_wait.stop)

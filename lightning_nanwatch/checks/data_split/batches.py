@@ -1,8 +1,11 @@
 """Compares the contents, form and size of the ranks' batches."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_nanwatch.batchnorm.layers import unsynced_layers
@@ -11,7 +14,7 @@ from lightning_nanwatch.capture.events import EpochStarted, Failed, on_event
 from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.view import View
-from lightning_nanwatch.checks.data_split import judge_batches, judge_samplers
+from lightning_nanwatch.checks.data_split import judge_batches, judge_samplers, sampler_facts
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.engine.capabilities import Epochs
 from lightning_nanwatch.engine.check import Check
@@ -19,7 +22,7 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.finding import Finding, findings
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.reporting.message import split_table
+from lightning_nanwatch.reporting.message import split_table, updates_line
 from lightning_nanwatch.utils.batches import possible_sizes, structure
 from lightning_nanwatch.utils.fingerprint import batch_hash, text_hash
 
@@ -113,19 +116,37 @@ class BatchCheck(Check):
     def _log_split(self, table: Table) -> None:
         self._has_logged_split = True
         members = self.group.members
-        lengths = self.group.gather("the loaders' lengths", lambda: self.loop.get(Epochs).batches_per_epoch)
+        epochs = self.loop.get(Epochs)
+        lengths = self.group.gather("the loaders' lengths", lambda: epochs.batches_per_epoch)
         if self.group.rank == 0:
             sizes = [round(float(size)) for size in table["batch_size"]]
+            counts = [lengths.get(each.rank, math.inf) for each in members]
             several_hosts = len({member.host for member in members}) > 1
-            logger.info(
-                split_table(
-                    [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
-                    sizes,
-                    [lengths.get(each.rank, float("inf")) for each in members],
-                    sum({each.shard: sizes[each.rank] for each in members}.values()),
-                    self.loop.get(Epochs).batches_per_step,
-                )
+            accumulate = epochs.batches_per_step
+            text = split_table(
+                [f"{each.host} {each.device}" if several_hosts else each.device for each in members],
+                sizes,
+                counts,
+                sum({each.shard: sizes[each.rank] for each in members}.values()),
+                accumulate,
             )
+            if math.isfinite(sum(counts)):
+                text += "\n" + updates_line(counts[0], accumulate, self._batches_alone(counts, table))
+            logger.info(text)
+
+    def _batches_alone(self, counts: list[float], table: Table) -> float | None:
+        """How many batches one device would have in an epoch. It is None if the loop cuts the epoch short."""
+        loaders = list(self.loop.get(Data).loaders.values())
+        if len(self._shard_ranks) == 1:
+            return None
+        if len(loaders) == 1 and isinstance(loader := loaders[0], DataLoader) and sampler_facts.is_map_style(loader):
+            if counts[0] < len(loader):
+                return None
+            if (sampler := sampler_facts.distributed_sampler(loader)) is not None and loader.batch_size:
+                dataset: Any = sampler.dataset
+                return (math.floor if loader.drop_last else math.ceil)(len(dataset) / loader.batch_size)
+        is_same_data = table.low("hashed") and table.agrees("data")
+        return counts[0] if is_same_data else sum(counts[rank] for rank in self._shard_ranks)
 
     @on_event
     def _explain_refusal(self, event: Failed) -> Iterator[Finding]:

@@ -45,6 +45,12 @@ def distributed_sampler(loader: object) -> DistributedSampler | None:
     return next((part for part in parts_of(loader) if isinstance(part, DistributedSampler)), None)
 
 
+def is_map_style(loader: DataLoader) -> bool:
+    """Whether the loader has a length, which its sampler gives."""
+    sampler = loader.sampler if loader.batch_sampler is None or loader.batch_size else loader.batch_sampler
+    return isinstance(sampler, Sized) and not isinstance(loader.dataset, IterableDataset)
+
+
 def shuffle_epoch(loader: object) -> tuple[object, int] | None:
     """Return the seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
     for part in parts_of(loader):

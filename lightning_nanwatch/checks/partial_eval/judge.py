@@ -2,6 +2,9 @@
 
 import math
 import re
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
 
 from lightning_nanwatch.engine.capabilities import EpochResult
 from lightning_nanwatch.records.evidence import Evidence
@@ -15,13 +18,62 @@ _NOT_A_MEAN = re.compile(
 )
 _A_MEAN = re.compile(r"loss|acc|mse|mae|time|seconds", re.IGNORECASE)
 
+# Such a figure tells of a rank's machine or of the run, and not of its data.
+_OF_MACHINE = re.compile(
+    r"(?<![a-z])(time|seconds|secs?|ms|duration|elapsed|throughput|speed|mem|memory|[gm]i?b|rank|lr|learning_rate)$|^(step|epoch)$|"
+    r"^(time|mem|memory|lr|perf|sys|system|gpu)(?![a-z])|per_sec",
+    re.IGNORECASE,
+)
+_SUMMARY = "A result covers one rank's share"
+
+
+class Evaluated(NamedTuple):
+    results: dict[str, EpochResult]
+    is_apart: bool  # The rank has read only a shard, and the user's code has made no collective.
+
 
 def _differs(values: list[float]) -> bool:
     finite = [each for each in values if math.isfinite(each)]
     return len(finite) > 1 and not math.isclose(min(finite), max(finite), rel_tol=1e-5, abs_tol=1e-12)
 
 
-def partial_results(results: dict[int, dict[str, EpochResult]]) -> Incident | None:
+def partial_results(seen: dict[int, Evaluated]) -> Incident | None:
+    found = [_unreduced({rank: each.results for rank, each in seen.items()}), _of_one_rank(seen)]
+    return max(filter(None, found), key=lambda each: each.severity == "warning", default=None)
+
+
+def partial_training_results(results: dict[int, dict[str, EpochResult]]) -> Incident | None:
+    of_data = {rank: {key: each[key] for key in each if not _OF_MACHINE.search(key)} for rank, each in results.items()}
+    incident = _unreduced(of_data)
+    return incident and replace(incident, summary="A training epoch's result covers one rank's share")
+
+
+def _of_one_rank(seen: dict[int, Evaluated]) -> Incident | None:
+    if len(seen) < 2 or not all(each.is_apart for each in seen.values()):
+        return None
+    counts = Counter(key for each in seen.values() for key in each.results)
+    own = {
+        key: (rank, result)
+        for rank, each in seen.items()
+        for key, result in each.results.items()
+        if counts[key] == 1 and not _OF_MACHINE.search(key)
+    }
+    # Ranks that each log under a name of their own mean to show their shares.
+    if len({rank for rank, _ in own.values()}) != 1:
+        return None
+    keys = sorted(own, key=lambda key: not own[key][1].readers)
+    rank, result = own[keys[0]]
+    readers = " and ".join(dict.fromkeys(result.readers))
+    evidence = Evidence(
+        found=f"Only rank {rank} logs {listed(map(repr, keys), 3)}. It has read only its share of the data, and the "
+        "ranks have gathered nothing",
+        effect=f"{readers} will act on that share's value of {keys[0]!r}" if readers else None,
+        remedy="Log it on every rank with sync_dist=True, gather the outputs first, or use a torchmetrics metric",
+    )
+    return Incident("partial_eval", _SUMMARY, [rank], "warning" if readers else "note", path=keys[0], evidence=evidence)
+
+
+def _unreduced(results: dict[int, dict[str, EpochResult]]) -> Incident | None:
     first = {key: result for each in results.values() for key, result in each.items()}
     values = {key: {rank: each[key].value for rank, each in results.items() if key in each} for key in first}
     keys = sorted((key for key in first if _differs([*values[key].values()])), key=lambda key: not first[key].readers)
@@ -43,9 +95,8 @@ def partial_results(results: dict[int, dict[str, EpochResult]]) -> Incident | No
         effect=f"{readers} will act on one rank's value of {keys[0]!r}" if readers else None,
         remedy=". ".join(remedies),
     )
-    summary = "A result covers one rank's share"
     severity = "warning" if readers else "note"
-    return Incident("partial_eval", summary, sorted(values[keys[0]]), severity, path=keys[0], evidence=evidence)
+    return Incident("partial_eval", _SUMMARY, sorted(values[keys[0]]), severity, path=keys[0], evidence=evidence)
 
 
 def partial_predictions(seen: dict[int, tuple[int, int | None]]) -> Incident | None:

@@ -65,9 +65,16 @@ def _odd_state(replicas: dict[int, Replica]) -> _OddState | None:
 
 
 def state_apart(replicas: dict[int, Replica]) -> Incident | None:
-    """Judge the optimizers' state before the first update."""
+    """Judge the optimizers' state before the first update, and the weights with it."""
     if (odd := _odd_state(replicas)) is None:
         return None
+    if names := drifted(replicas):
+        incident = _weights_apart(replicas, names)
+        return incident.with_evidence(
+            found=f"before the first update, {incident.evidence.found}. Besides, {odd.words}",
+            mechanism="DDP copies rank 0's weights only as it wraps the model, and these have changed since",
+            remedy="load the weights and the optimizer's state on every rank, as trainer.fit(ckpt_path=...) does",
+        )
     evidence = Evidence(
         found=f"before the first update, {odd.words}",
         reason="the same gradients will give each rank another update, so the weights drift apart",
@@ -153,8 +160,12 @@ def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
         )
     if not names:
         return _explained(Incident("replica_drift", "Ranks have different learning rates", odd_rates), replicas, [])
+    return _explained(_weights_apart(replicas, names), replicas, names)
+
+
+def _weights_apart(replicas: dict[int, Replica], names: list[str]) -> Incident:
     total = max(len(each.hashes) for each in replicas.values())
-    incident = Incident(
+    return Incident(
         "replica_drift",
         "Ranks no longer hold the same weights",
         odd_ones_out({rank: each.hashes.get(names[0]) for rank, each in replicas.items()}),
@@ -164,4 +175,3 @@ def replica_drift(replicas: dict[int, Replica]) -> Incident | None:
             found=f"{len(names)} of {total} parameters differ between ranks, and the first is {names[0]}"
         ),
     )
-    return _explained(incident, replicas, names)

@@ -14,7 +14,13 @@ def test_the_table_at_the_start(tmp_path):
     exits = launch(lambda rank: fit(tmp_path, Net(), DataLoader(dataset(), 8), max_epochs=2, accumulate_grad_batches=2))
     table = "NanWatch: 2 ranks, global batch 32 (2 micro-batches of 16)\n  rank  device  batch size  batches\n"
     assert exits[0].output.count(table + "  0     cpu     8           6\n  1     cpu     8           6\n") == 1
+    assert "An epoch has 3 updates, against 6 on one device" in exits[0].output
     assert "NanWatch" not in exits[1].output
+
+
+def test_an_epoch_that_is_cut_short_is_not_set_against_one_devices(tmp_path):
+    exits = launch(lambda rank: fit(tmp_path, Net(), DataLoader(dataset(), 8), limit_train_batches=4))
+    assert "An epoch has 4 updates.\n" in exits[0].output
 
 
 @pytest.mark.parametrize(("sources", "twins"), [([0, 0], [0, 1]), ([5, 1, 5], [0, 2])])

@@ -80,3 +80,16 @@ def test_a_backward_pass_that_ddp_never_saw(tmp_path):
     incident = the_alarm(tmp_path, lambda rank: fit(tmp_path, Unseen(), batches(rank)))
     assert (incident.kind, incident.source) == ("replica_drift", line_of("the backward pass", __file__))
     assert "manual_backward" in incident.details["Next"] and incident.step < 4
+
+
+def test_weights_that_differ_are_named_although_the_state_differs_too(tmp_path):
+    def resume(trainer, module):
+        for parameter in module.parameters() if trainer.global_rank == 0 else ():
+            parameter.data.mul_(2)
+            state = {name: torch.ones_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            trainer.optimizers[0].state[parameter] = state | {"step": torch.tensor(9.0)}
+
+    callbacks = [NanWatch(), hooks(on_train_start=resume)]
+    incident = the_alarm(tmp_path, lambda rank: fit(tmp_path, Net(), batches(rank), callbacks), 3)
+    assert (incident.summary, incident.ranks) == ("Ranks no longer hold the same weights", [0])
+    assert "parameters differ" in incident.details["Found"] and "the state 'exp_avg'" in incident.details["Found"]
