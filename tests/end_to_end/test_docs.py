@@ -1,11 +1,11 @@
 """The examples in the README and the docs run, and their output, links and option tables are true."""
 
-import sys
 import inspect
 import os
 import re
 import runpy
 import shlex
+import sys
 
 import pytest
 import torch

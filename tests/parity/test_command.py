@@ -76,7 +76,7 @@ def test_a_healthy_script_shows_its_recipe_and_no_difference(tmp_path, words):
 
 FAULTY = {
     "trainer norm sum": [("gradient", "batchnorm", "body.1", None), ("gradient", "summed_loss", None, 0.5)],
-    "trainer gather": [("gradient", "gather", None, 0.5)],
+    "trainer gather": [("gradient", "gather", ..., None)],
     "trainer whole_count unsynced local_centre scaled_decay": [
         ("logged", None, "train_acc", None),
         ("logged", "own_share", "val_loss", None),

@@ -92,7 +92,6 @@ class _Trainers:
         for name in ("on_trainer_init", "_attach_model_callbacks"):
             intercept(callbacks, name, self._leave_out_pack)
         intercept(pl.Trainer, "_run", self._run)
-        intercept(pl.Trainer, "save_checkpoint", lambda *_, **__: None)
         intercept(pl.loops._TrainingEpochLoop, "on_advance_end", self._batch_end)
         intercept(pl.loops._TrainingEpochLoop, "_should_check_val_fx", self._should_validate)
         intercept(pl.loops._FitLoop, "advance", self._advance)

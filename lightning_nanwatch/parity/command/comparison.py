@@ -143,7 +143,7 @@ class Comparison:
         if differences and (ops := one.update(0)[0].step.uncontrolled):
             self._notes.append(f"Randomness from {listed(sorted(ops))} is still in the comparison.")
         if self._failures:
-            self._notes.append("The command failed after these updates, so later figures were not compared.")
+            self._notes.append(f"Some figures may be missing, because {self._failures[0]}")
 
 
 def _with_cause_of_loss(logged: list[Difference], others: list[Difference]) -> list[Difference]:

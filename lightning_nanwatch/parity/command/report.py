@@ -47,7 +47,7 @@ class CommandReport:
             cells = "".join(f"{'unknown' if each is None else format(each, 'g'):>12}" for each in values)
             lines.append(f"    {name.replace('_', ' '):<20}{cells}")
         rows = [*(("Next", each) for each in self.advice), ("Compared", self.compared)]
-        return "\n".join([*lines, "", *labelled([*rows, *(("Note", each) for each in self.notes)])])
+        return "\n".join([*lines, "", *labelled(rows), *(line for each in self.notes for line in _note(each))])
 
     def _line(self, difference: Difference) -> str:
         exact = exact_ratio(difference.ratio, self.ranks)
@@ -57,3 +57,9 @@ class CommandReport:
         if difference.name is None:
             return line
         return f"{difference.name!r}: {line}" if difference.what == "logged" else f"{line}, first in {difference.name}"
+
+
+def _note(text: str) -> list[str]:
+    """Its further lines are the command's own output."""
+    first, *others = text.splitlines()
+    return [*labelled([("Note", first)]), *(" " * 12 + each for each in others)]

@@ -1,5 +1,6 @@
 """The first thing that a Python process of the command does. It imports no torch."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -20,6 +21,7 @@ _LIBRARIES = (
 def follow(order: Order) -> None:
     """Python would go on after an exception here, and the script would then train for real."""
     try:
+        gc.set_threshold(100_000, 50, 50)  # Collecting garbage takes a third of the time that the imports take.
         _confine(order)
         order.note("python")
         launchers.follow(order)

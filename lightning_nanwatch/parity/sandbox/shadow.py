@@ -5,8 +5,10 @@ import hashlib
 import os
 import shutil
 from contextlib import suppress
+from functools import lru_cache
 
 _NOT_FILES = ("/dev", "/proc", "/sys")
+_resolved = lru_cache(maxsize=4096)(os.path.realpath)  # The user's own folders and links stay as they are.
 
 
 def _is_under(path: str, folder: str) -> bool:
@@ -29,9 +31,9 @@ class Shadow:
 
     def identify(self, path: str) -> str | None:
         """One name for all spellings of a path, or None if the command may use that path as it is."""
-        whole = os.path.join(self.as_seen(os.getcwd()), self.as_seen(path))
+        whole = self.as_seen(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
         parent, name = os.path.split(whole)
-        known = os.path.normpath(os.path.join(self.as_seen(os.path.realpath(parent)), name))
+        known = os.path.normpath(os.path.join(self.as_seen(_resolved(parent)), name))
         is_device = any(_is_under(known, each) for each in _NOT_FILES) and not _is_under(known, "/dev/shm")
         return None if is_device or not path or _is_under(known, self._folder) else known
 
@@ -44,14 +46,13 @@ class Shadow:
     def has_removed(self) -> bool:
         return os.path.isdir(self._marks)
 
-    def _is_real(self, path: str) -> bool:
-        """Whether the user's own file is there, and the command has removed neither it nor a folder above it."""
-        above = path
-        while self.has_removed() and above != os.path.dirname(above):
-            if os.path.exists(self._mark(above)):
-                return False
-            above = os.path.dirname(above)
-        return os.path.lexists(path)
+    def _is_removed(self, path: str) -> bool:
+        """Whether the command has removed the user's own file, or a folder above it."""
+        while self.has_removed() and path != os.path.dirname(path):
+            if os.path.exists(self._mark(path)):
+                return True
+            path = os.path.dirname(path)
+        return False
 
     def _followed(self, path: str) -> str:
         """Follow the links at a path's end, since either end of one may have a twin."""
@@ -63,11 +64,13 @@ class Shadow:
 
     def itself(self, path: str) -> str:
         twin = self._twin(path)
-        is_replaced = os.path.lexists(twin) and not (os.path.isdir(twin) and os.path.isdir(path))
-        return twin if is_replaced or not self._is_real(path) else path
+        if not os.path.lexists(twin):
+            return twin if self._is_removed(path) else path
+        return path if os.path.isdir(twin) and os.path.isdir(path) and not self._is_removed(path) else twin
 
     def to_read(self, path: str) -> str:
-        return self.itself(self._followed(path))
+        found = self.itself(path)
+        return self.itself(self._followed(path)) if os.path.islink(found) else found
 
     def to_list(self, path: str) -> list[str]:
         """The folders whose entries together are this one's. The first has the say."""
@@ -98,7 +101,7 @@ class Shadow:
         twin = self.to_replace(path)
         if self.itself(path) == path and os.path.isdir(path):
             os.makedirs(twin, exist_ok=True)
-        elif self.itself(path) == path:
+        elif self.itself(path) == path and os.path.exists(path):
             copy = shutil.copy(path, f"{twin}.{os.getpid()}")
             with suppress(FileExistsError):  # Another rank has been quicker.
                 os.link(copy, twin)
@@ -108,7 +111,7 @@ class Shadow:
     def remove(self, path: str) -> None:
         if not self.has(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        if self._is_real(path):
+        if os.path.lexists(path):
             os.makedirs(self._marks, exist_ok=True)
             open(self._mark(path), "w").close()
         if os.path.isdir(twin := self._twin(path)) and not os.path.islink(twin):

@@ -159,16 +159,17 @@ class ShadowFiles:
             return original(*args, **kwargs)
         with _unshadowed():
             path = choose(*args[1:], **kwargs)(known)
-        is_as_given = path == known and self._shadow.as_seen(str(args[0])) == str(args[0]) and not self._is_in_twin()
+        is_as_given = path == known and (args[0] == path or not self._is_in_twin(args[0]))
         try:
             return original(args[0] if is_as_given else path, *args[1:], **kwargs)
         except OSError as error:
             error.filename = args[0] if error.filename == path else error.filename
             raise
 
-    def _is_in_twin(self) -> bool:
+    def _is_in_twin(self, path: Any) -> bool:
         with _unshadowed():
-            return self._shadow.as_seen(os.getcwd()) != os.getcwd()
+            whole = os.path.join(os.getcwd(), os.fsdecode(path))
+        return self._shadow.as_seen(whole) != whole
 
     def _for_status(self, *_: object, follow_symlinks: bool = True, **__: object) -> Callable[[str], str]:
         return self._shadow.to_read if follow_symlinks else self._shadow.itself
@@ -230,7 +231,7 @@ class ShadowFiles:
             return original(spelled)
         with _unshadowed():
             folders = self._shadow.to_list(known)
-            if folders == [known] and not self._is_in_twin() and not self._shadow.has_removed():
+            if folders == [known] and not self._is_in_twin(spelled) and not self._shadow.has_removed():
                 return original(spelled)
             entries = {each.name: each for folder in reversed(folders) for each in list(original(folder))}
             kept = [each for each in entries.values() if self._shadow.has(self._shadow.as_seen(each.path))]

@@ -37,6 +37,7 @@ class Model(pl.LightningModule):
         if has("gather"):
             scores, y = (self.all_gather(each).flatten(0, 1) for each in (scores, y))
         loss = F.cross_entropy(scores, y, reduction="sum" if has("sum") else "mean")
+        loss = loss + 1e-4 * sum(each.square().sum() for each in self.parameters()) if has("gather") else loss
         self.log("train_loss", loss, on_epoch=True)
         self.log("batch", float(len(x)), on_epoch=True)
         self.log("lr", self.optimizers().param_groups[0]["lr"])
