@@ -1,5 +1,6 @@
 """Puts the well-known trackers offline, and refuses Python's connections so that no other tracker is reached."""
 
+import errno
 import os
 import socket
 import sys
@@ -51,6 +52,13 @@ def refuse_connections(allowed: Collection[str], own_port: int, on_refusal: Call
     """The ranks talk to each other from C++, which this leaves alone."""
     latest = threading.local()  # A connection is made to an address, just after its name has been looked up.
 
+    def try_port(original: Callable[..., int], *args: Any) -> int:
+        """Launchers ask in this way whether a port is free."""
+        try:
+            return original(*args)
+        except PermissionError:
+            return errno.ECONNREFUSED
+
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.getaddrinfo":
             latest.place = arguments[0], str(arguments[1])
@@ -59,7 +67,9 @@ def refuse_connections(allowed: Collection[str], own_port: int, on_refusal: Call
             name, named_port = getattr(latest, "place", (None, None))
             host = name if named_port == str(port) else address
             if not (port == own_port or host in allowed or address in allowed):
-                on_refusal(f"{host}:{port}")
+                if sys._getframe(1).f_code is not try_port.__code__:
+                    on_refusal(f"{host}:{port}")
                 raise PermissionError(f"nanwatch parity lets nothing reach {host}, unless --allow-host names it")
 
+    intercept(socket.socket, "connect_ex", try_port)
     sys.addaudithook(audit)
