@@ -32,6 +32,7 @@ PATHS = """
     torch._C._group_tensors_by_device_and_dtype
     torch._C._is_tracing
     torch._C._len_torch_dispatch_stack
+    torch._C._nn._parse_to
     torch._C._set_grad_enabled
     torch._dynamo.eval_frame.skip_code
     torch._dynamo.variables.nn_module:unpatched_nn_module_call
@@ -131,7 +132,7 @@ NAMES = {name for path in PATHS for name in re.split("[.:]", path) if name.start
 OF_NCCL = {"_group_start", "_group_end"}  # Only a build with NCCL has these.
 NAMES |= OF_NCCL
 OF_PYTHON = {"_make", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
-OF_PYTHON |= {"_frozen_importlib", "_frozen_importlib_external"}
+OF_PYTHON |= {"_normal_accessor", "_target", "_frozen_importlib", "_frozen_importlib_external"}
 OF_STORED_CALLBACKS = {"_own_parts", "_resumed", "_guard"}
 OF_OTHER_LIBRARIES = {*OF_LIGHTNING, "_DummyExperiment", "_epoch", "_sampler"}
 PACKAGE = ROOT / "lightning_nanwatch"

@@ -77,6 +77,7 @@ def reports():
         "manual": Case(Manual(), batch),
         "synced": Case(Net(), batch, sync_batchnorm=True),
         "batchnorm": Case(Net(), batch),
+        "hidden": Case(Net(lambda self, b, _: self.loss(b) * len(b[0])), batch),
         "summed_loss": Case(net(lambda self, b, _: self.loss(b) * len(b[0])), batch),
         "scaled_loss": Case(net(lambda self, b, _: self.loss(b) * self.trainer.world_size), batch),
         "gather": Case(net(contrastive(False)), batch),
@@ -103,6 +104,12 @@ def test_healthy_models_match(reports, name):
 )
 def test_signatures_are_explained(reports, cause):
     assert not reports[cause].ok and reports[cause].cause == cause, reports[cause].message
+
+
+def test_batchnorm_hides_no_other_cause(reports):
+    gradients = [(each.cause, each.ratio) for each in reports["hidden"].differences if each.what == "gradient"]
+    assert gradients[0][0] == "batchnorm" and gradients[1:] == [("summed_loss", pytest.approx(1 / 3, rel=1e-3))]
+    assert "with synced BatchNorm, the gradients agree" in reports["batchnorm"].message
 
 
 def test_the_first_differing_module_is_named(reports):

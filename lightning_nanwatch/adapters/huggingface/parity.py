@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_nanwatch.utils.imports import intercept, when_imported
 
-_NOT_OF_MODEL = ("_runtime", "_per_second", "_preparation_time", "total_flos", "epoch", "learning_rate")
+_NOT_OF_MODEL = ("runtime", "per_second", "preparation_time", "total_flos", "epoch", "learning_rate")
 
 
 def follow(log: Callable[..., None], gpus: int) -> None:

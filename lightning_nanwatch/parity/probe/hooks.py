@@ -25,7 +25,7 @@ from lightning_nanwatch.parity.probe.group import Group
 from lightning_nanwatch.parity.probe.logs import follow_logs
 from lightning_nanwatch.parity.probe.order import Order, Role
 from lightning_nanwatch.parity.probe.probe import Probe
-from lightning_nanwatch.utils.imports import arguments_of, intercept, when_imported
+from lightning_nanwatch.utils.imports import arguments_of, intercept
 
 _SAFE_SCALE = 256.0  # A larger one overflows in the first steps, and not always in the same ones on one rank.
 _DIVISIONS = (Tensor.div, Tensor.div_, Tensor.__truediv__, Tensor.__itruediv__, torch.div)
@@ -46,7 +46,7 @@ def install(order: Order) -> None:
     follow_logs(probe.log)
     lightning.follow(probe, ranks, devices.gpus)
     huggingface.follow(probe.log, devices.gpus)
-    when_imported("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))
+    torch.compiler.set_stance("force_eager")
     atexit.register(lambda: probe.end(getattr(sys, "last_value", None)))
 
 

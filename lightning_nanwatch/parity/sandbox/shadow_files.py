@@ -65,7 +65,7 @@ class _Entries:
     def __init__(self, entries: list[_Entry]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> Iterator[_Entry]:
         return self
 
     __enter__ = __iter__

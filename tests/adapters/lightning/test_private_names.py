@@ -4,11 +4,12 @@ import ast
 import re
 from operator import attrgetter
 
+import lightning
 import pytest
 from lightning.fabric import Fabric, wrappers
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -19,6 +20,7 @@ from tests.support.ranks import ROOT
 
 #: Each is a path from the trainer, or from one of the other objects that the fixture attaches to it.
 PATHS = [
+    "_run",
     "_run_stage",
     "_checkpoint_connector.dump_checkpoint",
     "_data_connector._prepare_dataloader",
@@ -35,6 +37,9 @@ PATHS = [
     "fit_loop.epoch_loop._on_after_fetch",
     "fit_loop.epoch_loop._on_before_fetch",
     "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._results._forked_name",
+    "fit_loop.epoch_loop._results._get_cache",
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._data_fetcher",
     "fit_loop.epoch_loop.val_loop._results",
@@ -54,6 +59,14 @@ PATHS = [
     "call_module._call_and_handle_interrupt",
     "call_module._TunerExitException",
     "setup_module._init_debugging_flags",
+    "package.fabric.connector._Connector",
+    "package.pytorch.loops._FitLoop",
+    "package.pytorch.loops._TrainingEpochLoop",
+    "package.pytorch.trainer.connectors.accelerator_connector._AcceleratorConnector",
+    "package.pytorch.trainer.connectors.callback_connector._CallbackConnector._attach_model_callbacks",
+    "package.pytorch.trainer.connectors.logger_connector.result._ResultCollection",
+    "model_parallel._data_parallel_size",
+    "model_parallel._tensor_parallel_size",
     "cluster._main_port",
     "spawner._start_method",
     "optimizer_module._MockOptimizer",
@@ -77,6 +90,8 @@ def trainer(tmp_path_factory):
     trainer.optimizer_module = pytest.importorskip("lightning.pytorch.core.optimizer")
     trainer.call_module = pytest.importorskip("lightning.pytorch.trainer.call")
     trainer.setup_module = pytest.importorskip("lightning.pytorch.trainer.setup")
+    trainer.package = lightning
+    trainer.model_parallel = ModelParallelStrategy()
     trainer.cluster = LightningEnvironment()
     trainer.spawner = _MultiProcessingLauncher(trainer.ddp)
     return trainer
