@@ -88,7 +88,7 @@ class Cause:
     def of(cls, name: str, ranks: int, module: str | None = None, detail: str = "", what: str = "gradient") -> "Cause":
         words = {
             "n": ranks,
-            "module": module or "the model",
+            "module": spelled(module) if module else "the model",
             "detail": detail,
             "advice": _ADVICE.get(what, _STEP_ADVICE),
         }
@@ -120,6 +120,15 @@ class Difference:
         ratio, error = (each if math.isfinite(each) else None for each in (self.ratio, self.error))
         found = {"what": self.what, "name": self.name, "ratio": ratio, "cause": self.cause, "error": error}
         return found | {"explanation": self.why.explanation, "remedy": self.why.remedy}
+
+
+def spelled(module: str) -> str:
+    """A layer of an ``nn.Sequential`` has a number for its name.
+
+    >>> spelled("0"), spelled("body.0")
+    ('layer 0', 'body.0')
+    """
+    return f"layer {module}" if module[:1].isdigit() else module
 
 
 def ratio_of(many: float, one: float) -> float:

@@ -37,6 +37,7 @@ def causes(one, ranks, is_of_epoch=True, is_result=False):
         (0.5, [0.4, 0.6], {"is_result": True}, ["own_share"]),
         (0.5, [0.4, 0.6], {}, []),  # Nothing acts on this one.
         (1.5, [1.65, 1.35], {"is_result": True}, []),  # This is each rank's own mean loss.
+        (25, [50, 50], {}, ["counted_n_times"]),
         (16, [8, 8], {}, []),  # This is the batch size.
         (1, [2, 2], {}, []),  # This is the world size.
         (0.5, [0.4, 0.6], {"is_of_epoch": False}, []),
@@ -64,6 +65,25 @@ def test_each_sample_keeps_its_random_mask_however_it_is_padded(side, seed):
     whole, padded = join(shares, collate)
     assert unpadded(whole) == unpadded(*(each.batch for each in shares))
     assert padded is None or torch.equal(torch.cat([each["tokens"] for each in padded]), whole["tokens"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sample_keeps_its_noise_and_its_label_in_a_batch_that_is_sorted(seed):
+    def collate(rows):
+        rows = sorted(rows, key=lambda each: -len(each[0]))
+        values = pad_sequence([row + torch.rand(len(row)) for row, _ in rows])
+        return values, torch.tensor([len(row) for row, _ in rows]), torch.tensor([label for _, label in rows])
+
+    def samples(*batches):
+        rows = (zip(values.T, lengths, labels, strict=True) for values, lengths, labels in batches)
+        return sorted((int(label), row[:length].tolist()) for each in rows for row, length, label in each)
+
+    draw = random.Random(seed)
+    rows = [[(torch.full((draw.randint(9, 12),), 5.0), draw.randint(0, 1)) for _ in range(4)] for _ in range(2)]
+    shares = [Carrier(collate, True, None)(each) for each in rows]
+    whole, _ = join(shares, collate)
+    assert samples(whole) == samples(*(each.batch for each in shares))
+    assert whole[1].tolist() == sorted(whole[1].tolist(), reverse=True)
 
 
 def test_ready_made_batches_are_concatenated_if_they_fit():

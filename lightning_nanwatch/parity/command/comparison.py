@@ -57,7 +57,7 @@ class Comparison:
             one, differences = self._with_scaled_divisor(one, many, differences)
         tolerance = tolerance_of(one.update(0)[0].step)
         logged = LoggedFigures(one.traces[0], many.traces, tolerance, one.order.shares_per_batch is None)
-        differences = found + self._repeatable(one, differences + _with_cause_of_loss(logged.differences, differences))
+        differences = found + self._repeatable(one, differences + _with_cause_of_step(logged, differences))
         if self._failures and not differences:
             raise ParityError(f"the first {one.updates} updates agree, but then, {self._failures[0]}")
         self._add_notes(one, logged, differences)
@@ -146,12 +146,16 @@ class Comparison:
             self._notes.append(f"Some figures may be missing, because {self._failures[0]}")
 
 
-def _with_cause_of_loss(logged: list[Difference], others: list[Difference]) -> list[Difference]:
-    """A loss that differs and is logged has no cause of its own."""
-    losses = [each for each in others if each.what == "loss"]
+def _with_cause_of_step(logged: LoggedFigures, others: list[Difference]) -> list[Difference]:
+    """A loss or a gradient that differs and is logged has no cause of its own."""
+
+    def follows(figure: Difference, other: Difference) -> bool:
+        is_open = figure.name in logged.of_steps and figure.cause == "unknown"
+        return other.what in ("loss", "gradient") and (is_open or abs(figure.ratio - other.ratio) < 1e-4)
+
     return [
-        next((replace(each, why=loss.why) for loss in losses if abs(each.ratio / loss.ratio - 1) < 1e-4), each)
-        for each in logged
+        next((replace(each, why=other.why) for other in others if follows(each, other)), each)
+        for each in logged.differences
     ]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_nanwatch.parity.differences import Cause, Difference, ratio_of
 from lightning_nanwatch.parity.probe.trace import Figure, Moment, Trace
@@ -40,6 +40,7 @@ class LoggedFigures:
         self._tolerance = tolerance
         self.differences: list[Difference] = []
         self.local: list[str] = []
+        self.of_steps: set[str] = set()
         cases = defaultdict(list)
         for moment, figure in one.figures.items():
             theirs = {each.rank: each.figures[moment] for each in ranks if moment in each.figures}
@@ -96,7 +97,9 @@ class LoggedFigures:
         if self._is_batch_size(case.shown) and self._is_close(case.ratio, 1 / len(self._ranks)):
             return True
         has_read_all = any(each.is_same_on_all_ranks for each in self._one.readings.values())
-        return case.is_whole and self._factor(case) == "counted_n_times" and not has_read_all
+        sizes = [each.batch_size for each in self._one.readings.values()] or [self._one.batch_size]
+        is_of_set_up = case.one.value == 1 or any(size and not case.one.value % size for size in sizes)
+        return case.is_whole and self._factor(case) == "counted_n_times" and is_of_set_up and not has_read_all
 
     def _is_own_loss(self, case: _Case) -> bool:
         """Whether it follows the training loss of the rank's own batches, as a sample of the whole loss."""
@@ -109,6 +112,10 @@ class LoggedFigures:
     def _add(self, case: _Case, cause: str) -> None:
         shown = by_rank({rank: f"{value:.4g}" for rank, value in case.ranks.items()})
         why = Cause.of(cause, len(self._ranks), detail=f"{shown}; {case.one.value:.4g} on one device", what="logged")
+        if cause == "unknown":
+            why = replace(why, explanation=f"unknown: it is {case.shown:.6g}, and {case.one.value:.6g} on one device")
+        if not case.moment.is_of_epoch:
+            self.of_steps.add(case.moment.name)
         self.differences.append(Difference("logged", case.moment.name, case.ratio, abs(case.ratio - 1), why))
 
 

@@ -47,7 +47,11 @@ def judge_updates(one: Run, many: Run, first: Run) -> list[Difference]:
         every = [each for each in every if each.cause != "unknown" or each.error >= _SLIGHT]
     is_explained = {each.what for each in every if each.cause != "unknown"}
     kept = [each for each in every if each.cause != "unknown" or each.what not in is_explained]
-    return list({(each.what, each.cause): each for each in reversed(kept)}.values())[::-1]
+    whys: dict[str, Cause] = {}
+    firsts: dict[tuple[str, str], Difference] = {}
+    for each in kept:
+        firsts.setdefault((each.what, each.cause), replace(each, why=whys.setdefault(each.cause, each.why)))
+    return list(firsts.values())
 
 
 def _note_noise(whole: Update, many: Update, verdict: Verdict, noisy: dict[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_nanwatch.parity.command.recipe import Recipe
-from lightning_nanwatch.parity.differences import Difference, exact_ratio
+from lightning_nanwatch.parity.differences import Difference, exact_ratio, spelled
 from lightning_nanwatch.parity.report import labelled
 
 _RECIPE = ("global_batch", "updates_per_epoch", "learning_rate")
@@ -56,7 +56,11 @@ class CommandReport:
             line += f", error {difference.error:.2g}"
         if difference.name is None:
             return line
-        return f"{difference.name!r}: {line}" if difference.what == "logged" else f"{line}, first in {difference.name}"
+        return (
+            f"{difference.name!r}: {line}"
+            if difference.what == "logged"
+            else f"{line}, first in {spelled(difference.name)}"
+        )
 
 
 def _note(text: str) -> list[str]:

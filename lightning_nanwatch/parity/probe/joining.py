@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise, product
@@ -91,21 +92,51 @@ def join(shares: Sequence[Share], collate: Callable[[Any], Any]) -> tuple[Any, l
     own = [dict(batches.tensors_of(each.batch)) for each in shares]
     again = [dict(batches.tensors_of(collated(collate, _records(each), seed=1))) for each in shares]
     rows = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
-    padded_axes = set()
+    columns = []
     for path, tensor in batches.tensors_of(whole):
         parts = [each[path] for each in own if path in each]
-        if len(parts) < len(shares) or (axis := _batch_axis(tensor, parts, sizes)) is None:
-            continue
-        if sum(each.numel() for each in parts) < tensor.numel():
-            padded_axes.add(axis)
-        if not all(_is_equal(a[path], b.get(path)) for a, b in zip(own, again, strict=True)):  # It is drawn at random.
-            for part, span in zip(parts, rows, strict=True):
-                _paste(part, tensor.narrow(axis, span.start, len(span)))
-    if not padded_axes:
+        if len(parts) == len(shares) and (axis := _batch_axis(tensor, parts, sizes)) is not None:
+            is_random = not all(_is_equal(a[path], b.get(path)) for a, b in zip(own, again, strict=True))
+            columns.append(_Column(tensor.movedim(axis, 0), [each.movedim(axis, 0) for each in parts], axis, is_random))
+    if any(each.is_random for each in columns):
+        _restore_draws(columns, sizes)
+    if not (padded_axes := {each.axis for each in columns if each.is_padded}):
         return whole, None
-    return whole, [
-        _rows_of(whole, span, sum(sizes), 1 in padded_axes, each) for span, each in zip(rows, own, strict=True)
-    ]
+    time_first = 1 in padded_axes
+    return whole, [_rows_of(whole, span, sum(sizes), time_first, each) for span, each in zip(rows, own, strict=True)]
+
+
+class _Column(NamedTuple):
+    """A tensor of the whole batch that has a row for each sample, and the ranks' own. Rows are on the first axis."""
+
+    whole: Tensor
+    parts: list[Tensor]
+    axis: int
+    is_random: bool
+
+    @property
+    def is_padded(self) -> bool:
+        return sum(each.numel() for each in self.parts) < self.whole.numel()
+
+
+def _restore_draws(columns: list[_Column], sizes: list[int]) -> None:
+    """Give each sample what its rank has drawn for it. Its lengths and labels show its row if the batch is sorted."""
+    fixed = [each for each in columns if not (each.is_random or each.is_padded)]
+
+    def key(rows: list[Tensor]) -> str:
+        return repr([each.flatten()[:16].tolist() for each in rows])
+
+    free = defaultdict(list)
+    for row in range(sum(sizes)):
+        free[key([each.whole[row] for each in fixed])].append(row)
+    keys = [key([each.parts[rank][row] for each in fixed]) for rank, size in enumerate(sizes) for row in range(size)]
+    is_matched = Counter(keys) == {name: len(rows) for name, rows in free.items()}
+    order = [free[each].pop(0) for each in keys] if is_matched else list(range(sum(sizes)))
+    is_reordered = order != sorted(order)
+    for column in columns:
+        for part, rows in zip(column.parts, torch.tensor(order).split(sizes), strict=True):
+            if column.is_random or is_reordered:
+                column.whole[rows] = _pasted(part, column.whole[rows])
 
 
 def _batch_axis(whole: Tensor, parts: list[Tensor], sizes: list[int]) -> int | None:
@@ -116,12 +147,13 @@ def _batch_axis(whole: Tensor, parts: list[Tensor], sizes: list[int]) -> int | N
     return next(filter(fits, range(min(whole.ndim, 2))), None) if is_alike else None
 
 
-def _paste(part: Tensor, place: Tensor) -> None:
+def _pasted(part: Tensor, place: Tensor) -> Tensor:
     """Write a share over its rows, on whichever side leaves their padding as it is."""
     if all(have >= need for have, need in zip(place.shape, part.shape, strict=True)):
         starts = product(*({0, have - need} for have, need in zip(place.shape, part.shape, strict=True)))
         corners = [place[tuple(slice(at, at + n) for at, n in zip(each, part.shape, strict=True))] for each in starts]
         max(corners, key=lambda each: int((each == part).sum())).copy_(part)
+    return place
 
 
 def _rows_of(whole: Any, rows: range, size: int, time_first: bool, own: dict[str, Tensor]) -> Any:

@@ -109,7 +109,7 @@ class Probe:
         for model in models:
             if self.syncs_batchnorm:
                 synchronize(model, self._patches)
-            elif not next(model.parameters()).is_cuda:
+            elif not any(each.is_cuda for each in model.parameters()):
                 synchronize_torch_layers(model, self._patches)
 
     def call(self, run: Callable[[], Any], module: nn.Module, inputs: tuple[Any, Any]) -> Any:

@@ -5,6 +5,7 @@ Without that, rounding errors would grow from step to step, and one difference w
 
 import math
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ class Weights:
     def adopt(self, module: nn.Module) -> list[nn.Module]:
         """Return the model that this module is or wraps, if that is new."""
         model = layers_of_wrapping(module)[-1]
-        if model in self.layers or next(model.parameters(), None) is None:
+        if model in self.layers or next(chain(model.parameters(), model.buffers()), None) is None:
             return []
         kind = type(model).__name__.removeprefix("FSDP")
         names = ["", kind, *(f"{kind}_{number + 2}" for number in range(len(self._models)))]
