@@ -38,7 +38,8 @@ def judge_updates(one: Run, many: Run, first: Run) -> list[Difference]:
         _note_noise(whole, ranks[0], verdict, noisy)
         found.append([*verdict.differences(), *_update(whole, ranks[0], verdict, earlier, noisy, len(ranks))])
         if not is_regrouped:  # Otherwise one rank has called the model more often.
-            found[-1] += _buffers(whole, ranks[0], verdict, len(ranks))
+            found[-1] += (buffers := list(_buffers(whole, ranks[0], verdict, len(ranks))))
+            earlier = earlier or tuple(each.why for each in buffers[:1])  # The other ranks keep their own values.
     every = [each for differences in found for each in differences]
     repeated = sum(any(each.what == "gradient" for each in differences) for differences in found) > 1 or len(found) == 1
     if not repeated and all(
