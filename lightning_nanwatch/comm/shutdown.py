@@ -69,7 +69,8 @@ def leave(group: RankGroup, after_report: bool, seconds: float) -> None:
         if after_report and not heartbeat.over:
             if group.rank == 0:
                 store.set("reported", "")
-            group.channel.wait(lambda: heartbeat.over or store.check(["reported"]), 6 * BRIEF_WAIT, interruptible=False)
+            patience = BRIEF_WAIT / 2 if group.is_cut_off else 6 * BRIEF_WAIT  # No word reaches a rank that is cut off.
+            group.channel.wait(lambda: heartbeat.over or store.check(["reported"]), patience, interruptible=False)
     group.progress.finished = True
     group.progress.has_left = True
     heartbeat.stop()
