@@ -53,7 +53,7 @@ HEALTHY = {
     "configured +devices=2 hydra.job.chdir=True": ([16, 16], [10, 10], [0.01, 0.01]),
     "configured fit --trainer.devices=2 --trainer.max_epochs=3": ([16, 16], [10, 10], [0.01, 0.01]),
     "plain norm sync_norm workers": ([8, 16], [20, 10], [0.1, 0.1]),
-    "plain by_hand rank_0_validates fixed_global": ([16, 16], [10, 10], [0.1, 0.1]),
+    "plain by_hand rank_0_validates fixed_global at_the_end": ([16, 16], [10, 10], [0.1, 0.1]),
     "plain over_size": ([8, 16], [20, 10], [0.1, 0.1]),
     "spawned": ([4, 8], [24, 12], [1e-3, 1e-3]),
     "spawned left": ([4, 8], [24, 12], [1e-3, 1e-3]),
@@ -109,8 +109,8 @@ def test_the_text_names_the_ratio_the_cause_and_the_recipe(tmp_path):
 
 
 @corpus
-def test_more_ranks_than_the_command_asks_for(tmp_path):
-    report = report_of(tmp_path, "plain own_share", "--devices", "3")
+def test_a_last_validation_on_more_ranks_than_the_command_asks_for(tmp_path):
+    report = report_of(tmp_path, "plain own_share at_the_end", "--devices", "3")
     assert (report["devices"], list(found(report))) == (3, [("logged", "own_share")])
 
 

@@ -36,6 +36,7 @@ class Split:
     with_replacement: bool
     reads_all: bool  # The loader reads the whole base dataset in every epoch.
     sampler: str | None = None  # This is the name of the user's sampler, if Lightning has wrapped one.
+    batch_size: int = 0  # This is that of the largest batch so far.
 
 
 def _differ(first: Contents, second: Contents) -> bool:
@@ -104,7 +105,8 @@ def judge_overlap(splits: dict[int, Split], drawn: dict[int, list[int]]) -> Inci
         return None
     holders = Counter(index for indices in drawn.values() for index in set(indices))
     repeats = holders.total() - len(holders)
-    if len(holders) == next(iter(splits.values())).dataset.length > 2 * repeats:  # The last batches were filled up.
+    is_whole = all(len(holders) == each.dataset.length for each in splits.values())
+    if is_whole and repeats < min(len(holders), sum(each.batch_size for each in splits.values())):  # This is padding.
         return None
     if repeats < len(splits) or repeats < 0.02 * holders.total():
         return None

@@ -1,6 +1,7 @@
 """Checks the samplers and iterable datasets of the loaders."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class SamplerCheck(Check):
         super().__init__(context)
         self._steps = 0
         self._drawn: dict[str, list[int]] = {}
+        self._sizes: dict[str, int] = {}
         self._order: list[int] = []
         self._shuffles: list[tuple[object, int]] = []
         self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
@@ -70,6 +72,7 @@ class SamplerCheck(Check):
                 self._order += indices
             if self._collects_indices:
                 self._drawn.setdefault(path, []).extend(indices)
+                self._sizes[path] = max(len(indices), self._sizes.get(path, 0))
 
     @override
     def measure(self, step: Step, row: Row) -> None:
@@ -100,7 +103,10 @@ class SamplerCheck(Check):
         """Return each loader's sampler settings, and the indices that it has drawn so far."""
         splits = {path: sampler_facts.split_of(loader, self.loop.get(Epochs)) for path, loader in self._loaders.items()}
         return {
-            path: (split, sampler_facts.compared_indices(self._loaders[path].dataset, self._drawn.get(path, [])))
+            path: (
+                replace(split, batch_size=self._sizes.get(path, 0)),
+                sampler_facts.compared_indices(self._loaders[path].dataset, self._drawn.get(path, [])),
+            )
             for path, split in splits.items()
             if split is not None
         }

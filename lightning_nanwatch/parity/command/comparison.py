@@ -28,6 +28,7 @@ class Comparison:
         self._runs = runs
         self._notes: list[str] = []
         self._failures: list[str] = []
+        self._has_ended_an_epoch = True  # Each run that has failed has come that far.
         self._first = self._run(order, "the command as it is")
         self._ranks = len(self._first.traces)
         if self._ranks < 2:
@@ -44,6 +45,7 @@ class Comparison:
             raise ParityError(f"{where}, {run.notes['cannot']}.")
         if run.failure is not None:
             hint = _ONE_RANK if order.role is Role.ONE and not run.updates else _SANDBOX
+            self._has_ended_an_epoch &= any(name.startswith("epoch.") for name in run.notes)
             self._failures.append(f"{where}, {run.failure}\n{hint}")
         if not run.updates and "regroup" not in run.notes:
             raise ParityError(self._failures[-1] if run.failure else _why_nothing(run))
@@ -58,7 +60,7 @@ class Comparison:
         tolerance = tolerance_of(one.update(0)[0].step)
         logged = LoggedFigures(one.traces[0], many.traces, tolerance, one.order.shares_per_batch is None)
         differences = found + self._repeatable(one, differences + _with_cause_of_step(logged, differences))
-        if self._failures and not differences:
+        if self._failures and not differences and not self._has_ended_an_epoch:
             raise ParityError(f"the first {one.updates} updates agree, but then, {self._failures[0]}")
         self._add_notes(one, logged, differences)
         recipes = Recipe.of(one.traces), Recipe.of(self._first.traces)

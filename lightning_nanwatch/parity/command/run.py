@@ -16,7 +16,7 @@ class Run:
 
     @property
     def updates(self) -> int:
-        return min((each.updates for each in self.traces), default=0)
+        return min((each.compared_updates for each in self.traces), default=0)
 
     def update(self, number: int) -> list[Update]:
         """Each rank's record of it."""

@@ -31,6 +31,8 @@ from lightning_nanwatch.utils.patches import Patches
 _READ_AHEAD = 2  # A script may make this many more updates from batches that it has fetched already.
 _RARE_TURNS = 4  # An optimizer that has not stepped after this many times the steps is not waited for.
 _MOST_PASSES = 1024
+_MOST_EPOCHS = 50  # A validation is awaited for so many more epochs, while their weights fit into so many bytes.
+_MOST_BYTES = 1 << 31
 
 
 class Probe:
@@ -53,6 +55,7 @@ class Probe:
         self._is_in_backward = False
         self._is_fed_by_script = False
         self._steps_when_enough = 0
+        self._short_epochs = 0
         self._new: list[Optimizer] = []
         self._steps: dict[Optimizer, int] = {}
         self._stepping: Optimizer | None = None
@@ -166,11 +169,7 @@ class Probe:
             self.noise.end()
 
     def _before_backward(self, loss: float) -> None:
-        latest = self.feed.latest
-        is_read_ahead = latest is not None and latest.reading.is_training
-        if self.has_enough and not (
-            is_read_ahead and max(self._steps.values()) < self._steps_when_enough + _READ_AHEAD
-        ):
+        if self.has_enough and not self._goes_on():
             self.finish()
         if self.order.role is Role.ONE and not self.trace.passes and len(self.trace.losses) == self.source[0].passes[0]:
             self._stop_to_regroup()
@@ -183,6 +182,23 @@ class Probe:
             self.feed.note_backward()
         self.updates.note_loss(loss)
         self.trace.losses.append(loss)
+
+    def _goes_on(self) -> bool:
+        """Whether to train on, with batches that were read ahead, or in epochs of one batch until a validation."""
+        latest = self.feed.latest
+        if latest is None or self.inputs.is_open:
+            return False
+        if latest.reading.is_training:
+            return max(self._steps.values()) < self._steps_when_enough + _READ_AHEAD
+        self._steps_when_enough = max(self._steps.values())
+        self._short_epochs += 1
+        word = f"epoch.{self._short_epochs}"
+        if self.trace.rank == 0:  # It may be the only rank that validates.
+            is_late = self._short_epochs > _MOST_EPOCHS or self._short_epochs * self.weights.size > _MOST_BYTES
+            self.order.note(word, "" if self.trace.has_validated or is_late else "goes on")
+        while word not in (notes := self.order.notes()):
+            time.sleep(0.01)
+        return bool(notes[word])
 
     def _stop_to_regroup(self) -> None:
         """One rank takes another number of batches for an update."""
@@ -210,7 +226,7 @@ class Probe:
         group = optimizer.param_groups[0]
         self._rates |= _rates_of(optimizer)
         self._first = self._first or optimizer
-        if optimizer is self._first and group.get("lr") is not None:
+        if optimizer is self._first and group.get("lr") is not None and not self._short_epochs:
             self.trace.rates.append(float(group["lr"]))
             self.trace.base_rate = self.trace.base_rate or float(
                 group.get("max_lr", group.get("initial_lr", group["lr"]))
@@ -224,16 +240,18 @@ class Probe:
             self.updates.step.gathered = self.noise.gathered
             self.updates.step.reduced = self.noise.reduced
             self.updates.step.uncontrolled = set(self.noise.uncontrolled)
-            self.updates.end(optimizer)
+            self.updates.end(optimizer, is_compared=not self._short_epochs)
         had_enough = self.has_enough
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         if not had_enough:
             self._steps_when_enough = max(self._steps.values())
-        if optimizer is self._first:
+        if optimizer is self._first and not self._short_epochs:
             self.trace.passes.append(len(self.trace.losses))
             self.trace.fetches.append(self.feed.main_fetches)
+        if not self._short_epochs:
+            self.trace.compared_updates = self.trace.updates
+            self.order.note("progress", f"update {len(self.trace.passes)}")
         self._save()
-        self.order.note("progress", f"update {len(self.trace.passes)}")
         if self.order.role is Role.ALONE and len(self.trace.passes) > 1:
             self.finish()
         if self.order.role is Role.ONE and self.trace.passes[0] != self.source[0].passes[0]:

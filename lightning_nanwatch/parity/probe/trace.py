@@ -64,6 +64,7 @@ class Trace:
     world_size: int = 1
     entry: str | None = None
     updates: int = 0
+    compared_updates: int = 0  # The later ones only lead to a validation.
     readings: dict[str, Reading] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=dict)  # These are the loaders' lengths, by where each was built.
     figures: dict[Moment, Figure] = field(default_factory=dict)

@@ -76,7 +76,7 @@ class Updates:
 
         return run
 
-    def end(self, optimizer: Optimizer) -> None:
+    def end(self, optimizer: Optimizer, is_compared: bool) -> None:
         self.measure(optimizer)
         used = [_settings(each) for each in optimizer.param_groups]
         for group, own in zip(optimizer.param_groups, self._own, strict=False):
@@ -88,7 +88,8 @@ class Updates:
         update = Update(step, used, self._first_pass, *self._weights.after_update(optimizer))
         if self._trace.rank:
             step.gradients, update.weights, update.buffers = {}, {}, {}
-        Folder(self._order.folder).save(update, "update", self._trace.updates, self._trace.rank)
+        if is_compared:
+            Folder(self._order.folder).save(update, "update", self._trace.updates, self._trace.rank)
         self._trace.updates += 1
         self._has_updated = True
         self._is_measured = False

@@ -52,6 +52,11 @@ class Weights:
         once = {id(tensor): (name, tensor) for name, tensor in reversed([*found, *self._loose.items()])}
         return {name: tensor for name, tensor in reversed(once.values()) if has_values(tensor)}
 
+    @property
+    def size(self) -> int:
+        """About this many bytes are saved after each update."""
+        return sum(each.numel() * each.element_size() for each in self.named().values() if each.requires_grad)
+
     def adopt_trained(self, optimizer: Optimizer) -> list[nn.Module]:
         """Find what an optimizer trains, and return the models that are new."""
         models = []

@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import inspect
 import io
 import os
 import pathlib
@@ -14,7 +15,7 @@ from operator import attrgetter
 from typing import Any
 
 from lightning_nanwatch.parity.sandbox.shadow import Shadow
-from lightning_nanwatch.utils.imports import intercept, when_imported
+from lightning_nanwatch.utils.imports import arguments_of, intercept, when_imported
 
 _PATH_NAMES = ("path", "file", "filename", "name", "database", "f", "src")
 _state = threading.local()
@@ -118,9 +119,10 @@ class ShadowFiles:
                 supporting.add(routed)
 
     def _route_in_libraries(self, reading: Callable[..., Any], changing: Callable[..., Any]) -> None:
-        def second(original: Callable[..., Any], first: Any = None, *args: Any, **kwargs: Any) -> Any:
-            run = original if first is None and not args else partial(original, first)
-            return self._with_path(lambda *_, **__: self._shadow.to_overwrite, run, *args, **kwargs)
+        def second(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = arguments_of(original, *args, **kwargs)
+            saved, path = (given.pop(name) for name in list(inspect.signature(original).parameters)[:2])
+            return self._with_path(lambda **_: self._shadow.to_overwrite, partial(original, saved), path, **given)
 
         def method(around: Callable[..., Any]) -> Callable[..., Any]:
             return lambda original, own, *args, **kwargs: around(partial(original, own), *args, **kwargs)

@@ -47,6 +47,8 @@ for epoch in range(5):
         total += loss.item()
         if rank == 0:
             writer.add_scalar("loss", loss, step)
+    if has("at_the_end") and epoch < 4:
+        continue
     model.eval()
     sums = torch.zeros(2, device=device)
     with torch.no_grad():
@@ -57,6 +59,6 @@ for epoch in range(5):
     if rank == 0:
         writer.add_scalar("epoch_loss", total / len(loader), epoch)
         writer.add_scalar("val_loss", sums[0] / sums[1], epoch)
-        torch.save(inner.state_dict(), "kept/last.ckpt")
+        torch.save(obj=inner.state_dict(), f="kept/last.ckpt")
         inner.load_state_dict(torch.load("kept/last.ckpt"))
 dist.destroy_process_group()
