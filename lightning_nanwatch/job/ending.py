@@ -1,5 +1,6 @@
 """Puts the bad end of a run into its record, and keeps its verdict for the exit."""
 
+import threading
 from collections.abc import Callable
 
 from lightning_nanwatch.comm.rank_group import RankGroup
@@ -10,6 +11,8 @@ from lightning_nanwatch.liveness.judge import DEATH
 from lightning_nanwatch.records.incident import Incident, NanWatchError
 from lightning_nanwatch.reporting.message import outcome
 from lightning_nanwatch.reporting.responder import Responder
+
+_WRITING = 2.0  # The training thread may just be writing the record, and gets this many seconds for that.
 
 
 class Ending:
@@ -23,12 +26,19 @@ class Ending:
         self._record = record
         self._open_warning = open_warning
         self.has_come = False  # This rank's own run has ended badly.
+        self._is_written = threading.Event()
 
     def note_own(self, error: BaseException | None) -> None:
         """There is no ``error`` if the process is about to be ended, by the pack or by SIGTERM."""
         if self.has_come:
             return
         self.has_come = True
+        try:
+            self._write_own(error)
+        finally:
+            self._is_written.set()
+
+    def _write_own(self, error: BaseException | None) -> None:
         group = self._group
         incident = error.incident if isinstance(error, NanWatchError) else self._cause()
         is_an_effect = error is not None and is_communication_error(error)
@@ -48,6 +58,7 @@ class Ending:
     def before_exit(self) -> None:
         """The process is about to end without its exit handlers."""
         self.note_own(None)
+        self._is_written.wait(_WRITING)
         verdict.announce()
 
     def _note(self, incident: Incident | None, reason: str) -> str:
