@@ -17,11 +17,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from lightning_nanwatch.comm.rank_group import Member, RankGroup
 from lightning_nanwatch.comm.waiting import Stack
 from lightning_nanwatch.utils.patches import Patches
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _DUMP_SECONDS = 0.2
 _descriptors: list[int] = []
 
@@ -60,9 +63,10 @@ def _dump_on_signal(descriptor: int, patches: Patches) -> None:
 
 def ask_for_stack(group: RankGroup, peer: Member) -> Stack:
     """Return the stack of a peer's training thread, or an empty one if it cannot be had."""
-    with suppress(OSError, RuntimeError):
+    with suppress(OSError, RuntimeError, psutil.Error):
         offer = group.heartbeat.channel.peek(f"dump/{peer.rank}")
-        if offer is not None and peer in group.local_peers:
+        # A stopped process would get the signal as all its threads go on, and reading their frames can then crash it.
+        if offer is not None and peer in group.local_peers and psutil.Process(peer.pid).status() not in _STOPPED:
             descriptor, training_thread, heartbeat = offer
             file = Path(f"/proc/{peer.pid}/fd/{descriptor}")
             earlier = file.stat().st_size

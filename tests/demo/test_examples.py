@@ -4,9 +4,13 @@ import re
 import runpy
 import sys
 
+import pytest
+
 from tests.support.models import alarms, the_alarm
 from tests.support.ranks import ROOT, launch
 from tests.support.scripts import attached
+
+pytestmark = pytest.mark.slow
 
 
 def example(folder, name, world=2, **options):

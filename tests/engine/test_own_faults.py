@@ -157,6 +157,7 @@ def test_nothing_outlives_the_run_and_the_model_can_be_copied(tmp_path, policy):
     run_ranks(job)
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_in_a_collective_exits_cleanly(tmp_path):
     done = run_python(ROOT / "tests/support/ends_in_a_collective.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -165,6 +165,7 @@ def test_failing_ranks_are_named_and_ended(tmp_path, fault, timeout, text):
     assert not any(is_running(int(file.name)) for file in tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

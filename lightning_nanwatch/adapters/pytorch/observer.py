@@ -125,9 +125,10 @@ class Observer:
         before = progress.is_in_script
         progress.is_in_script = False
         try:
-            return run(*args, **kwargs)
+            result = run(*args, **kwargs)
+            progress.moves += 1  # A wait that ends in an error, such as a time-out, is no progress.
+            return result
         finally:
-            progress.moves += 1
             progress.is_in_script = before
 
     def _as_inside(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
