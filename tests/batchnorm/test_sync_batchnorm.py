@@ -311,7 +311,7 @@ def outcomes(kind, world):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [*DEVICES, "standin"])
 def test_on_ranks(kind, world, name):
     if kind == "standin" and name in NOT_ON_THE_STAND_IN:

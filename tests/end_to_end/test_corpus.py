@@ -37,7 +37,12 @@ def differences_of(tmp_path_factory):
     return look_up
 
 
-@pytest.mark.parametrize("name", list(PROGRAMS))
+def marks_of(program):
+    """The programs of these two files take the longest."""
+    return [pytest.mark.slow] * program.__module__.endswith((".losses", ".script_models"))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(each)) for name, each in PROGRAMS.items()])
 def test_the_program_is_untouched_and_quiet(differences_of, name):
     assert not (found := differences_of(name)), "\n".join(found)
 

@@ -38,6 +38,7 @@ class Gathering(Net):
         return F.cross_entropy(logits / total + self.all_gather(logits.detach()).mean(), batch[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Manual, Gathering])
 def test_a_compiled_module_gets_the_same_graphs_and_weights(tmp_path, kind):
     def run(rank, callbacks):
