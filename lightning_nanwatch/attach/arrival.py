@@ -6,7 +6,6 @@ import sys
 import time
 
 from lightning_nanwatch.attach.request import EXITING, Request
-from lightning_nanwatch.parity.probe import start
 from lightning_nanwatch.parity.probe.order import Order
 from lightning_nanwatch.utils.imports import when_imported
 
@@ -25,6 +24,8 @@ def _set_triggers(request: Request) -> None:
 
 def wait_for_torch() -> None:
     if (order := Order.received()) is not None:
+        from lightning_nanwatch.parity.probe import start  # `nanwatch run` needs none of the sandbox.
+
         start.follow(order)
     if (request := Request.received()) is None:
         return

@@ -93,12 +93,14 @@ def _found(context: Context, micro: MicroBatch, outside: OutsideModel, incident:
         )
         if is_from_batch:
             samples = names.at(micro, case, sighting.positions, [sighting.path])
-    return _Found(_words(outside), outside.is_backward, is_made_here, _pattern(outside), samples, is_from_batch)
+    return _Found(
+        _words(outside, is_made_here), outside.is_backward, is_made_here, _pattern(outside), samples, is_from_batch
+    )
 
 
-def _words(outside: OutsideModel) -> str:
+def _words(outside: OutsideModel, is_made_here: bool) -> str:
     op = "an op that kept no values" if outside.op is None else "backward of " * outside.is_backward + outside.op
-    if any(nonfinite_kind(each) in ("NaN", "Inf") for each in outside.operands) and not outside.is_backward:
+    if not (is_made_here or outside.is_backward):
         op = f"what went into {op}"
     lines = list(dict.fromkeys(outside.lines))
     places = [short(*each) for each in lines]

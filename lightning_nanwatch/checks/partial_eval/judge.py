@@ -20,8 +20,8 @@ _A_MEAN = re.compile(r"loss|acc|mse|mae|time|seconds", re.IGNORECASE)
 
 # Such a figure tells of a rank's machine or of the run, and not of its data.
 _OF_MACHINE = re.compile(
-    r"(?<![a-z])(time|seconds|secs?|ms|duration|elapsed|throughput|speed|mem|memory|[gm]i?b|rank|lr|learning_rate)$|^(step|epoch)$|"
-    r"^(time|mem|memory|lr|perf|sys|system|gpu)(?![a-z])|per_sec",
+    r"(?<![a-z])(time|seconds|secs?|ms|duration|elapsed|throughput|speed|mem|memory|[gm]i?b|rank|lr|learning_rate)$|"
+    r"^(step|epoch)$|^(time|mem|memory|lr|perf|sys|system|gpu)(?![a-z])|per_sec",
     re.IGNORECASE,
 )
 _SUMMARY = "A result covers one rank's share"
