@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_nanwatch.batchnorm.layers import unsynced_layers
@@ -135,12 +135,13 @@ class BatchCheck(Check):
             logger.info(text)
 
     def _batches_alone(self, counts: list[float], table: Table) -> float | None:
-        """How many batches one device would have in an epoch. It is None if the loop cuts the epoch short."""
+        """How many batches one device would have in an epoch. It is None if the loop may cut the epoch short."""
         loaders = list(self.loop.get(Data).loaders.values())
         if len(self._shard_ranks) == 1:
             return None
-        if len(loaders) == 1 and isinstance(loader := loaders[0], DataLoader) and sampler_facts.is_map_style(loader):
-            if counts[0] < len(loader):
+        loader = loaders[0] if len(loaders) == 1 else None
+        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+            if not sampler_facts.has_torchs_sampler(loader) or counts[0] < len(loader):
                 return None
             if (sampler := sampler_facts.distributed_sampler(loader)) is not None and loader.batch_size:
                 dataset: Any = sampler.dataset

@@ -45,10 +45,9 @@ def distributed_sampler(loader: object) -> DistributedSampler | None:
     return next((part for part in parts_of(loader) if isinstance(part, DistributedSampler)), None)
 
 
-def is_map_style(loader: DataLoader) -> bool:
-    """Whether the loader has a length, which its sampler gives."""
-    sampler = loader.sampler if loader.batch_sampler is None or loader.batch_size else loader.batch_sampler
-    return isinstance(sampler, Sized) and not isinstance(loader.dataset, IterableDataset)
+def has_torchs_sampler(loader: DataLoader) -> bool:
+    """Whether the loader's length can be had without the user's sampler, which may draw its batches to count them."""
+    return bool(loader.batch_size) and type(loader.sampler).__module__.startswith("torch.")
 
 
 def shuffle_epoch(loader: object) -> tuple[object, int] | None:
