@@ -11,8 +11,8 @@ from tests.support.ranks import ROOT
 
 PACKAGE = ROOT / "lightning_nanwatch"
 ORDER = [
-    *("records", "compat", "utils", "comm", "batchnorm", "capture", "reporting", "replay", "doctor", "liveness"),
-    *("job", "engine", "checks", "adapters", "callbacks", "parity", "attach", "demo", "cli"),
+    *("records", "compat", "utils", "comm", "batchnorm", "capture", "layers", "reporting", "replay", "doctor"),
+    *("liveness", "job", "engine", "checks", "adapters", "callbacks", "parity", "attach", "demo", "cli"),
 ]
 
 

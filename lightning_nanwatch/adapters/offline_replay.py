@@ -1,8 +1,8 @@
 """Replaying a bundle in one process, away from the run that wrote it."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_nanwatch.adapters import replay_report
 from lightning_nanwatch.adapters.lightning.bare_trainer import EVALUATIONS, attached, simulate_process_group
 from lightning_nanwatch.adapters.lightning.step_function import EvaluationStep, TrainingStep
 from lightning_nanwatch.adapters.pytorch.setup import Setup
 from lightning_nanwatch.adapters.pytorch.step_function import PlainStep
+from lightning_nanwatch.adapters.replay_report import ReplayReport
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.checks.nonfinite.evaluation import failing_tensors
 from lightning_nanwatch.records.bundle import Bundle, BundleError
 from lightning_nanwatch.records.incident import listed
-from lightning_nanwatch.records.redaction import redact
-from lightning_nanwatch.replay.index_checks import OutOfRangeError
+from lightning_nanwatch.replay.device_comparison import OpRecord
 from lightning_nanwatch.replay.packing import fingerprint, unpack
 from lightning_nanwatch.replay.replayer import Case, Replayer, Result
 from lightning_nanwatch.replay.samples.finder import SampleFinder, Symptom
@@ -27,33 +28,14 @@ from lightning_nanwatch.replay.samples.names import Sample, SampleNames
 from lightning_nanwatch.replay.samples.spike_search import search_spike
 from lightning_nanwatch.replay.sites import Site
 from lightning_nanwatch.replay.step_function import StepFunction
-from lightning_nanwatch.replay.verdict import origin_at, origin_of
+from lightning_nanwatch.replay.verdict import origin_at
 from lightning_nanwatch.utils.patches import Patches
-
-
-@dataclass(frozen=True)
-class ReplayReport:
-    """The result of ``replay_bundle``.
-
-    ``outcome`` is ``"reproduced"``, ``"fixed"`` or ``"not reproduced here"``, and ``message`` explains it. If the
-    failure was reproduced and traced to an op, ``module`` and ``source`` say where that op ran. ``samples`` are those
-    without which it passes, in the form that an incident has.
-    """
-
-    outcome: str
-    message: str
-    module: str | None = None
-    source: str | None = None
-    samples: list[dict[str, Any]] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        return self.message
 
 
 def replay_bundle(
     path: str | os.PathLike[str],
     model: nn.Module,
-    device: str | torch.device | None = None,
+    device: str | torch.device | Sequence[str | torch.device] | None = None,
     precision: str | None = None,
     compute_loss: Callable[..., Any] | None = None,
 ) -> ReplayReport:
@@ -65,6 +47,7 @@ def replay_bundle(
         path: A bundle's folder, as in the message. ``Incident.bundle`` is its name beside the incident log.
         model: A ``LightningModule`` built as in the run, or the model that ``guard`` had, without its wrappers.
         device: Where to run. The default is a device of the recorded type if there is one, and otherwise the CPU.
+            With a list of devices, the step runs on each, and the report names the first op at which they differ.
         precision: A precision that ``Trainer`` accepts. The default is the recorded one.
         compute_loss: For a bundle that ``guard`` wrote, the function that was given to ``step``.
 
@@ -73,12 +56,37 @@ def replay_bundle(
             as it is, unless the bundle is that of an exception.
     """
     bundle = Bundle.read(path)
+    devices: list[Any] = [device] if isinstance(device, str | int | torch.device) else [*(device or ())] or [None]
+    if len(devices) == 1:
+        return _replay(bundle, model, devices[0], precision, compute_loss)
+    records = [OpRecord() for _ in devices]
+    reports = [
+        _replay(bundle, model, each, precision, compute_loss, record)
+        for each, record in zip(devices, records, strict=True)
+    ]
+    return replay_report.comparison(_heading(bundle), list(map(str, devices)), records, reports[0])
+
+
+def _heading(bundle: Bundle) -> str:
+    return f"step {bundle.incident['step']} of rank {bundle.rank}"
+
+
+def _replay(
+    bundle: Bundle,
+    model: nn.Module,
+    device: Any,
+    precision: str | None,
+    compute_loss: Callable[..., Any] | None,
+    record: OpRecord | None = None,
+) -> ReplayReport:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     available = accelerator is not None and accelerator.type == bundle.device_type
     device = torch.device(device or (bundle.device_type if available else "cpu"))
     device = torch.device(device.type, 0) if device.type != "cpu" and device.index is None else device
     precision = precision or bundle.precision
     with Patches() as undo:
+        if device.type == "cuda":  # The step may make tensors on "cuda", with no index.
+            undo.enter_context(torch.cuda.device(device))
         function = _step_function(model, compute_loss, device, precision, bundle, undo)
         notes = _check_fit(bundle, model)
         for name, layer in model.named_modules():
@@ -98,16 +106,21 @@ def replay_bundle(
             notes.append(f"the frozen weights of {listed(other, 3)} are not those of the run")
         case = replace(case, state={**case.state, **base})
         float32 = precision == "32-true" != bundle.precision
+        replayer.observers = [] if record is None else [record.observe]
         result = _first_run(replayer, bundle, case, float32)
-        heading = f"step {bundle.incident['step']} of rank {bundle.rank}"
+        replayer.observers = []
+        heading = _heading(bundle)
         setting = f"on {device.type} in {precision}"
-        if bundle.spike:
+        report: ReplayReport | None
+        if bundle.loss is not None and result.status == "passed":
+            report = replay_report.outlier(bundle.loss, result, heading, setting)
+        elif bundle.spike:
             report = _spike(replayer, bundle, case, f"{heading} gives a spike {setting}")
         else:
             samples = _samples(replayer, bundle, case, result)
-            report = _failure(bundle, result, samples, heading, setting, notes)
+            report = replay_report.failure(bundle, result, samples, heading, setting, notes)
     is_as_recorded = (device.type, precision) == (bundle.device_type, bundle.precision)
-    return report or _passed(bundle, heading, setting, is_as_recorded, notes)
+    return report or replay_report.passed(bundle, heading, setting, is_as_recorded, notes)
 
 
 def _first_run(replayer: Replayer, bundle: Bundle, case: Case, float32: bool) -> Result:
@@ -172,17 +185,12 @@ def _check_fit(bundle: Bundle, model: nn.Module) -> list[str]:
     reshaped = [name for name in shared if own[name].shape != bundle.parameters[name].shape]
     if reshaped or not own.keys() & bundle.parameters.keys():
         what = f"{listed(reshaped, 3)} has another shape" if reshaped else "no parameter has the same name"
-        raise BundleError(f"The bundle is of a {bundle.model_class}, and this model does not match it: {what}.")
+        remedy = "Build it with the run's arguments, and pass it to replay_bundle in Python"
+        raise BundleError(
+            f"The bundle is of a {bundle.model_class}, and this model does not match it: {what}. {remedy}."
+        )
     new = [name for name in own if name not in bundle.parameters and name not in bundle.fingerprints]
     return [f"the bundle has no weights for {listed(new, 3)}"] if new else []
-
-
-def _reproduced(what: str, rows: dict[str, str | None], site: Site, samples: list[Sample]) -> ReplayReport:
-    if samples:
-        rows["Sample"] = "\n".join(each.words(each.rank) for each in samples[:8])
-    lines = [f"  {label:<8} " + text.replace("\n", "\n" + " " * 11) for label, text in rows.items() if text]
-    message = redact("\n".join([f"Reproduced: {what}", "", *lines]).rstrip())
-    return ReplayReport("reproduced", message, site.module, site.source, [each.entry() for each in samples])
 
 
 def _spike(replayer: Replayer, bundle: Bundle, case: Case, what: str) -> ReplayReport | None:
@@ -195,35 +203,4 @@ def _spike(replayer: Replayer, bundle: Bundle, case: Case, what: str) -> ReplayR
         place, figures = found.growth
         rows = {"Origin": origin_at(place.op, place.site, place.backward, figures)[1], **rows}
         site = place.site
-    return _reproduced(f"{what}.", rows, site, _indexed(found.samples, bundle))
-
-
-def _failure(
-    bundle: Bundle, result: Result, samples: list[Sample], step: str, setting: str, doubts: list[str]
-) -> ReplayReport | None:
-    if (site := result.raised_at) is not None:
-        error = result.error.removeprefix(f"{OutOfRangeError.__name__}: ")
-        rows: dict[str, str | None] = {"Found": error, "Origin": f"{site.source}\n    {site.code}"}
-        return _reproduced(f"{step} raises {setting}.", rows, site, samples)
-    if result.status != "failed":
-        return None
-    reached = bundle.incident["path"] if bundle.incident["stage"] in EVALUATIONS else result.reached
-    what = f"{step} gives a non-finite {reached} {setting}."
-    what += "".join(f" Note that {each}." for each in doubts if "frozen" in each)
-    if bundle.numbers:
-        what += f" As in the run, {listed((f'{n} is {v}' for n, v in bundle.numbers.items()), 3)}."
-    if (first := result.first_nonfinite) is None:
-        return _reproduced(what, {}, Site(), samples)
-    found, remedy = first.pattern or (None, None)
-    return _reproduced(what, {"Origin": origin_of(first)[1], "Found": found, "Next": remedy}, first.site, samples)
-
-
-def _passed(bundle: Bundle, step: str, setting: str, is_as_recorded: bool, doubts: list[str]) -> ReplayReport:
-    if not is_as_recorded:
-        doubts.append(f"it failed on {bundle.device_type} in {bundle.precision}")
-    if bundle.incident["cause"] not in ("data", "computation", "precision"):
-        doubts.append(f"the recorded cause is {bundle.incident['cause']!r}, so a pass says nothing about the code")
-    if doubts:
-        message = f"Not reproduced here: {step} passes {setting}, but {'; '.join(doubts)}."
-        return ReplayReport("not reproduced here", message)
-    return ReplayReport("fixed", f"Fixed: {step} now passes {setting}, the device type and precision it failed in.")
+    return replay_report.reproduced(f"{what}.", rows, site, _indexed(found.samples, bundle))

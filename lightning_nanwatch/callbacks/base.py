@@ -63,6 +63,8 @@ class PackCallback(EitherCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        if self._concern == "divergence" and self._tally is not None:
+            return self._tally.to_dict()
         return (self._tally or Tally()).to_dict() if self._concern in (None, "nonfinite") else {}
 
     @override
@@ -85,8 +87,9 @@ class PackCallback(EitherCallback):
         if ours[0] is not self:
             return
         plan = _plan(ours)
-        guard = _owners(ours).get("nonfinite", self)
-        self._connection = Connection(trainer, self, plan, partial(guard._tally_for, stage))
+        owners = _owners(ours)
+        keeper = owners.get("nonfinite") or owners.get("divergence", self)
+        self._connection = Connection(trainer, self, plan, partial(keeper._tally_for, stage))
         if stage == "fit" and any(each.syncs_batchnorm for each in ours):
             synchronize_fit(trainer, self._connection.patches)
 

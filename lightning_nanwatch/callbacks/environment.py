@@ -1,8 +1,6 @@
 """Builds a ``NanWatch`` from the value of the environment variable ``NANWATCH``."""
 
 import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_so_far
 from lightning_nanwatch.callbacks.nan_watch import NanWatch
 from lightning_nanwatch.records.options import ACTIONS
+from lightning_nanwatch.utils.hydra_run import launch_folder
 from lightning_nanwatch.utils.nesting import require_shallow
 
 
@@ -37,9 +36,7 @@ def _unless_listed(watch: NanWatch) -> list[NanWatch]:
 
 def _find(value: str) -> Path:
     """Look where the program was started too, since Hydra may have changed the working directory."""
-    folders = [Path.cwd(), Path(os.environ.get("PWD", ""))]
-    with suppress(KeyError, ValueError):  # Hydra may not be imported, or may not be running.
-        folders.insert(0, Path(sys.modules["hydra.utils"].get_original_cwd()))
+    folders = [launch_folder(), Path.cwd(), Path(os.environ.get("PWD", ""))]
     for file in (folder / os.path.expanduser(value) for folder in folders):
         if file.is_file():
             os.environ["NANWATCH"] = str(file.absolute())  # The ranks that this process launches may start elsewhere.

@@ -17,8 +17,8 @@ from lightning_nanwatch.utils.tensors import (
     is_sharded,
     nonfinite_kind,
     nonfinite_kinds,
-    screening_norm,
     total_norm,
+    with_lenient,
     write_back,
 )
 
@@ -130,7 +130,7 @@ class Buffers:
             kinds.setdefault((tensor.device, tensor.dtype, name in strict), []).append(name)
         self.saved = {}
         self._groups = []
-        self._join = SmallTensors()
+        self._join = SmallTensors(self._device)
         self._strict_copies = []  # Each holds many buffers, and is measured as one tensor.
         for (device, dtype, is_strict), names in kinds.items():
             sizes = [named[name].numel() for name in names]
@@ -177,7 +177,7 @@ class Buffers:
         current = self._current()
         strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
         lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
-        return screening_norm(self._join([*strict, *self._strict_copies]), lenient, self._device)
+        return with_lenient(self._join.total([*strict, *self._strict_copies]), lenient)
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""

@@ -5,9 +5,10 @@ they may even be in different epochs.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, get_args
 
+import numpy as np
 from torch import Tensor
 
 from lightning_nanwatch.capture.step import MicroBatch, Step
@@ -65,11 +66,23 @@ class CollectiveComing(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class RowLeaving(NamedTuple):
+    """This rank's row has just been sent.
+
+    A subscriber may add float32 vectors on the device to ``local``. They stay on this rank, and reach the host with the
+    table, at no further host sync.
+    """
+
+    step: Step
+    local: dict[str, Tensor]
+
+
 class TableArrived(NamedTuple):
     """No check has judged this table yet, and it may be that of a step which fails. This is collective."""
 
     step: Step
     table: Table
+    local: Mapping[str, np.ndarray] = {}
 
 
 class UpdateAllowed(NamedTuple):
@@ -145,7 +158,7 @@ class LoopEnded(NamedTuple):
 
 
 class FindingsDue(NamedTuple):
-    """A non-finite value or the end of the run comes next, so no finding may be held back any longer."""
+    """A non-finite value, an exception or the end of the run comes next, so no finding may be held back any longer."""
 
 
 class IncidentWritten(NamedTuple):

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_nanwatch.capture.loop import Support
+from lightning_nanwatch.capture.step import Norms
 from lightning_nanwatch.compat.autograd import accumulation_hooks
 from lightning_nanwatch.compat.fsdp import WHOLE, gradient_receivers
 from lightning_nanwatch.records.internal_errors import Tolerance
-from lightning_nanwatch.utils.tensors import total_norm
+from lightning_nanwatch.utils.tensors import norm_of
 from lightning_nanwatch.utils.untraced import untraced
 
 
@@ -38,35 +39,39 @@ class GradientHooks:
         self._measuring = measuring
         self._on_gradient = on_gradient
         self._handles: dict[int, RemovableHandle] = {}
-        # During a backward pass, this gives the parts of each tensor that belong to each group of parameters.
-        self._parts: dict[int, dict[int, list[slice]]] = {}
-        self._norms: dict[tuple[int, int], Tensor] = {}
+        # During a backward pass, this gives the part of each tensor that belongs to each parameter, by their ids.
+        self._parts: dict[int, dict[int, slice]] = {}
+        self._norms: dict[int, Tensor] = {}
 
     def is_on(self, parameter: Tensor) -> bool:
         return id(parameter) in self._handles
 
-    def backward(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Tensor]]:
-        """Run a backward pass, and return its result with the norm of each group's gradients."""
+    def backward(self, run: Callable[[], Any], groups: list[list[Tensor]]) -> tuple[Any, list[Norms]]:
+        """Run a backward pass, and return its result with the norms of each group's gradients."""
         self._norms = {}
         with self._measuring:
             receivers = gradient_receivers(self._model) if self._support.sharded else {}
-            for index, group in enumerate(groups):
-                for parameter in (each for each in group if each.requires_grad and each.is_leaf):
-                    receiver, part = receivers.get(id(parameter), (parameter, WHOLE))
-                    self._parts.setdefault(id(receiver), {}).setdefault(index, []).append(part)
-                    self._hook(receiver)
+            for parameter in (each for group in groups for each in group if each.requires_grad and each.is_leaf):
+                receiver, part = receivers.get(id(parameter), (parameter, WHOLE))
+                self._parts.setdefault(id(receiver), {})[id(parameter)] = part
+                self._hook(receiver)
         try:
             result = run()
         finally:
             self._parts = {}
         with self._measuring:
-            norms = [[norm for (_, at), norm in self._norms.items() if at == index] for index in range(len(groups))]
-            return result, [total_norm(each, self._device) for each in norms]
+            return result, list(map(self._norms_of, groups))
         return result, []
 
+    def _norms_of(self, group: list[Tensor]) -> Norms:
+        owners = list(filter(self._norms.__contains__, map(id, group)))
+        norms = list(map(self._norms.__getitem__, owners))
+        each = torch.stack(norms) if norms else torch.zeros(0, dtype=torch.float32, device=self._device)
+        return Norms(torch.linalg.vector_norm(each), each, owners)
+
     def norms_by_name(self) -> dict[str, Tensor]:
-        """The norm of each parameter's own gradient in the last backward pass, if all were in the first group."""
-        return {name: self._norms[id(p), 0] for name, p in self._model.named_parameters() if (id(p), 0) in self._norms}
+        """The norm of each parameter's own gradient in the last backward pass."""
+        return {name: self._norms[id(each)] for name, each in self._model.named_parameters() if id(each) in self._norms}
 
     def _hook(self, receiver: Any) -> None:
         handle = self._handles.get(id(receiver))
@@ -85,9 +90,8 @@ class GradientHooks:
     def _read(self, receiver: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and id(receiver) in self._parts:
             with self._measuring:
-                for index, parts in self._parts[id(receiver)].items():
-                    views = [gradient if part is WHOLE else gradient[part] for part in parts]
-                    self._norms[id(receiver), index] = total_norm(views, self._device)
+                for owner, part in self._parts[id(receiver)].items():
+                    self._norms[owner] = norm_of(gradient if part is WHOLE else gradient[part], self._device)
                 self._on_gradient(receiver)
 
     def close(self) -> None:

@@ -12,6 +12,8 @@ Where the reduction happens in place or early, each gradient is read by a parame
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,7 +27,8 @@ from lightning_nanwatch.capture.gradient_hooks import GradientHooks
 from lightning_nanwatch.capture.gradient_sketch import Sketch
 from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.optimizers import reduced_parameters
-from lightning_nanwatch.capture.weights import gradients_of
+from lightning_nanwatch.capture.step import Norms
+from lightning_nanwatch.capture.weights import gradients_of, with_gradients
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.autograd import accumulation_hooks, at_end_of_backward, backward_pass_id, gradient_hooks
 from lightning_nanwatch.compat.distributed import (
@@ -40,7 +43,7 @@ from lightning_nanwatch.compat.distributed import (
 from lightning_nanwatch.compat.modules import has_backward_hooks
 from lightning_nanwatch.records.internal_errors import Tolerance
 from lightning_nanwatch.utils.small_tensors import SmallTensors
-from lightning_nanwatch.utils.tensors import has_values, total_norm
+from lightning_nanwatch.utils.tensors import has_values
 from lightning_nanwatch.utils.untraced import untraced
 
 # In this many first passes DDP lays its buckets out anew, and a broken link mostly shows.
@@ -67,7 +70,7 @@ class _Reducer:
 class BackwardPass(NamedTuple):
     """What one backward pass has shown on this rank."""
 
-    norms: list[Tensor]  # This has the norm of this rank's own gradients in each group.
+    norms: list[Norms]  # This has the norms of this rank's own gradients in each group.
     synchronises: bool  # The pass was meant to average the gradients.
     has_averaged: bool  # A pass that reaches none of DDP's parameters has not, and one rank may make it alone.
     has_returned: bool  # Otherwise DDP is still averaging.
@@ -90,7 +93,7 @@ class GradientTap:
         self.sketch: Sketch | None = None
         #: Where the user's code can change the averaged gradients, this is their norm from before that.
         self.reduced_norm: Tensor | None = None
-        self._small: dict[int, SmallTensors] = defaultdict(SmallTensors)
+        self._small: dict[int, SmallTensors] = defaultdict(partial(SmallTensors, loop.device))
 
     def follow_wrappers(self) -> None:
         self.sketch = None
@@ -192,7 +195,7 @@ class GradientTap:
         style = self._loop.style
         user_code_follows = style.user_steps or style.gradient_hooks or style.clips_first
         reads_reduced = bool(user_code_follows) and self.ddp is not None and synchronises
-        norms: list[Tensor] = []
+        norms: list[Norms] = []
         before = 0
         after = 0
         is_finished = False
@@ -224,7 +227,7 @@ class GradientTap:
                 if sketch is not None:
                     sketch.finish()
                 if reads_reduced:
-                    self.reduced_norm = torch.stack(self._read(groups)).sum()
+                    self.reduced_norm = torch.stack(list(map(self.gradient_norm, groups, count()))).sum()
 
         with loss.register_hook(untraced(on_start)) if loss.requires_grad else nullcontext():
             if uses_hooks:
@@ -257,15 +260,21 @@ class GradientTap:
         is_audited = self.sketch is not None and not self.sketch.is_probe
         return is_steady and not (is_audited or self._loop.style.hooks_in_backward)
 
-    def _read(self, groups: list[list[Tensor]]) -> list[Tensor]:
-        return [self.gradient_norm(group, index) for index, group in enumerate(groups)]
+    def _read(self, groups: list[list[Tensor]]) -> list[Norms]:
+        found = []
+        for index, group in enumerate(groups):
+            gradients = gradients_of(group)
+            owners = group if len(gradients) == len(group) else with_gradients(group)
+            each, places = self._small[index].norms(gradients)
+            found.append(Norms(torch.linalg.vector_norm(each), each, list(map(id, map(owners.__getitem__, places)))))
+        return found
 
     def gradient_norm(self, parameters: list[Tensor], group_index: int) -> Tensor:
-        return total_norm(self._small[group_index](gradients_of(parameters)), self._loop.device)
+        return self._small[group_index].total(gradients_of(parameters))
 
     def _backward_with_hooks(
         self, run: Callable[[], Any], groups: list[list[Tensor]], sketch: Sketch | None
-    ) -> tuple[Any, list[Tensor]]:
+    ) -> tuple[Any, list[Norms]]:
         self._passes = set()
         if sketch is not None:
             with self._measuring:

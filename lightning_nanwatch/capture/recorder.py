@@ -134,7 +134,7 @@ class Recorder:
         self._group.progress.enter("forward")
         with self.measuring:
             self.stopwatch.start()
-        output = self.timeline.call_in(Phase.FORWARD, original, *args, **kwargs)
+        output = self.timeline.call_in(Phase.FORWARD, self._as_watched(original), *args, **kwargs)
         self._count_batch(step)
         loss = None
         with self.measuring:
@@ -153,7 +153,11 @@ class Recorder:
         self._group.raise_if_stopped()
         self.timeline.phase = Phase.FORWARD
         self._group.progress.enter("forward")
-        return call(*args, **kwargs)
+        return self._as_watched(call)(*args, **kwargs)
+
+    def _as_watched(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        around = self.view.around_forward
+        return forward if around is None else partial(around, forward)
 
     def begin_batch(self, batch_idx: int) -> Step:
         """Open a micro-batch, before the model is called for it."""
@@ -322,8 +326,8 @@ class Recorder:
     def _finish_pass(self, step: Step, line: object, measured: BackwardPass) -> None:
         """Record a backward pass, and send this rank's row if the pass was one of all ranks."""
         step.local_norms = measured.norms
-        for index, norm in enumerate(measured.norms):
-            step.mark("backward", norm, index, spreads=measured.synchronises)
+        for index, norms in enumerate(measured.norms):
+            step.mark("backward", norms.total, index, spreads=measured.synchronises)
         self.note_buffers(step)
         step.collectives += measured.synchronises
         step.averaged = measured.synchronises if self._loop.style.automatic else measured.has_averaged

@@ -27,6 +27,14 @@ class Flag(NamedTuple):
     in_collective: bool = False
 
 
+class Norms(NamedTuple):
+    """The norm of some parameters' gradients, together and one by one."""
+
+    total: Tensor
+    each: Tensor
+    owners: list[int]  # This is the ``id`` of each one's parameter.
+
+
 class OutsideModel(NamedTuple):
     """A non-finite value that arose after the model had returned finite outputs."""
 
@@ -141,7 +149,7 @@ class Step:
     losses: list[Tensor | Packed] = field(default_factory=list)
     new_losses: int = 0  # This many of the last losses have been in no table that was read.
     buffer_norms: list[Tensor] = field(default_factory=list)
-    local_norms: list[Tensor] = field(default_factory=list)  # The last backward pass left one for each optimizer.
+    local_norms: list[Norms] = field(default_factory=list)  # The last backward pass left one for each optimizer.
     layer_flags: list[tuple[str, Tensor]] = field(default_factory=list)  # Only ``watch_layers`` fills this.
     repaired_buffers: dict[str, str] = field(default_factory=dict)
     optimizer_index: int = 0

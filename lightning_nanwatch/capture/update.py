@@ -1,10 +1,12 @@
 """The question that the gate asks the engine, and the answer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 from torch.optim import Optimizer
 
 from lightning_nanwatch.capture.step import Step
@@ -12,7 +14,7 @@ from lightning_nanwatch.records.table import Table
 
 
 class Update(NamedTuple):
-    """An update of the weights that is to be decided. The engine fills in the last three fields."""
+    """An update of the weights that is to be decided. The engine fills in the last four fields."""
 
     step: Step
     #: This is about to step. It is None straight after a backward pass, if the user's code chooses when to step.
@@ -24,6 +26,7 @@ class Update(NamedTuple):
     table: Table = Table.of(dropped=[0], unmeasured=[0], weights=[0], loss=[0])
     is_shared: bool = False  # All ranks are reading this table now. Otherwise it has only this rank's row.
     gradient_norm: float = 0.0  # This is the norm of what the optimizer would apply on this rank.
+    local: Mapping[str, np.ndarray] = {}  # These vectors have come to the host with the table.
 
     @property
     def is_due(self) -> bool:

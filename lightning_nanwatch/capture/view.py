@@ -72,6 +72,8 @@ class View:
         self.weights: Final = Weights(loop.model, loop.device, loop.support.sees_gradients)
         self.tap: Final = GradientTap(loop, group, measuring)
         self.ownership = Ownership(loop.model, loop.unreplicated())
+        #: While this is set, the user's forward passes are made through ``around_forward(forward, ...)``.
+        self.around_forward: Callable[..., Any] | None = None
         self._timeline = timeline
         self._progress = group.progress
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter, is_not, itemgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,8 +20,8 @@ from lightning_nanwatch.utils.tensors import (
     is_float,
     is_readable,
     nonfinite_kinds,
-    screening_norm,
     total_norm,
+    with_lenient,
 )
 
 # With these, going through the parameters runs no Python for each one.
@@ -44,6 +44,10 @@ def state_holder(optimizer: Optimizer) -> Optimizer:
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     return list(filter(_IS_THERE, map(_GRADIENT, parameters)))
+
+
+def with_gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return list(compress(parameters, map(_IS_THERE, map(_GRADIENT, parameters))))
 
 
 def _own_shard(parameter: Tensor) -> Tensor:
@@ -137,8 +141,8 @@ class Weights:
             floats = [p for p in parameters if is_float(p) and has_values(p)]
             strict = [p for p in floats if id(p) not in self._lenient_ids]
             lenient = [p for p in floats if id(p) in self._lenient_ids]
-            self._sorted[optimizer] = found = _Sorted(key, strict, lenient, SmallTensors())
-        return screening_norm(found.join(found.strict), found.lenient, self._device)
+            self._sorted[optimizer] = found = _Sorted(key, strict, lenient, SmallTensors(self._device))
+        return with_lenient(found.join.total(found.strict), found.lenient)
 
     def forget_update(self) -> None:
         self._updates.clear()

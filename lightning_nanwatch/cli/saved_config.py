@@ -9,6 +9,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_nanwatch.adapters.lightning.step_function import SAVED_CONFIG
+
 
 class SaveConfig(SaveConfigCallback):
     """Writes ``config.yaml`` over an earlier run's, but never over a file that this run was started from.
@@ -33,5 +35,6 @@ class SaveConfig(SaveConfigCallback):
         try:
             with fsspec.open(path, "w", encoding="utf-8") as file:
                 file.write(text)
+            setattr(self, SAVED_CONFIG, None if "://" in path else os.path.abspath(path))
         except OSError as error:
             rank_zero_warn(f"The config was not saved to {path}: {error}")

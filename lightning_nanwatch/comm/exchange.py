@@ -19,7 +19,7 @@ _ALL_REDUCES = 10
 class Received(NamedTuple):
     table: Table
     invalid: list[int]  # The rows of these ranks arrived damaged.
-    extra: float
+    local: dict[str, np.ndarray]
 
 
 class Exchange:
@@ -52,10 +52,8 @@ class Exchange:
         width = len(self._columns) + 1
         self._checksums = Checksums(width, world_size)
         self._weights = torch.from_numpy(checksum_weights(width)).to(device)
-        # One more word follows the table. It is not sent, and lets a local number share the table's host sync.
-        self._memory = torch.zeros(world_size * (width + 1) + 1, dtype=torch.int32, device=device)
-        self._flat = self._memory[:-1]
-        self._extra = self._memory.view(torch.float32)[-1]
+        self._flat = torch.zeros(world_size * (width + 1), dtype=torch.int32, device=device)
+        self._floats = self._flat.view(torch.float32)
         self._words = self._flat.view(world_size, -1)
         self._sent = 0
         self._work: dist.Work | None = None
@@ -97,18 +95,27 @@ class Exchange:
         if work is not None:
             work.wait()
 
-    def receive(self, extra: Tensor | None = None) -> Received:
-        """Read the table, together with one more number of this rank's."""
+    def receive(self, local: dict[str, Tensor]) -> Received:
+        """Read the table, together with these float32 vectors of this rank's own."""
         self._wait()
         self.is_unread = False
-        if extra is not None:
-            self._extra.copy_(extra)
-        memory = self._memory.cpu().numpy().copy()  # This host sync is intended.
-        words = memory[:-1].reshape(self._world_size, -1)
-        values = np.concatenate((words.view(np.float32)[:, :-2], words[:, -2:-1] & self._masks != 0), 1)
-        return Received(
-            Table(self._table_columns, values), self._checksums.invalid_rows(words), memory.view(np.float32).item(-1)
-        )
+        joined = None
+        with self._tolerance:
+            joined = torch.cat([self._floats, *local.values()])
+        if joined is None:
+            joined = self._floats.clone()
+            local = {}
+        memory = joined.cpu().numpy()  # This host sync is intended.
+        end = self._floats.shape[0]
+        floats = memory[:end].reshape(self._world_size, -1)
+        words = floats.view(np.int32)
+        values = np.concatenate((floats[:, :-2], words[:, -2:-1] & self._masks != 0), 1)
+        read = {}
+        for name, vector in local.items():
+            start = end
+            end += vector.shape[0]
+            read[name] = memory[start:end]
+        return Received(Table(self._table_columns, values), self._checksums.invalid_rows(words), read)
 
     def _stage(self, row: Row) -> dict[str, Tensor]:
         """Write the row's Python numbers and its tag on the host, and return its tensors."""

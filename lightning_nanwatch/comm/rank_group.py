@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -222,6 +222,18 @@ class RankGroup:
             )
             values = self.channel.peek_ranks(label)
         return {rank: each for rank, each in enumerate(values) if each is not None} | {self.rank: value}
+
+    def leave_latest(self, label: str, value: object) -> None:
+        """Replace what this rank has left under this label. It waits for no rank."""
+        with suppress(RuntimeError):  # The store may have gone with rank 0.
+            self.channel.put_latest(f"{label}/{self.rank}", value)
+
+    def read_latest(self, label: str, ranks: list[int]) -> dict[int, Any]:
+        """What those of these ranks that have called ``leave_latest`` have left."""
+        values = []
+        with suppress(RuntimeError):
+            values = self.channel.peek_all([f"{label}/{rank}" for rank in ranks])
+        return {rank: each for rank, each in zip(ranks, values, strict=False) if each is not None}
 
     def wait_for_report(self) -> None:
         """Give the rank that reports why the run ends a few seconds to do so."""

@@ -1,5 +1,7 @@
 """The switch of ``torch.compile``, and the marks that it leaves."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import CodeType, ModuleType
 from typing import Any
@@ -32,6 +34,23 @@ def is_compiled(target: object) -> bool:
         uncompiled(layer) is not layer or layer._compiled_call_impl is not None or is_compiled(layer.forward)
         for layer in target.modules()
     )
+
+
+def has_compiled() -> bool:
+    """Whether dynamo has compiled anything in this process."""
+    return import_module("torch._dynamo.convert_frame").FRAME_COUNTER > 0
+
+
+@contextmanager
+def before_compiling(callback: Callable[..., None]) -> Iterator[None]:
+    """Within the block, call this before dynamo traces anything."""
+    handler = import_module("torch._dynamo.callback").callback_handler
+    handler.register_start_callback(callback)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # `torch.compiler.reset` removes all callbacks.
+            handler.remove_start_callback(callback)
 
 
 def never_compile(code: CodeType) -> None:

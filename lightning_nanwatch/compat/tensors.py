@@ -39,14 +39,20 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
             target.copy_(source)
 
 
-def fused_norm(tensors: Any, device: torch.device) -> Tensor:
-    """The L2 norm of plain tensors, in at least float32. ``get_total_norm`` is slower, and overflows in float16."""
-    norms = []
-    for (place, dtype), ((group,), _) in torch._C._group_tensors_by_device_and_dtype([tensors], False).items():
-        each = torch._foreach_norm(group, 2, dtype=None if dtype in _WIDE else torch.float32)  # type: ignore[arg-type]
-        norm = each[0] if len(each) == 1 else torch.linalg.vector_norm(torch.stack(each))
-        norms.append(norm if place == device else norm.to(device, non_blocking=True))
-    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+def wide_dtype(dtype: torch.dtype) -> torch.dtype | None:
+    """The dtype in which to take a norm, or None for a tensor's own. A norm overflows in float16."""
+    return None if dtype in _WIDE else torch.float32
+
+
+def fused_norms(tensors: Any, device: torch.device) -> tuple[Tensor, list[int]]:
+    """The L2 norms of plain tensors as one vector, and the place in ``tensors`` that each belongs to."""
+    parts = []
+    places: list[int] = []
+    for (place, dtype), ((group,), indices) in torch._C._group_tensors_by_device_and_dtype([tensors], True).items():
+        norms = torch.stack(torch._foreach_norm(group, 2, dtype=wide_dtype(dtype)))  # type: ignore[arg-type]
+        parts.append(norms if place == device else norms.to(device, non_blocking=True))
+        places += indices
+    return parts[0] if len(parts) == 1 else torch.cat(parts), places
 
 
 #: ``torch.save`` gives its file to this function of ``torch.serialization``, before it opens that.

@@ -1,5 +1,6 @@
 """Faults to inject into an otherwise healthy run."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -57,6 +58,33 @@ class NanLayer(Callback):
 
         if trainer.global_rank == self.rank:
             pl_module.get_submodule(self.layer).register_forward_hook(add_nan)
+
+
+class DriftingLayer(Callback):
+    """Stands in for a device that gets one layer more and more wrong: its output grows at each step, on one rank.
+
+    Args:
+        layer: The layer's name, as in ``named_modules()``.
+        rank: The rank with the fault.
+        step: The step at which it begins.
+        growth: The output is multiplied by this once more at each step, up to a factor of ``most``.
+    """
+
+    def __init__(self, layer: str, rank: int, step: int, growth: float = 1.1, most: float = 20.0) -> None:
+        self.layer = layer
+        self.rank = rank
+        self.step = step
+        self.growth = growth
+        self.most = most
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def scale(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            steps = min(max(trainer.global_step - self.step, 0), math.log(self.most, self.growth))
+            return output * self.growth**steps
+
+        if trainer.global_rank == self.rank:
+            pl_module.get_submodule(self.layer).register_forward_hook(scale)
 
 
 class EpochTimer(Callback):

@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from lightning_nanwatch import Incident, NanWatch, NanWatchError, check_scatter, read_incidents
 
-_SHOWN = ("Found", "Buffers", "Cause", "Next")
+_SHOWN = ("Found", "Layer", "Before", "Buffers", "Cause", "Next")
 
 
 class Verdict(Callback):

@@ -1,19 +1,17 @@
 """Writes a run's replay bundles, within ``max_bundles``. The last of those is kept for a step that has failed."""
 
-import shlex
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import IO, Any
 
 from lightning_nanwatch.capture.loop import Data, Loop
 from lightning_nanwatch.capture.step import MicroBatch
 from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.engine import rebuilding
 from lightning_nanwatch.records.bundle import FILE_NAME, Bundle
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.replay.packing import pack
@@ -22,7 +20,7 @@ from lightning_nanwatch.replay.samples.dataset_index import certain_indices
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
-from lightning_nanwatch.utils.files import remove, replacing, shown, unused
+from lightning_nanwatch.utils.files import remove, replacing, unused
 
 MAX_BUNDLE_BYTES = 1 << 30
 _COUNT = "bundles"
@@ -36,6 +34,7 @@ class Recording:
     case: Case
     indices: list[int]
     spike: dict[str, Any] = field(default_factory=dict)
+    loss: float | None = None
 
 
 class Bundles:
@@ -123,7 +122,17 @@ class Bundles:
             base = set() if view is None else view.weights.untouched()
         complete = self._responder.complete(incident)
         bundle = pack(self._loop.get(StepFunction), recording.case, complete, recording.rank, MAX_BUNDLE_BYTES, base)
-        return bundle and replace(bundle, indices=recording.indices, spike=recording.spike)
+        if bundle is None:
+            return None
+        recipe = self._recipe()
+        bundle = replace(bundle, hyperparameters=recipe.values, config_keys=recipe.config_keys)
+        return replace(bundle, indices=recording.indices, spike=recording.spike, loss=recording.loss)
+
+    def _recipe(self) -> rebuilding.Recipe:
+        function = self._loop.get(StepFunction)
+        with self._group.errors.tolerated("tell how the model was built", "Replay its bundles from Python."):
+            return rebuilding.recipe_for(function.model, function.describe()[1], function.saved_config())
+        return rebuilding.Recipe()
 
     def _store(self, write: Callable[[IO[bytes]], None], incident: Incident, has_failed: bool) -> Incident:
         if self._count(1) > self._limit(has_failed):
@@ -137,7 +146,7 @@ class Bundles:
             remove(folder)
             self._count(-1)
             raise
-        command = _command(self._loop.model, folder, on_cpu=self._group.errors.device_is_lost)
+        command = rebuilding.command(self._loop.model, self._recipe(), folder, self._group.errors.device_is_lost)
         return replace(incident, bundle=folder.name).with_evidence(replay=command)
 
 
@@ -146,21 +155,3 @@ def _save(write: Callable[[IO[bytes]], None], file: IO[bytes]) -> None:
         write(file)
     except RuntimeError as error:  # This is how torch reports a full disk.
         raise OSError(error) from error
-
-
-def _command(model: object, folder: Path, on_cpu: bool) -> str:
-    device = ", device='cpu'" if on_cpu else ""
-    if not hasattr(model, "training_step"):
-        return f"replay_bundle({shown(folder)!r}, model, compute_loss=compute_loss{device})"
-    if name := _import_name(type(model)):
-        command = shlex.join(["nanwatch", "replay", shown(folder), "--model", name])
-        return f"{command} --device cpu" if on_cpu else command
-    return f"replay_bundle({shown(folder)!r}, model{device})"
-
-
-def _import_name(kind: type) -> str | None:
-    """The name by which ``nanwatch replay --model`` finds this class, or None if a notebook defined it."""
-    if kind.__module__ in ("__main__", "__mp_main__"):
-        file = getattr(sys.modules[kind.__module__], "__file__", None)
-        return file and f"{file}:{kind.__name__}"
-    return f"{kind.__module__}.{kind.__name__}"

@@ -13,6 +13,7 @@ from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.engine.bundles import Bundles
 from lightning_nanwatch.engine.capabilities import ModelCalls
 from lightning_nanwatch.engine.policy import Response
+from lightning_nanwatch.layers.watch import LayerWatch
 from lightning_nanwatch.records.damage import Damage
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.tally import Tally
@@ -43,6 +44,16 @@ class Context:
     @cached_property
     def view(self) -> View:
         return self.loop.get(View)
+
+    @cached_property
+    def layers(self) -> LayerWatch:
+        """The run's history of its layers, which is kept once any check has asked for it."""
+        if (layers := self.loop.find(LayerWatch)) is None:
+            layers = LayerWatch(self.view, self.group, self.tally.histories.get("layers", {}))
+            self.loop.capabilities.append(layers)
+            self.events.add(layers)
+            self.tally.sources["layers"] = layers.state
+        return layers
 
     @property
     def function(self) -> StepFunction | None:

@@ -61,7 +61,7 @@ class Engine:
         self._group.mailbox.collect_replies()
         if update.table.high("stop"):
             self.stop_on_pending(update)
-        self._context.events.emit(TableArrived(update.step, update.table))
+        self._context.events.emit(TableArrived(update.step, update.table, update.local))
         if self._rollback is None or not (update.table.high("rolled_back") and self._rollback.follow()):
             return False
         self._recorder.drop(update.step, restores_buffers=False)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanwatch.capture.events import RowLeaving
 from lightning_nanwatch.capture.packed import unpacked
 from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import Step
@@ -69,11 +70,11 @@ def _measurements(view: View, step: Step, reduced_norm: Tensor | None) -> Row:
     if step.buffer_norms:
         row["buffers"] = reduce(torch.add, step.buffer_norms)
     others = [] if reduced_norm is None else [reduced_norm]
-    others += [norm for index, norm in enumerate(step.local_norms) if index != step.optimizer_index]
+    others += [norms.total for index, norms in enumerate(step.local_norms) if index != step.optimizer_index]
     if others:
         row["other_norms"] = reduce(torch.add, others)
     if step.optimizer_index < len(step.local_norms):
-        row["grad_norm"] = step.local_norms[step.optimizer_index]
+        row["grad_norm"] = step.local_norms[step.optimizer_index].total
         if (scale := view.loop.style.loss_scale()) is not None:
             scale = scale.reshape(()).to(view.loop.device, non_blocking=True) if isinstance(scale, Tensor) else scale
             row["scale"] = scale
@@ -92,6 +93,7 @@ class Rows:
         self._shared = Exchange(columns, switches, group.rank, group.world_size, group.device, recorder.measuring)
         self._own = Exchange(COLUMNS, SWITCHES, 0, 1, group.device, recorder.measuring)
         self._times: dict[str, float] = defaultdict(float)  # These are the seconds since a table was last read.
+        self._local: dict[str, Tensor] = {}
 
     def send(self, step: Step, reduced_norm: Tensor | None) -> None:
         """This is collective, and returns before the table is there."""
@@ -111,6 +113,8 @@ class Rows:
                 with self._group.errors.tolerated(f"finish {type(check).__name__}.measure"):
                     raise
         self._shared.send(row)
+        self._local = {}
+        self._context.events.emit(RowLeaving(step, self._local))
 
     def read(self, update: Update) -> Update:
         """Give the update the unread table, or else one of this rank's row. This is the one host sync of a step."""
@@ -121,22 +125,24 @@ class Rows:
         if update.optimizer is not None and self._context.loop.support.sees_gradients:
             with self._recorder.measuring:
                 norm = self._recorder.gradient_norm(step, update.optimizer)
-        received = self._receive_shared(step, norm) if self._shared.is_unread else None
+        applied = {} if norm is None else {"applied": norm.float().reshape(1)}
+        received = self._receive_shared(step, applied) if self._shared.is_unread else None
         is_shared = received is not None
         if received is None:
             self._recorder.note_buffers(step)
             self._own.send(row_of(self._recorder, step, norm))
-            received = self._own.receive(norm)
+            received = self._own.receive(applied)
         step.new_losses = 0
-        own_norm = math.nan if norm is None else received.extra
+        own_norm = received.local["applied"].item() if "applied" in received.local else math.nan
         if update.optimizer is not None:
             step.sound = math.isfinite(own_norm) or self._is_finite_exactly(update.optimizer, received.table)
-        return update._replace(table=received.table, is_shared=is_shared, gradient_norm=own_norm)
+        return update._replace(table=received.table, is_shared=is_shared, gradient_norm=own_norm, local=received.local)
 
-    def _receive_shared(self, step: Step, norm: Tensor | None) -> Received | None:
+    def _receive_shared(self, step: Step, applied: dict[str, Tensor]) -> Received | None:
         """A damaged table stops the run. If ``link_fault`` is silenced, this returns None for it."""
         group = self._group
-        received = self._shared.receive(norm)
+        received = self._shared.receive(self._local | applied)
+        self._local = {}
         self._times.clear()
         group.progress.exchanges += 1
         step.tables += 1

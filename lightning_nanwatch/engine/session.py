@@ -50,7 +50,7 @@ from lightning_nanwatch.records.console import logger
 from lightning_nanwatch.records.damage import Damage
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.incident import NanWatchError
-from lightning_nanwatch.records.internal_errors import RankLostError
+from lightning_nanwatch.records.internal_errors import RankLostError, is_device_error
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.tally import Tally
@@ -131,6 +131,8 @@ class Session:
         """End a run that has raised. Return the stop that another rank has ordered, if that is the reason."""
         stop = None
         try:
+            if not is_device_error(error):  # After one of those, NCCL leaves too little time.
+                self.events.emit(FindingsDue())
             stop = self._monitor.explain(error, partial(self.events.emit, Failed(error, self._evaluation_batch)))
         finally:
             self._close(stop or error)
@@ -242,6 +244,8 @@ class Session:
                 monitor.ending.note_own(error)
             for check in self._checks:
                 self._close_check(check, error)
+            with self.group.errors.tolerated("keep the run's history"):
+                self.context.tally.settle()
         finally:
             self._is_off = True  # Other code may have kept one of our wrappers.
             if error is None:

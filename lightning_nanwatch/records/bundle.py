@@ -8,7 +8,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-FORMAT = 3
+FORMAT = 4
 FILE_NAME = "bundle.pt"
 
 
@@ -44,6 +44,10 @@ class Bundle:
     indices: list[int] = field(default_factory=list)
     #: For a spike, its ``quantity`` ("loss" or "grad_norm"), its ``size`` and the usual ``level``.
     spike: dict[str, Any] = field(default_factory=dict)
+    #: For an outlier, the loss that its rank got in the run. Formats 1 to 3 have neither this nor the next.
+    loss: float | None = None
+    #: Each of these arguments of the model was the part of Hydra's config at this key.
+    config_keys: dict[str, str] = field(default_factory=dict)
 
     def write(self, file: IO[bytes]) -> None:
         torch.save({"format": FORMAT, **vars(self)}, file)

@@ -11,6 +11,7 @@ class Evidence:
 
     found: str | None = None  # This is what was observed, with its figures.
     origin: str | None = None  # This is the op, line or tensor at which it began.
+    layer: str | None = None  # A divergence began in this layer.
     other_errors: str | None = None  # Other ranks have raised these.
     calls: str | None = None  # These are the collectives that the ranks made at one turn.
     ranks: str | None = None  # This says where each rank stands.
@@ -18,6 +19,8 @@ class Evidence:
     sample: str | None = None
     batch: str | None = None  # This lists the batch's dataset indices.
     value: str | None = None  # This is what stands out in the sample.
+    before: str | None = None  # This grew in the steps before a non-finite value.
+    float16: str | None = None  # This says how close the outputs came to overflow.
     weights: str | None = None  # This is set if the weights had exploded before the step.
     buffer: str | None = None  # This buffer has been non-finite since the start.
     buffers: str | None = None  # This says how the buffers are now.

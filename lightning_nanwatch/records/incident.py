@@ -54,6 +54,7 @@ class Incident:
     time: str | None = None
     stage: str = ""
     step: int | None = None
+    onset: int | None = field(default=None, kw_only=True)
     epoch: int | None = None
     batch_idx: int | None = None
     world_size: int = 1

@@ -1,10 +1,10 @@
 """Finds the layers in which a NaN began when a rerun does not reproduce it."""
 
 from dataclasses import dataclass
-from itertools import takewhile
 
 from lightning_nanwatch.capture.buffers import Buffers
 from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.layers.blocks import common_module
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,5 @@ def locate(step: Step, buffers: Buffers, order: list[str]) -> LayerRange | None:
     evidence = f"the statistics of {order[hit]} are the first that it damaged"
     if len(between) == 1 or damaged[order[hit]].isfinite().any():
         return LayerRange(between[-1], f"the output of {between[-1]}: {evidence}")
-    levels = zip(*(name.split(".") for name in between), strict=False)
-    parent = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
     words = f"from {between[0]} to {between[-1]}: {evidence}. NanWatch(watch_layers=True) names the layer"
-    return LayerRange(parent or None, words)
+    return LayerRange(common_module(between), words)

@@ -20,9 +20,9 @@ from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.tensors import has_values
 
 
-def _is_plain(value: object) -> bool:
+def is_plain_value(value: object) -> bool:
     if isinstance(value, (list, tuple, dict)) and type(value) in (list, tuple, dict):
-        return all(map(_is_plain, [*value, *value.values()] if isinstance(value, dict) else value))
+        return all(map(is_plain_value, [*value, *value.values()] if isinstance(value, dict) else value))
     return type(value) in PLAIN
 
 
@@ -42,6 +42,8 @@ def pack(
 ) -> Bundle | None:
     """Return None if the batch and buffers alone exceed ``limit`` bytes. If the weights do, they are left out.
 
+    The caller adds what the model was built with.
+
     Args:
         base: The frozen parameters, of which only a fingerprint is kept. With None, no parameter is read at all.
     """
@@ -53,21 +55,21 @@ def pack(
     if room < 0:
         return None
     random = case.random
-    precision, hyperparameters, lengths = function.describe()
+    precision, _, lengths = function.describe()
     return Bundle(
         incident=incident.to_dict(),
         rank=rank,
         batch={path: tensor.as_subclass(Tensor) for path, tensor in batch.items()},
         layout=redact_all(layout_of(case.batch, "")),
         batch_size=case.size,
-        arguments=[each if _is_plain(each) else None for each in case.arguments],
+        arguments=[each if is_plain_value(each) else None for each in case.arguments],
         parameters={n: p.detach().cpu() for n, p in weights.items()} if _size(weights.values()) <= room else {},
         buffers=dict(case.state),
         frozen=[name for name, learns in function.trainable().items() if not learns],
         in_eval_mode=[name for name, layer in module.named_modules() if not layer.training],
         random={"cpu": random.cpu, "accelerator": random.accelerator, "host": layout_of([random.python, random.numpy])},
         model_class=f"{type(module).__module__}.{type(module).__qualname__}",
-        hyperparameters={k: v for k, v in hyperparameters.items() if _is_plain(v) and not k.startswith("_")},
+        hyperparameters={},
         device_type=random.device_type,
         precision=precision,
         versions=_versions(),

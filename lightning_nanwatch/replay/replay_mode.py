@@ -49,6 +49,7 @@ class Op:
     in_place: bool
     node: int  # This links a backward op to the forward op that it differentiates.
     backward_of: str | None
+    draws: bool = False  # It has drawn random numbers.
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -69,8 +70,10 @@ def _running_statistics(name: str, args: tuple[Any, ...]) -> list[Tensor]:
 
 
 def _draws(op: Any, given: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
     given = default_arguments(op) | given
-    return torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p", given.get("dropout")) != 0
+    return given.get("dropout_p", given.get("dropout")) != 0
 
 
 class ReplayMode(TorchDispatchMode):
@@ -150,11 +153,11 @@ class ReplayMode(TorchDispatchMode):
         if _HAS_SCRATCH.search(name):
             self._scratch |= {storage_key(each): each for each in outputs[1:]}
             outputs = outputs[:1]
-        if any(each.dtype in NARROW and not each.is_cpu for each in outputs):
-            self.saw_narrow_draw |= _draws(func, given)
+        draws = _draws(func, given)
+        self.saw_narrow_draw |= draws and any(each.dtype in NARROW and not each.is_cpu for each in outputs)
         if name in _UNINITIALISED and result.layout == torch.strided:
             result.zero_()  # Uninitialised memory must not look like a fault.
         self.saw_narrow |= any(tensor.dtype in NARROW for tensor in outputs)
         scalars = [each for each in args if isinstance(each, (int, float)) and not isinstance(each, bool)]
-        self._observe(Op(name, inputs, sources, scalars, outputs, bool(in_place), *current_node()))
+        self._observe(Op(name, inputs, sources, scalars, outputs, bool(in_place), *current_node(), draws))
         return result

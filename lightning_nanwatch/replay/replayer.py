@@ -17,7 +17,7 @@ from lightning_nanwatch.records.internal_errors import DeviceLostError, is_devic
 from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.growth import Magnitudes
 from lightning_nanwatch.replay.other_data import OtherData
-from lightning_nanwatch.replay.replay_mode import NARROW, OutOfTime, ReplayMode
+from lightning_nanwatch.replay.replay_mode import NARROW, Op, OutOfTime, ReplayMode
 from lightning_nanwatch.replay.sandbox import Sandbox, sandbox
 from lightning_nanwatch.replay.shards import Shards
 from lightning_nanwatch.replay.sites import Site, Sites, raised_at
@@ -128,15 +128,17 @@ class Replayer:
         self._loss_suffices = loss_suffices or function.loss_suffices
         self.buffers_after: dict[str, Tensor] = {}
         self.shards = Shards.of(function.model)
-        self._magnitudes: Magnitudes | None = None
+        #: These see each op of a rerun, with its site.
+        self.observers: list[Callable[[Op, Site], None]] = []
 
     def measure(self, case: Case) -> Magnitudes:
         """Rerun a case, and return how large the values of each op were."""
-        self._magnitudes = magnitudes = Magnitudes()
+        magnitudes = Magnitudes()
+        self.observers.append(magnitudes.observe)
         try:
             self.run(case)
         finally:
-            self._magnitudes = None
+            self.observers.pop()
         return magnitudes
 
     def run(self, case: Case, float32: bool = False, keep_buffers: bool = False) -> Result:
@@ -187,7 +189,7 @@ class Replayer:
         attributes = [each for name, each in box.attributes.items() if "[" not in name]
         inputs = dict(tensors_of(batch))
         other_data = OtherData([*module.parameters(), *module.buffers(), *attributes, *inputs.values()])
-        observers = [each.observe for each in (other_data, self._magnitudes) if each is not None]
+        observers = [other_data.observe, *self.observers]
         tracer = Tracer(Sites(module, self._traced.__code__), case.size, observers)
         for path, tensor in inputs.items():
             tracer.seed("input", path, tensor)

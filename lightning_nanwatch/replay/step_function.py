@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 
 from lightning_nanwatch.utils.patches import Patches
 
+#: If the hyperparameters are one config of Hydra's, it is given under this name, and is the model's first argument.
+WHOLE_CONFIG = ""
+
 
 class StepFunction(ABC):
     """The capability to rerun the user's code for one batch, with the model and the optimizers that it uses."""
@@ -40,3 +43,7 @@ class StepFunction(ABC):
     def describe(self) -> tuple[str, dict[str, Any], dict[str, float]]:
         """The precision, the model's hyperparameters and the loop's lengths, for a replay bundle."""
         return "32-true", {}, {}
+
+    def saved_config(self) -> str | None:
+        """The config file from which ``nanwatch fit`` would build the model again."""
+        return None

@@ -17,15 +17,20 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import custom_scalars, text
 
+from lightning_nanwatch.layers.watch import LeadUp
 from lightning_nanwatch.records.incident import Incident
+from lightning_nanwatch.reporting import lead_up as lead_ups
 from lightning_nanwatch.reporting.event_files import EventFiles
 from lightning_nanwatch.reporting.loss_history import LossHistory
+from lightning_nanwatch.reporting.saved_runs import SHARED_RUN
 
 LEAD_UP = 32
 _HELD_SECONDS = 2.0
-SHARED_RUN = "all_ranks"
 _HEAT_MAP_EVERY = 300.0  # In seconds. It is also drawn at the end, and at an incident after a tenth of this time.
 _BAND: dict[str, Callable[..., float]] = {"band_min": np.min, "band_median": np.median, "band_max": np.max}
+_MOST_LEAD_UPS = 16
+# TensorBoard opens on the tags that sort first, so the losses are written once more under these.
+_OPENING = {"nanwatch/train_loss": "_loss_of_each_rank/train", "nanwatch/val_loss": "_loss_of_each_rank/validation"}
 _CHARTS = {
     "Training loss of each rank": "nanwatch/train_loss",
     "Own gradient norm": "nanwatch/grad_norm",
@@ -34,6 +39,8 @@ _CHARTS = {
     "Step time": "nanwatch/step_time",
     "Wait for data": "nanwatch/data_wait",
     "Batch size": "nanwatch/batch_size",
+    "Learning rate": "nanwatch/learning_rate",
+    "Memory in MiB": "nanwatch/memory",
 }
 
 #: Each tag has one value for each rank, which is masked if the rank has none.
@@ -72,14 +79,15 @@ def _events(point: Point, ranks: list[int], band: bool) -> Iterator[tuple[str, i
     with np.errstate(invalid="ignore"):
         spread = {f"nanwatch_spread/{tag}": np.ptp(each) for tag, each in present.items() if len(each) > 1}
     runs = _by_run(point.values, ranks, band) | {SHARED_RUN: spread}
-    return ((run, point.step, _scalars(values)) for run, values in runs.items() if values)
+    for run, values in runs.items():
+        if values:
+            yield run, point.step, _scalars(values | {_OPENING[tag]: values[tag] for tag in _OPENING.keys() & values})
 
 
-def _picture(paint: Callable[[], tuple[int, bytes]]) -> Iterator[tuple[str, int, Summary]]:
-    step, png = paint()
+def _picture(tag: str, step: int, png: bytes) -> tuple[str, int, Summary]:
     width, height = struct.unpack(">II", png[16:24])
     image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
-    yield SHARED_RUN, step, Summary(value=[Summary.Value(tag="nanwatch/heat_map", image=image)])
+    return SHARED_RUN, step, Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
 class Curves:
@@ -97,6 +105,8 @@ class Curves:
         self._held: deque[Point] = deque()
         self._history = LossHistory()
         self._drawn_at = time.time()
+        self._lead_ups = 0
+        self._lead_up_ends: dict[int, int] = {}  # Each rank's lead-up has been written up to this step.
         self._lock = threading.RLock()
         layout = custom_scalars({"NanWatch": {title: ["Multiline", [f"{tag}$"]] for title, tag in _CHARTS.items()}})
         self._files.submit(lambda: [(SHARED_RUN, 0, layout)])
@@ -122,6 +132,29 @@ class Curves:
     def write(self, point: Point) -> None:
         self._files.submit(partial(_events, point, self._ranks, self._band), point.when)
 
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have runs of their own."""
+        return self._ranks
+
+    def write_own(self, rank: int, step: int, values: dict[str, float]) -> None:
+        """Write whole tags of one rank. If rank 0 has no run of its own, its values stand for all ranks."""
+        run = f"rank_{rank}" if rank in self._ranks else SHARED_RUN
+        self._files.submit(lambda: [(run, step, _scalars(values))])
+
+    def _lead_up_events(self, lead_up: LeadUp, incident: Incident) -> Iterator[tuple[str, int, Summary]]:
+        for rank in lead_up.histories:
+            # In a band, one peer stands for the others.
+            is_peer = rank == min(lead_up.histories.keys() - {lead_up.rank}, default=None)
+            if not (rank in self._ranks or is_peer):
+                continue
+            for step, values in lead_ups.points(lead_up, rank).items():
+                if step > self._lead_up_ends.get(rank, -1):
+                    self._lead_up_ends[rank] = step
+                    yield f"rank_{rank}" if rank in self._ranks else SHARED_RUN, step, _scalars(values)
+        if (png := lead_ups.picture(lead_up, incident)) is not None:
+            yield _picture(f"nanwatch/layer_heat_map/rank_{lead_up.rank}", incident.step or 0, png)
+
     def flat(self, values: Values) -> dict[str, float]:
         """The same curves for a logger that has one run, under keys such as ``nanwatch/train_loss/rank_1``."""
         by_run = _by_run(values, self._ranks, self._band)
@@ -131,14 +164,14 @@ class Curves:
         with self._lock:
             self._drawn_at = time.time()
             if paint := self._history.painter():
-                self._files.submit(partial(_picture, paint))
+                self._files.submit(lambda: [_picture("nanwatch/heat_map", *paint())])
 
     def _follow(self, incident: Incident) -> None:
         """Write the held steps, and start writing the incident's ranks unless it names all of them."""
         with self._lock:
             if len(incident.ranks) < self._world_size:
                 self._ranks = list(dict.fromkeys([*self._ranks, *incident.ranks]))[: self._most_runs]
-                self._history.mark(incident.ranks[:8], incident.step or 0)
+            self._history.mark(incident, names_all=len(incident.ranks) >= self._world_size)
             self._release(everything=True)
             if incident.kind == "hang" or time.time() - self._drawn_at > _HEAT_MAP_EVERY / 10:
                 self._draw()
@@ -149,10 +182,13 @@ class Curves:
                 if (point := self._held.popleft()).wanted or everything:
                     self.write(point)
 
-    def add_incident(self, incident: Incident) -> None:
+    def add_incident(self, incident: Incident, lead_up: LeadUp | None = None) -> None:
         if incident.severity != "note":
             self._files.release()
             self._follow(incident)
+            if lead_up is not None and (self._lead_ups < _MOST_LEAD_UPS or incident.action == "raise"):
+                self._lead_ups += 1
+                self._files.submit(partial(self._lead_up_events, lead_up, incident))
         # The Text tab renders Markdown. An indented block is shown as it is, whatever it contains.
         block = "\n".join(f"    {line}" for line in incident.message.splitlines())
         summary = text(f"nanwatch/{incident.kind}", block)

@@ -11,19 +11,35 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.errors import OpError, OutOfRangeError
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 
-from lightning_nanwatch.reporting.saved_runs import CURVE_RUN
+from lightning_nanwatch.reporting.saved_runs import CURVE_RUN, SHARED_RUN
 
 #: The steps in increasing order, and the value at each.
 Curve = tuple[np.ndarray, np.ndarray]
 
-_PREFIX = "nanwatch/"
+#: These begin the names of the curves of a layer's gradient norm, and of the size of its output.
+GRADIENT_OF = "gradient of "
+OUTPUT_OF = "output of "
+_NAMES = {
+    "nanwatch_layers/grad_norm/": GRADIENT_OF,
+    "nanwatch_lead_up/grad_norm/": GRADIENT_OF,
+    "nanwatch_lead_up/output/": OUTPUT_OF,
+    "nanwatch_lead_up/": "",
+    "nanwatch/": "",
+}
+
+
+def _name_of(tag: str) -> str | None:
+    return next((name + tag.removeprefix(prefix) for prefix, name in _NAMES.items() if tag.startswith(prefix)), None)
 
 
 def read_curves(folder: Path) -> tuple[dict[str, dict[str, Curve]], list[str]]:
-    """The curves by tag and then by run name, and a sentence for each file that could not be read to its end."""
+    """The curves by name and then by run name, and a sentence for each file that could not be read to its end.
+
+    The steps that led up to an incident are merged into the curves.
+    """
     curves: dict[str, dict[str, Curve]] = defaultdict(dict)
     problems = []
-    runs = [each for each in folder.glob("*_*") if CURVE_RUN.fullmatch(each.name)]
+    runs = [each for each in folder.glob("*_*") if CURVE_RUN.fullmatch(each.name) or each.name == SHARED_RUN]
     for run in sorted(runs, key=lambda each: (len(each.name), each.name)):
         points: dict[str, dict[int, float]] = defaultdict(dict)
         for file in sorted(run.glob("*tfevents*")):
@@ -33,10 +49,15 @@ def read_curves(folder: Path) -> tuple[dict[str, dict[str, Curve]], list[str]]:
                 problems.append(f"{file} is truncated or damaged; its curves end early.")
             except OSError as error:
                 problems.append(f"{file} cannot be read ({error.strerror}).")
+        merged: dict[str, dict[int, float]] = defaultdict(dict)
         for tag, values in points.items():
-            if tag.startswith(_PREFIX):
-                steps = sorted(values)
-                curves[tag.removeprefix(_PREFIX)][run.name] = np.array(steps), np.array([values[s] for s in steps])
+            if (name := _name_of(tag)) is not None:
+                merged[name] |= {
+                    step: each for step, each in values.items() if math.isfinite(merged[name].get(step, 0))
+                }
+        for name, values in merged.items():
+            if steps := sorted(values):
+                curves[name][run.name] = np.array(steps), np.array([values[step] for step in steps])
     return dict(curves), problems
 
 

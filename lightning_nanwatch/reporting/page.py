@@ -6,23 +6,21 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import numpy as np
+import matplotlib.style
 
 from lightning_nanwatch.records.incident import Incident, name_ranks
-from lightning_nanwatch.reporting import charts, heat_map
-from lightning_nanwatch.reporting.event_reader import Curve, read_curves
+from lightning_nanwatch.reporting.drawing.figures import MARKS
+from lightning_nanwatch.reporting.drawing.panels import Panels
+from lightning_nanwatch.reporting.event_reader import read_curves
 from lightning_nanwatch.reporting.failed_records import failed_records
 from lightning_nanwatch.reporting.saved_runs import SavedRun, text_of
 
 if TYPE_CHECKING:
-    from lightning_nanwatch.reporting.sample_picture import Picture
+    from lightning_nanwatch.reporting.drawing.sample_picture import Picture
 
 _IN_FULL = 20  # This many incidents of a run are shown in full. The others get a row in a table.
 _ROWS = 1000
 _PICTURES_PER_INCIDENT = 3
-_CHARTS = 16
-_MAPPED = ("train_loss", "grad_norm")
-_LEADING = (*_MAPPED, "val_loss", "test_loss", "step_time", "data_wait", "batch_size")
 
 
 def render_page(runs: list[SavedRun]) -> str:
@@ -33,22 +31,13 @@ def render_page(runs: list[SavedRun]) -> str:
     environment.filters["png"] = lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}"
     environment.filters["ranks"] = lambda ranks: name_ranks(ranks) if ranks else ""
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(sections=[_section(run) for run in runs], frame=charts)
+    with matplotlib.style.context("default"):
+        return template.render(sections=[_section(run) for run in runs], marks=MARKS)
 
 
 def _section(run: SavedRun) -> dict[str, Any]:
     curves, problems = read_curves(run.folder)
     run.problems += problems
-    tags = [tag for tag in _LEADING if tag in curves] + sorted(set(curves) - set(_LEADING))
-    maps = {tag: found for tag in _MAPPED if tag in curves and (found := _departures(curves[tag]))}
-    names = _worst_ranks_first(run.incidents, curves, maps)
-    colours = charts.colours_for(sorted(names, key=_number) if len(charts.colours_for(names)) == len(names) else names)
-    began = [
-        (rank, each.step)
-        for each in run.incidents
-        if each.severity != "note" and each.stage == "train" and each.step is not None
-        for rank in each.ranks or ()
-    ]
     in_full = _most_important(run.incidents)
     others = [incident for index, incident in enumerate(run.incidents) if index not in in_full]
     return {
@@ -57,52 +46,9 @@ def _section(run: SavedRun) -> dict[str, Any]:
         "verdicts": [_verdict(run, run.incidents[index]) for index in sorted(in_full)],
         "rows": others[:_ROWS],
         "rows_left_out": len(others[_ROWS:]),
-        "maps": {
-            tag: heat_map.draw(scores, steps, f"{tag}: how far each rank is from its peers", ranks, began)
-            for tag, (scores, steps, ranks) in maps.items()
-        },
         "records": failed_records(run.incidents),
-        "banded": "band_median" in names,
-        "charts": [charts.chart(tag, curves[tag], colours) for tag in tags[:_CHARTS]],
-        "colours": colours,
-        "ranks_left_out": len(names) - len(colours),
-        "tags_left_out": tags[_CHARTS:],
+        "panels": Panels(curves, run.incidents) if curves else None,
     }
-
-
-def _number(name: str) -> int:
-    return int(name.removeprefix("rank_")) if name.startswith("rank_") else -1
-
-
-def _departures(curves: dict[str, Curve]) -> tuple[np.ndarray, list[int], list[int]] | None:
-    """The scores, steps and ranks of one tag's heat map."""
-    names = sorted((name for name in curves if name.startswith("rank_")), key=_number)
-    if not names or len(curves) < 2:
-        return None
-    steps = np.unique(np.concatenate([own for own, _ in curves.values()]))
-
-    def aligned(name: str) -> np.ndarray:
-        row = np.ma.array(np.zeros(len(steps)), mask=True)
-        row[np.searchsorted(steps, curves[name][0])] = curves[name][1]
-        return row
-
-    centre = np.ma.masked_invalid(aligned("band_median")).filled(np.nan) if "band_median" in curves else None
-    scores = heat_map.departure(np.ma.stack([aligned(name) for name in names]), centre)
-    return scores, steps.tolist(), [_number(name) for name in names]
-
-
-def _worst_ranks_first(
-    incidents: list[Incident], curves: dict[str, dict[str, Curve]], maps: dict[str, Any]
-) -> list[str]:
-    named: Counter[int] = Counter()
-    for incident in incidents:
-        if incident.severity != "note" and isinstance(incident.ranks, list):
-            named.update(incident.ranks)
-    far: Counter[int] = Counter()
-    for scores, _, ranks in maps.values():
-        far.update(dict(zip(ranks, (~(scores.filled(0) < heat_map.FAR)).sum(axis=1).tolist(), strict=True)))
-    names = {name for runs in curves.values() for name in runs}
-    return sorted(names, key=lambda name: (-named[_number(name)], -far[_number(name)], _number(name), name))
 
 
 def _most_important(incidents: list[Incident]) -> set[int]:
@@ -128,7 +74,7 @@ def _pictures(run: SavedRun, incident: Incident) -> list[tuple[dict[str, Any], "
     if folder is None or not incident.samples:
         return []
     from lightning_nanwatch.records.bundle import Bundle, BundleError  # This imports torch.
-    from lightning_nanwatch.reporting.sample_picture import picture_of
+    from lightning_nanwatch.reporting.drawing.sample_picture import picture_of
 
     try:
         bundle = Bundle.read(folder)

@@ -12,6 +12,7 @@ from lightning_nanwatch.records.incident_log import find_logs, parse_log
 from lightning_nanwatch.reporting.message import headline, plain
 from lightning_nanwatch.reporting.run_status import RunStatus, find_records, read_status
 
+SHARED_RUN = "all_ranks"
 CURVE_RUN = re.compile(r"rank_[0-9]+|band_(min|median|max)")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.compat.autograd import without_gradients
-from lightning_nanwatch.compat.tensors import fused_norm
+from lightning_nanwatch.compat.tensors import fused_norms, wide_dtype
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -52,7 +52,7 @@ def _supports_the_checks(tensor: Tensor) -> bool:
         values = dense(tensor).reshape(-1)[:8].clone()
         values.copy_(values.clone()).view(torch.int8).add(1)
         if is_float(values):
-            float(fused_norm([values], values.device))
+            float(fused_norms([values], values.device)[0])
             bool(values.sum().isfinite() | values.isnan().any() | values.abs().eq(0).all())
     except Exception:
         return False
@@ -73,25 +73,44 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def each_norm(tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Return the L2 norms as a vector, and the place in ``tensors`` that each belongs to.
+
+    The number of ops does not depend on how many tensors there are. One that cannot be read is left out.
+    """
+    try:
+        if tensors and _PLAIN.issuperset(map(type, tensors)):
+            return without_gradients(fused_norms, tensors, device)
+    except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
+        pass
+    readable = [place for place, tensor in enumerate(tensors) if has_values(tensor)]
+    if not readable:
+        return torch.zeros(0, dtype=torch.float32, device=device), []
+    norms, places = fused_norms([dense(tensors[place]) for place in readable], device)
+    return norms, [readable[place] for place in places]
+
+
 def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The L2 norm of all the tensors together, in a number of ops that does not depend on how many there are.
+    """The L2 norm of all the tensors together.
 
     It is NaN or Inf if any element is. It also overflows for elements above 1e19, so a non-finite norm must be
     confirmed by an exact check.
     """
-    try:
-        if tensors and _PLAIN.issuperset(map(type, tensors)):
-            return without_gradients(fused_norm, tensors, device)
-    except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
-        pass
-    readable = [dense(tensor) for tensor in tensors if has_values(tensor)]
-    return fused_norm(readable, device) if readable else torch.zeros((), device=device)
+    return torch.linalg.vector_norm(each_norm(tensors, device)[0])
 
 
-def screening_norm(strict: Sequence[Tensor], lenient: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Return a norm that is not finite if a ``strict`` tensor holds a NaN or an Inf, or a ``lenient`` one a NaN."""
-    norm = total_norm(strict, device)
-    return norm + total_norm(lenient, device).nan_to_num(math.nan, 0.0) if lenient else norm
+def norm_of(tensor: Tensor, device: torch.device) -> Tensor:
+    """The same for one tensor, which takes one op if it is plain."""
+    if not is_plain(tensor):
+        return total_norm([tensor], device)
+    values = tensor.detach() if tensor.requires_grad else tensor
+    norm = torch.linalg.vector_norm(values, dtype=wide_dtype(tensor.dtype))
+    return norm if norm.device == device else norm.to(device, non_blocking=True)
+
+
+def with_lenient(norm: Tensor, lenient: Sequence[Tensor]) -> Tensor:
+    """Add to a norm so that it is NaN if one of these tensors holds a NaN. They may hold infinities."""
+    return norm + total_norm(lenient, norm.device).nan_to_num(math.nan, 0.0) if lenient else norm
 
 
 def nonfinite_kind(tensor: Tensor) -> str | None:

@@ -35,6 +35,8 @@ PATHS = """
     torch._C._nn._parse_to
     torch._C._set_grad_enabled
     torch._dynamo.eval_frame.skip_code
+    torch._dynamo.convert_frame:FRAME_COUNTER
+    torch._dynamo.callback:callback_handler.register_start_callback
     torch._dynamo.variables.nn_module:unpatched_nn_module_call
     torch._foreach_copy_
     torch._foreach_norm
@@ -134,7 +136,7 @@ NAMES |= OF_NCCL
 OF_PYTHON = {"_make", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 OF_PYTHON |= {"_normal_accessor", "_target", "_frozen_importlib", "_frozen_importlib_external"}
 OF_STORED_CALLBACKS = {"_own_parts", "_resumed", "_guard"}
-OF_OTHER_LIBRARIES = {*OF_LIGHTNING, "_DummyExperiment", "_epoch", "_sampler"}
+OF_OTHER_LIBRARIES = {"_target_", "_partial_", "_recursive_", *OF_LIGHTNING, "_DummyExperiment", "_epoch", "_sampler"}
 PACKAGE = ROOT / "lightning_nanwatch"
 
 

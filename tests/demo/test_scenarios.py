@@ -11,7 +11,16 @@ from lightning_nanwatch import read_incidents
 from lightning_nanwatch.cli import main
 from tests.support.ranks import launch
 
-NAMES = ["bad-device", "broken-link", "detection-scatter", "exploding-loss", "hang", "transient", "validation-only"]
+NAMES = [
+    "bad-device",
+    "broken-link",
+    "detection-scatter",
+    "drifting-layer",
+    "exploding-loss",
+    "hang",
+    "transient",
+    "validation-only",
+]
 
 
 @dataclass
@@ -95,6 +104,14 @@ def test_exploding_loss(tmp_path):
     assert any(1e6 < loss < float("inf") for loss in run.losses)
     assert run.codes == [1, 1]
     assert "was stopped" in run.verdict
+
+
+@pytest.mark.slow
+def test_drifting_layer(tmp_path):
+    run = demo(tmp_path, "drifting-layer")
+    (incident,) = run.incidents
+    assert (run.codes, incident.kind, incident.ranks, incident.module) == ([0, 0], "rank_outlier", [1], "layer2.norm")
+    assert 58 <= incident.onset <= 66
 
 
 def test_detection_scatter(tmp_path):

@@ -64,7 +64,7 @@ def command(*arguments):
 def test_a_bundle_is_plain_data(bundle):
     assert [path.name for path in bundle.iterdir()] == ["bundle.pt"]
     stored = torch.load(bundle / "bundle.pt", weights_only=True)
-    assert (stored["format"], stored["rank"], stored["hyperparameters"]) == (3, 1, {"weight": 2.0})
+    assert (stored["format"], stored["rank"], stored["hyperparameters"]) == (4, 1, {"weight": 2.0})
     assert stored["versions"]["torch"] == torch.__version__
     assert not stored["batch"][".x"][5].any()
 

@@ -17,8 +17,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.reporting import charts, heat_map
-from lightning_nanwatch.reporting.heat_map import FAR, departure, draw
+from lightning_nanwatch.reporting.drawing import charts, figures, heat_maps
+from lightning_nanwatch.reporting.drawing.rank_distances import FAR, departure
 from lightning_nanwatch.reporting.incident_file import append
 from tests.support.models import INF, NAN, Net, fit, spoiled
 
@@ -31,11 +31,11 @@ def log(folder, **values):
     return folder / "nanwatch" / "incidents.jsonl"
 
 
-def write_curve(folder, run, values):
+def write_curve(folder, run, values, tag="nanwatch/train_loss"):
     (folder / run).mkdir(parents=True)
     with (file := folder / run / "events.out.tfevents.1").open("wb") as stream:
         for step, value in enumerate(values):
-            summary = Summary(value=[Summary.Value(tag="nanwatch/train_loss", simple_value=value)])
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
             RecordWriter(stream).write(Event(step=step, summary=summary).SerializeToString())
     return file
 
@@ -180,8 +180,15 @@ def test_a_big_run_stays_small_and_keeps_what_matters(tmp_path):
 def test_a_long_curve_keeps_its_one_spike():
     values = np.ones(100_000)
     values[54_321] = 9
-    (line,) = charts.chart("loss", {"rank_0": (np.arange(100_000), values)}, {"rank_0": "red"}).lines
-    assert len(line.path) < 3000 and f"V{charts.TOP}L" in line.path
+    axes = charts.draw({"rank_0": (np.arange(100_000), values)}, {"rank_0": "red"}, figures.StepAxis(0, 99_999), 1)
+    assert len(charts.svg(axes)) < 30_000
+    red = np.argwhere((pixels_of(figures.png(axes))[..., :3] == (255, 0, 0)).all(axis=2))
+    assert np.ptp(red[:, 0]) > 200
+
+
+def card_of(distances, steps):
+    heat_map = heat_maps.of_ranks("loss", distances, steps, range(len(distances)))
+    return heat_map, pixels_of(heat_maps.card(heat_map, figures.StepAxis(0, max(steps, default=0))))[..., :3]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 64])
@@ -203,24 +210,44 @@ def test_nan_inf_and_absent_stay_distinct():
 @pytest.mark.parametrize("shape", [(1, 1), (2, 1), (5, 1), (2, 0)])
 @pytest.mark.parametrize("value", [0.0, NAN])
 def test_degenerate_maps_are_drawn(shape, value):
-    assert pixels_of(draw(departure(np.full(shape, value)), range(shape[1]), "loss")).shape == (400, 900, 3)
+    assert card_of(departure(np.full(shape, value)), range(shape[1]))[1].shape[1] == 900
 
 
 @pytest.mark.parametrize("shape", [(2, 100_000), (1024, 500)])
-def test_one_bad_cell_is_visible_and_named(shape, monkeypatch):
-    written = []
-    monkeypatch.setattr(heat_map, "_write", lambda pen, at, text, *_, **__: written.append(text))
+def test_one_bad_cell_is_visible_and_named(shape):
     scores = np.zeros(shape)
     scores[-1, 333] = NAN
-    plot = pixels_of(draw(scores, range(shape[1]), "loss"))[:340]
-    assert (plot == (200, 0, 200)).all(axis=2).sum() >= 16 and f"rank {shape[0] - 1}: NaN" in written
+    heat_map, pixels = card_of(scores, range(shape[1]))
+    assert (pixels[:-100] == (200, 0, 200)).all(axis=2).sum() >= 16 and heat_map.finding == f"rank {shape[0] - 1}: NaN"
 
 
-def test_a_rank_that_only_caught_the_nan_is_not_named(tmp_path, monkeypatch):
-    written = []
-    monkeypatch.setattr(heat_map, "_write", lambda pen, at, text, *_, **__: written.append(text))
-    log(tmp_path, stage="train")
+def test_a_cell_lies_at_its_step_however_unevenly_the_steps_were_logged():
+    steps = [*range(0, 100, 50), *range(100, 132), 1000]
+    scores = np.zeros((2, len(steps)))
+    scores[1, steps.index(120)] = NAN
+    pixels = card_of(scores, steps)[1][:-100]
+    calm, bad = (np.argwhere((pixels == colour).all(axis=2))[:, 1] for colour in [(232, 239, 246), (200, 0, 200)])
+    assert (bad.mean() - calm.min()) / np.ptp(calm) == pytest.approx(0.12, abs=0.01)
+
+
+def test_a_rank_that_only_caught_the_nan_is_not_named(tmp_path):
+    log(tmp_path, stage="train", world_size=3)
     for rank in range(3):
         write_curve(tmp_path, f"rank_{rank}", [1, 1, 1, NAN, 1])
-    page_of(tmp_path)
-    assert [text for text in written if text.startswith("rank ")] == ["rank 1: NaN"]
+    assert 'against its peers</strong> <span class="finding">rank 1: NaN<' in page_of(tmp_path)
+
+
+def test_of_two_ranks_the_one_that_no_incident_names_is_never_coloured():
+    values = losses(2)
+    values[1, 200:] *= np.geomspace(0.9, 0.05, 100)
+    distances = departure(values, suspect=1)
+    assert not distances[0].any() and (distances[1, 280:] > FAR).all()
+
+
+def test_a_layers_name_stays_text_and_its_onset_gets_a_close_up(tmp_path):
+    name = "<script>$\\frac$"
+    log(tmp_path, kind="rank_outlier", severity="warning", stage="train", step=60, onset=50, module=name, world_size=2)
+    for rank in range(2):
+        write_curve(tmp_path, f"rank_{rank}", losses(2, 200)[rank], f"nanwatch_layers/grad_norm/{name}")
+    page = page_of(tmp_path)
+    assert "<script" not in page and page.count("&lt;script&gt;$\\frac$</text>") == 2 and "Close-up" in page

@@ -60,12 +60,14 @@ def test_batch_size_of_common_layouts(size):
     assert batch_size(torch.zeros(11, size), drawn=size) == size
 
 
-def test_joined_tensors_hold_every_value_once_however_the_list_changes():
-    chance, join = random.Random(0), SmallTensors()
-    shapes = [(), (0,), (3,), (5,), (2, 3), (4, 3), (2, 2), (3000,)]
-    for _ in range(60):
-        tensors = [torch.randn(chance.choice(shapes)) for _ in range(chance.choice([0, 6, 6, 6, 9]))]
+def test_each_tensor_gets_its_own_norm_however_the_list_changes():
+    chance, join = random.Random(0), SmallTensors(torch.device("cpu"))
+    shapes = [(), (0,), (3,), (2, 3), (3000,)]
+    for _ in range(30):
+        kinds = [(chance.choice(shapes), chance.choice([torch.float32, torch.float16])) for _ in range(2)]
+        picked = [chance.choice(kinds) for _ in range(chance.choice([0, 6, 200, 200, 300]))]
+        tensors = [torch.randn(shape).to(dtype) for shape, dtype in picked]
         for _ in range(2):
-            values = [sorted(v for each in part for v in each.flatten().tolist()) for part in (tensors, join(tensors))]
-            assert values[0] == values[1]
-    assert len(SmallTensors()([torch.ones(4) for _ in range(500)])) == 1
+            norms, places = join.norms(tensors)
+            assert sorted(places) == list(range(len(tensors)))
+            assert norms.tolist() == pytest.approx([float(tensors[each].float().norm()) for each in places], rel=1e-5)

@@ -16,11 +16,13 @@ from typing_extensions import override
 from lightning_nanwatch.capture.optimizers import find_optimizers
 from lightning_nanwatch.compat.dynamo import is_compiled
 from lightning_nanwatch.compat.optimizers import SCALER_SWITCH
-from lightning_nanwatch.replay.step_function import StepFunction
+from lightning_nanwatch.replay.step_function import WHOLE_CONFIG, StepFunction
 from lightning_nanwatch.utils.patches import Patches
 
 #: The lengths that a step may ask its trainer for, which a replay bundle therefore keeps.
 LENGTHS = ("max_epochs", "max_steps", "num_training_batches", "estimated_stepping_batches", "accumulate_grad_batches")
+#: The callback that saves the config of ``nanwatch fit`` has its path in this attribute.
+SAVED_CONFIG = "nanwatch_config"
 
 
 def unwrap(optimizer: Any) -> Optimizer:
@@ -102,7 +104,15 @@ class TrainingStep(StepFunction):
         # Outside a fit, Lightning would ask the user's code for its training loader to work these out.
         names = LENGTHS if trainer.state.fn == "fit" else ()
         lengths = {name: value for name in names if type(value := getattr(trainer, name)) in (int, float)}
-        return str(trainer.precision), dict(self.model.hparams), lengths
+        hyperparameters = self.model.hparams  # Reading one of Hydra's configs would call the user's resolvers.
+        return (
+            str(trainer.precision),
+            dict(hyperparameters) if isinstance(hyperparameters, dict) else {WHOLE_CONFIG: hyperparameters},
+            lengths,
+        )
+
+    def saved_config(self) -> str | None:
+        return next(filter(None, (vars(each).get(SAVED_CONFIG) for each in callbacks_of(self.model.trainer))), None)
 
 
 class EvaluationStep(TrainingStep):

@@ -21,12 +21,14 @@ from lightning_nanwatch.capture.events import (
     HeartbeatCame,
     IncidentWritten,
     LoopEnded,
+    RowLeaving,
     TableArrived,
     on_event,
 )
 from lightning_nanwatch.capture.loop import LoggedValues
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.checks.curves.metrics import Means
+from lightning_nanwatch.checks.curves.own_values import OwnPoint, OwnValues, few
 from lightning_nanwatch.checks.curves.tracked import Tracked
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.engine.capabilities import Dashboards
@@ -75,6 +77,9 @@ class CurveCollector(Check):
         self._latest: tuple[Step, int, Point, int] | None = None
         for topic in (_EPOCH, _EVALUATION, _LAST_LOSS):
             group.mailbox.subscribe(topic, self._write_results)
+        self._own = OwnValues(context) if self.loop.stage == "fit" else None
+        self._own_at: tuple[int, int] | None = None  # These are the step and the series of its latest point.
+        self._awaits_peers = False
         self._curves: Curves | None = None
         self._others: list[Delivery] = []
         self._unsent: tuple[int, Point] | None = None  # This is the latest point, with the loggers' step for it.
@@ -132,16 +137,45 @@ class CurveCollector(Check):
             row[f"has {name}"] = 1
 
     @on_event
+    def _note_rates(self, event: RowLeaving) -> None:
+        if self._own is not None and self._dashboards.is_due():
+            self._own.note_rates(event.step, event.local)
+
+    def _add_own_values(self, event: TableArrived) -> None:
+        step = event.step
+        if self._own is not None and self._dashboards.is_due() and self._own_at != (step.number, step.series):
+            self._own_at = step.number, step.series
+            if (point := self._own.send(step, self._dashboards.step(), event.local)) is not None:
+                self._write_own(0, point)
+                self._awaits_peers = True
+
+    def _fetch_own_values(self) -> None:
+        if self._own is not None and self._curves is not None and self._awaits_peers:
+            self._awaits_peers = False
+            for rank, point in self._own.fetch(self._curves.ranks):
+                self._write_own(rank, point)
+
+    def _write_own(self, rank: int, point: OwnPoint) -> None:
+        assert self._curves is not None
+        step, loggers_step, values = point
+        self._curves.write_own(rank, step, values)
+        for other in self._others:
+            other.add(loggers_step, {f"{tag}/rank_{rank}": value for tag, value in few(values).items()})
+
+    @on_event
     def _add_point(self, event: TableArrived) -> None:
+        self._fetch_own_values()
         if not event.table.low("dropped"):
             self._draw(event.step, event.table)
+            self._add_own_values(event)
         for other in self._others:
             other.send()
 
     @on_event
     def _recorded(self, event: IncidentWritten) -> None:
         if self._curves is not None:
-            self._curves.add_incident(event.incident)
+            lead_up = self.context.layers.take_lead_up(event.incident) if self._own is not None else None
+            self._curves.add_incident(event.incident, lead_up)
         self._pass_on_latest(even_if_unwanted=event.incident.severity != "note")
         for other in self._others:
             other.report(event.incident)
@@ -278,6 +312,8 @@ class CurveCollector(Check):
     def close(self, error: BaseException | None) -> None:
         if self._curves is None:
             return
+        if not self.group.heartbeat.over:
+            self._fetch_own_values()
         self._curves.close(failed=error is not None)
         self._pass_on_latest()
         for other in self._others:

@@ -1,30 +1,29 @@
 """Feeds each optimizer's tables to its own judges of spikes and of outliers. It needs no columns of its own."""
 
-from collections import defaultdict
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_nanwatch.capture.events import FindingsDue, on_event
+from lightning_nanwatch.capture.events import FindingsDue, RunStarted, on_event
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.update import Action
-from lightning_nanwatch.checks.divergence.explain import examine_outlier, perhaps_by_design, unexplained
-from lightning_nanwatch.checks.divergence.outliers import LOSS, Outlier, RankOutliers
+from lightning_nanwatch.checks.divergence.judges import Judges
+from lightning_nanwatch.checks.divergence.outlier_examiner import OutlierExaminer, OutlierFinding
+from lightning_nanwatch.checks.divergence.outliers import LOSS, RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
-from lightning_nanwatch.checks.divergence.sentinels import Sentinels, sentinel_spike
+from lightning_nanwatch.checks.divergence.sentinels import sentinel_spike
 from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, UNTESTED_REMEDY, SpikeExaminer, with_seen
-from lightning_nanwatch.checks.divergence.spikes import Spike, Spikes, SpikeWarnings
-from lightning_nanwatch.doctor import device_probes
-from lightning_nanwatch.doctor.results import ProbeResult
-from lightning_nanwatch.doctor.verdicts import device_incident
+from lightning_nanwatch.checks.divergence.spikes import HOLD, Spike, Spikes, SpikeWarnings
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding, Harm
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 
-_MOST_DIAGNOSES = 5  # At most this many outliers are rerun in a run.
+_LOOKS = 3  # The layers' outputs are measured in this many steps after an alert or a spike.
 
 
 @dataclass(frozen=True)
@@ -32,117 +31,139 @@ class _SpikeFinding(Finding):
     spike: Spike | None = None
 
 
-@dataclass(frozen=True)
-class _OutlierFinding(Finding):
-    outlier: Outlier | None = None
-
-
 class DivergenceCheck(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.response = context.response("loss_spike", "on_spike")
         self._action = self.response.action
-        self._diagnoses_left = _MOST_DIAGNOSES
+        self._layers = context.layers
         self._examiner = SpikeExaminer(context)
-        resumed = self.loop.global_step > 0
-        compare_norms = not self.loop.support.sharded
-        max_consecutive_skips = context.options.max_consecutive_skips
-        limit = min(2, context.options.max_rollbacks) if self._action is Action.ROLL_BACK else max_consecutive_skips
-
-        self._outliers: dict[int, RankOutliers] = defaultdict(
-            lambda: RankOutliers(self.group.world_size, compare_norms)
-        )
-        self._spikes: dict[int, Spikes] = defaultdict(lambda: Spikes(resumed, limit))
-        self._warnings: dict[int, SpikeWarnings] = defaultdict(lambda: SpikeWarnings(resumed))
-        self._rank_spikes: dict[int, RankSpikes] = defaultdict(lambda: RankSpikes(resumed, max_consecutive_skips))
-        self._sentinels: dict[int, Sentinels] = defaultdict(Sentinels)
+        self._outliers = OutlierExaminer(context)
+        self._is_resumed = self.loop.global_step > 0
+        self._judges: dict[int, Judges] = {}
         self._optimizers: dict[int, float] = {}  # This has the id of the optimizer that each series belongs to.
+        self._stored: dict[int, Any] = {}
+        context.tally.sources["divergence"] = self._state
         self._has_sentinel = False
         self._repeats_a_record = False
         self._warned: set[Hashable] = set()  # These are the keys of the warnings for spikes.
         self._named_at: int | None = None  # This is the step of the latest warning that names a sample.
-        self._reported: dict[int, Hashable] = {}  # For each rank, this is the key of the warning that names it.
+
+    @on_event
+    def _take_up_history(self, event: RunStarted) -> None:
+        """All ranks must judge alike, so they take rank 0's. A job may also resume on another number of ranks."""
+        stored = self.group.on_rank_0("the earlier losses", partial(self.context.tally.histories.get, "divergence"))
+        if stored is not None and stored["world_size"] == self.group.world_size:
+            self._stored = dict(stored["judges"])
+
+    def _state(self) -> dict[str, Any]:
+        states = self._stored | {series: judges.state() for series, judges in self._judges.items()}
+        return {"world_size": self.group.world_size, "judges": list(map(list, states.items()))}
+
+    def _new_outliers(self) -> RankOutliers:
+        return RankOutliers(self.group.world_size, compare_norms=not self.loop.support.sharded)
+
+    def _new_judges(self, series: int, table: Table) -> Judges:
+        options = self.context.options
+        resumed = self._is_resumed
+        skips = options.max_consecutive_skips
+        warnings = SpikeWarnings(resumed) if self._action is Action.APPLY else None
+        limit = min(2, options.max_rollbacks) if self._action is Action.ROLL_BACK else skips
+        spikes = Spikes(resumed, limit) if warnings is None else warnings.spikes
+        judges = Judges(spikes, warnings, RankSpikes(resumed, skips), self._new_outliers())
+        stored = self._stored.pop(series, None)
+        if stored is not None and stored["batch_size"] / 2 < table.high("batch_size") < stored["batch_size"] * 2:
+            judges.restore(stored)  # With other batches, the loss may have another scale.
+        return judges
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:
         optimizer = table["optimizer"][0]
         if self._optimizers.setdefault(step.series, optimizer) != optimizer:
-            yield from self._begin_again(step.series, optimizer)
+            # Another training has begun in this process, whose loss has nothing to do with the last one's.
+            yield from self._release(FindingsDue())
+            self._optimizers[step.series] = optimizer
+            self._judges.pop(step.series, None)
+        if (judges := self._judges.get(step.series)) is None:
+            judges = self._judges[step.series] = self._new_judges(step.series, table)
+        judges.batch_size = max(judges.batch_size, table.high("batch_size"))
+        if judges.alert.judge(table):
+            self._layers.look_closer(_LOOKS)
         if self.responder.wants("loss_spike"):
-            is_on_all = yield from self._judge_all_ranks(step, table)
-            if not is_on_all and self.group.world_size > 1:
-                yield from self._judge_each_rank(step, table)
-            yield from self._judge_sentinels(step, table)
+            is_on_all = yield from self._judge_all_ranks(judges, step, table)
+            if step.number > judges.diverged_until:
+                if not is_on_all and self.group.world_size > 1:
+                    yield from self._judge_each_rank(judges, step, table)
+                yield from self._judge_sentinels(judges, step, table)
             if self._examiner.has_drafts:
                 self._discard_drafts()
             if is_on_all:
                 return
-        if step.dropped or not self.responder.wants("rank_outlier"):
-            return
-        if (outlier := self._outliers[step.series].judge(table)) is None:
-            return
-        if all(rank in self._reported for rank in outlier.ranks):
-            for key in {self._reported[rank] for rank in outlier.ranks}:
-                self.responder.has_seen(key)
-            return
-        key = ("rank_outlier", len(self._reported))
-        self._reported = dict.fromkeys(outlier.ranks, key) | self._reported
-        yield _OutlierFinding(outlier.incident(), key, needs_diagnosis=True, outlier=outlier)
+        if not step.dropped and self.responder.wants("rank_outlier"):
+            for finding in self._outliers.findings(step, judges.outliers.judge(table)):
+                yield from self._in_order([], then=finding)
 
-    def _begin_again(self, series: int, optimizer: float) -> Iterator[Finding]:
-        """Another training has begun in this process, whose loss has nothing to do with the last one's."""
-        yield from self._release(FindingsDue())
-        self._optimizers[series] = optimizer
-        for judges in (self._outliers, self._spikes, self._warnings, self._rank_spikes, self._sentinels):
-            judges.pop(series, None)
-
-    def _judge_all_ranks(self, step: Step, table: Table) -> Generator[Finding, None, bool]:
+    def _judge_all_ranks(self, judges: Judges, step: Step, table: Table) -> Generator[Finding, None, bool]:
         """Return whether the step is a spike on all ranks. The first of a series may be one sample's."""
-        warnings = self._warnings[step.series]
+        spikes = judges.spikes
+        warnings = judges.warnings
         progress = self.group.progress
-        if self._action is Action.APPLY:
-            spikes = warnings.spikes
-            was_holding = warnings.held is not None
-            incident = warnings.judge(table, progress.step, progress.epoch, progress.batch_idx)
-        else:
-            spikes = self._spikes[step.series]
-            was_holding = False
+        was_holding = warnings is not None and warnings.held is not None
+        if warnings is None:
             incident = spikes.judge(table)
+        else:
+            incident = warnings.judge(table, progress.step, progress.epoch, progress.batch_idx)
         spike = spikes.first_spike(table) if spikes.run_length == 1 else None
+        if spike is not None:
+            self._layers.look_closer(_LOOKS, is_urgent=True)
         if spikes.run_length:  # A spike on one rank may have led to this one, and so belongs ahead of it.
-            yield from map(self._warning, self._rank_spikes[step.series].release(everything=True))
-        if self._action is not Action.APPLY:
+            yield from map(self._warning, judges.rank_spikes.release(everything=True))
+            if step.number <= judges.diverged_until:
+                judges.diverged_until = step.number + HOLD
+        if warnings is None:
             if incident is not None and self._action is Action.ROLL_BACK:
                 # The steps that led up to a spike have moved the weights. The rollback also undoes the ranks' gaps.
-                self._outliers.clear()
+                for each in self._judges.values():
+                    each.outliers = self._new_outliers()
                 yield _SpikeFinding(incident, harm=Harm.STATE, needs_diagnosis=spike is not None, spike=spike)
             elif incident is not None:
                 yield _harmful(incident, spike, step)
-        elif spike is not None and warnings.held is not None and not was_holding:
-            warnings.held = self._examine_warning(step, spike, warnings.held)
+        elif (held := warnings.held) is not None:
+            if spike is not None and not was_holding:
+                warnings.held = self._examine_warning(step, spike, held)
+            elif warnings.age == _LOOKS and not held.samples:
+                warnings.held = self._with_layer(step, held, held.ranks)
         elif incident is not None:
+            is_new = spikes.run_length and incident.severity != "note" and _key(incident) not in self._warned
             if spike is not None and incident.step in (None, progress.step):
                 incident = self._examine_warning(step, spike, incident)
-            yield self._warning(incident)
+            elif is_new and incident.module is None and not incident.samples:
+                incident = self._with_layer(step, incident, incident.ranks)
+            yield from self._in_order([incident])
         return spikes.run_length > 0
 
-    def _judge_each_rank(self, step: Step, table: Table) -> Iterator[Finding]:
-        judge = self._rank_spikes[step.series]
+    def _judge_each_rank(self, judges: Judges, step: Step, table: Table) -> Iterator[Finding]:
+        judge = judges.rank_spikes
         if (spike := judge.judge(table)) is not None:
             self._repeats_a_record = False
             if self._action is not Action.APPLY:
                 yield _harmful(rank_spike(spike), spike, step)
             elif (incident := self._examine_warning(step, spike, rank_spike(spike))).samples and spike.is_extreme:
-                yield self._warning(incident)
+                yield from self._in_order([incident])
             else:
                 judge.hold(spike, incident)
             if self._repeats_a_record:
                 judge.forget_peak()
-        yield from map(self._warning, judge.release())
+        if judge.held:
+            judge.amend(_LOOKS, partial(self._look_again, step))
+            yield from self._in_order(judge.release())
 
-    def _judge_sentinels(self, step: Step, table: Table) -> Iterator[Finding]:
+    def _look_again(self, step: Step, spike: Spike, incident: Incident) -> Incident:
+        return incident if incident.samples else self._with_layer(step, incident, spike.ranks)
+
+    def _judge_sentinels(self, judges: Judges, step: Step, table: Table) -> Iterator[Finding]:
         """A run that only warns says so once. Any other treats each step with the value as a spike."""
-        judge = self._sentinels[step.series]
+        judge = judges.sentinels
         only_warns = self._action is Action.APPLY
         if self._has_sentinel and only_warns:
             return
@@ -160,7 +181,8 @@ class DivergenceCheck(Check):
         incident = with_seen(sentinel_spike(spike), {rank: seen[rank] for rank in ranks})
         if only_warns:
             incident = incident.with_evidence(remedy="leave these records out, or mask that value in the loss")
-            yield Finding(self._examiner.with_bundle(step, spike, incident, stops=False), key="sentinel")
+            incident = self._examiner.with_bundle(step, spike, incident, stops=False)
+            yield from self._in_order([], then=Finding(incident, key="sentinel"))
         else:
             yield _harmful(incident, spike, step)
 
@@ -177,6 +199,11 @@ class DivergenceCheck(Check):
 
     def _examine(self, step: Step, spike: Spike, incident: Incident, has_failed: bool) -> Incident:
         is_on_all = len(incident.ranks) > len(spike.ranks)  # No one rank's batch explains that.
+        located = incident
+        if has_failed or len(incident.ranks) == self.group.world_size:
+            located = self._with_layer(step, incident, spike.ranks)
+        if located.evidence.weights is not None:  # After an explosion, any batch can make the loss jump.
+            return located
         if self.context.reruns(has_failed) and not is_on_all:
             incident = self._examiner.search(step, spike, incident)
         else:
@@ -185,7 +212,26 @@ class DivergenceCheck(Check):
         indices = {each["index"] for each in incident.samples} - {None}
         self._repeats_a_record = bool(indices) and indices <= self.context.damage.failed_indices
         self.context.damage.failed_indices |= indices
+        if incident.samples or located.evidence.layer is None:
+            return incident
+        return replace(incident, module=located.module, onset=located.onset).with_evidence(layer=located.evidence.layer)
+
+    def _with_layer(self, step: Step, incident: Incident, ranks: list[int]) -> Incident:
+        incident = self._examiner.with_layer(step, incident, ranks)
+        if incident.evidence.weights is not None and self._action is Action.APPLY:
+            self._judges[step.series].diverged_until = step.number + HOLD
         return incident
+
+    def _in_order(self, incidents: Iterable[Incident], then: Finding | None = None) -> list[Finding]:
+        """These warnings and then that finding, with every held warning that is older than they are ahead of them."""
+        incidents = list(incidents)
+        now = self.group.progress.step
+        steps = [now if each.step is None else each.step for each in incidents if each.severity != "note"]
+        latest = now if then is not None else max(steps, default=-1)
+        for judges in self._judges.values():
+            incidents += judges.release(before=latest)
+        incidents.sort(key=lambda each: now if each.step is None else each.step)
+        return [*map(self._warning, incidents), *filter(None, [then])]
 
     def _warning(self, incident: Incident) -> Finding:
         key = _key(incident)
@@ -196,44 +242,22 @@ class DivergenceCheck(Check):
         return Finding(incident, key)
 
     def _discard_drafts(self) -> None:
-        held = [each for judge in self._rank_spikes.values() for each in judge.held]
-        held += [judge.held for judge in self._warnings.values() if judge.held is not None]
-        self._examiner.keep_drafts({each.step for each in held})
+        self._examiner.keep_drafts({each.step for judges in self._judges.values() for each in judges.held})
 
     @on_event
     def _release(self, event: FindingsDue) -> Iterator[Finding]:
-        held = [each for judge in self._rank_spikes.values() for each in judge.release(everything=True)]
-        held += [each for judge in self._warnings.values() if (each := judge.release())]
-        yield from [self._warning(each) for each in held]
+        yield from self._in_order(each for judges in self._judges.values() for each in judges.release())
+        yield from self._outliers.release()
         self._discard_drafts()
 
     @override
     def explain(self, finding: Finding, step: Step, action: Action) -> Incident:
         has_failed = action is not Action.APPLY
-        if isinstance(finding, _SpikeFinding) and finding.spike is not None:
-            incident = self._examine(step, finding.spike, finding.incident, has_failed)
-            return self._examiner.with_bundle(step, finding.spike, incident, stops=action is Action.STOP)
-        assert isinstance(finding, _OutlierFinding) and finding.outlier is not None
-        outlier = finding.outlier
-        if not self.context.reruns(has_failed):
-            advice = '; diagnose="always" runs it on other ranks, to tell its data from its device'
-            incident = unexplained(outlier, self.context.why_no_rerun + advice)
-        elif self._diagnoses_left == 0:
-            incident = unexplained(outlier, f"only a run's first {_MOST_DIAGNOSES} outliers are rerun")
-        else:
-            self._diagnoses_left -= 1
-            incident = examine_outlier(self.context, step, outlier)
-        self._reported = dict.fromkeys(incident.ranks, finding.key) | self._reported
-        return perhaps_by_design(incident, self._device_failure(incident.ranks)) if outlier.from_start else incident
-
-    def _device_failure(self, ranks: list[int]) -> str | None:
-        """Return what a device of these ranks gets wrong in the start-up test, or None. This is collective."""
-
-        def test() -> list[ProbeResult]:
-            return device_probes.short_test(self.loop.device) if self.group.rank in ranks else []
-
-        found = self.group.agree("the outlier's device", test, device_incident)
-        return found.evidence.found if found is not None and found.cause == "device" else None
+        if isinstance(finding, OutlierFinding):
+            return self._outliers.explain(finding, step, has_failed)
+        assert isinstance(finding, _SpikeFinding) and finding.spike is not None
+        incident = self._examine(step, finding.spike, finding.incident, has_failed)
+        return self._examiner.with_bundle(step, finding.spike, incident, stops=action is Action.STOP)
 
 
 def _key(spike: Incident) -> Hashable:

@@ -78,20 +78,21 @@ def unexplained(outlier: Outlier, reason: str) -> Incident:
     return outlier.incident().because("unknown", reason)
 
 
-def perhaps_by_design(incident: Incident, device_failure: str | None) -> Incident:
-    """Reword the incident for a rank that has been apart from the first step, as ranks with different tasks are.
-
-    Args:
-        device_failure: What the rank's device got wrong in a test with known answers, if anything.
-    """
-    if device_failure is not None:
+def with_device_test(incident: Incident, failure: str | None) -> Incident:
+    """Add the result of the short test with known answers. ``failure`` is what the device got wrong, if anything."""
+    if failure is not None:
         advice = f"run `nanwatch doctor`, and train without the device of {name_ranks(incident.ranks)}"
-        why = f"it also fails a test with known answers ({device_failure})"
-        return incident.because("device", why, remedy=advice)
+        return incident.because("device", f"it also fails a test with known answers ({failure})", remedy=advice)
+    passed = "its device passes a short test with known answers, which finds only some faults"
+    return incident.with_evidence(tested="; ".join(filter(None, [incident.evidence.tested, passed])))
+
+
+def perhaps_by_design(incident: Incident) -> Incident:
+    """Reword the incident for a rank that has been apart from the first step, as ranks with different tasks are."""
     by_design = "the ranks may train different tasks or data by design, since they have been apart from the first step"
     advice = 'if that is intended, pass silence=["rank_outlier"]; if not, '
     if incident.cause == "device":
-        why = "The same batch gives other numbers on this rank, and its device passes a short test with known answers"
+        why = "The same batch gives other numbers on this rank"
         advice += "look for code that depends on the rank, and run `nanwatch doctor`"
         return incident.because("unknown", f"{by_design}. {why}", remedy=advice)
     why = incident.evidence.reason or ""

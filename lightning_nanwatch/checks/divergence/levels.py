@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 TINY = 1e-12
 _SMOOTHING = 0.03  # This is the weight of a new step in the level.
@@ -11,6 +12,7 @@ _WARM_UP = 20  # The usual variation is not known before this many steps.
 _SIGMAS = 6.0
 _MEMORY = 500  # A peak is remembered for this many steps.
 _RECURS = ((2, 40), (4, _MEMORY))  # A height recurs once this many peaks reach it within this many steps.
+_LEARNT = ("steps", "mean", "start", "variance", "previous", "signed", "resumed")
 
 
 @dataclass
@@ -30,6 +32,15 @@ class Level:
     #: These are the step, the height above the level and the value of each peak that is over.
     peaks: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_MEMORY // 2))
     rise: tuple[int, float, float] | None = None  # This is the peak that is not over yet.
+
+    def state(self) -> dict[str, Any]:
+        """The history as plain values."""
+        numbers = {name: getattr(self, name) for name in _LEARNT}
+        return numbers | {"peaks": list(map(list, self.peaks))}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _LEARNT})
+        self.peaks.extend(map(tuple, state["peaks"]))
 
     def is_spike(self, size: float) -> bool:
         if size <= math.exp(self.mean) * self.over_level:  # Nearly every step ends here.

@@ -11,6 +11,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ _ON_AVERAGE = math.log(2)
 _SIGMAS = 6.5
 _SPAN = 10  # A gap is averaged over this many steps.
 _MEMORY = 64  # The noise is measured over this many steps.
+_MOST_STORED = 2048  # A checkpoint keeps about this many readings.
 
 
 def readings(table: Table) -> np.ndarray:
@@ -100,12 +102,27 @@ class RankOutliers:
         self._pair: deque[np.ndarray] = deque(maxlen=_MEMORY)  # These past readings are kept only with two ranks.
         self._wide = [0, 0]  # This is an upper bound on each quantity's streaks.
         self._unrecorded: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=2 * _MEMORY)
+        self._recent: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
         self._first_readings: list[np.ndarray] = []  # These are the readings of the first steps.
         self._steps = 0
         self._blamed: tuple[int, bool] | None = None
         self._blamed_at = 0
 
+    def state(self) -> dict[str, Any]:
+        """The ranks' latest readings as plain values. With many ranks they are fewer."""
+        recent = list(self._recent)[-max(_MOST_STORED // self._world, 2) :]
+        first = self._first_readings
+        return {"first": np.array(first).tolist(), "recent": np.array(recent, dtype=np.float64).tolist()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._first_readings = list(np.array(state["first"]))
+        self._recent.extend(map(tuple, np.array(state["recent"])))
+        self._unrecorded.extend(self._recent)
+        self._wide = [self._needed] * 2
+
     def judge(self, table: Table) -> Outlier | None:
+        if table.finite(*COLUMNS):
+            self._recent.append((table["loss"], table["grad_norm"]))
         if len(self._first_readings) < self._needed and table.finite(*COLUMNS):
             self._first_readings.append(readings(table))
         if self._world < 2 or self._put_off(table):

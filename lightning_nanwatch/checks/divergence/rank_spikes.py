@@ -5,6 +5,8 @@ its own past, whatever the number of ranks. A jump that lasts is left to the jud
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +37,14 @@ class RankSpikes:
         self._batch_size = 0.0
         self._held: list[tuple[int, Spike, Incident]] = []
         self._steps = 0
+
+    def state(self) -> dict[str, Any]:
+        return {"levels": [level.state() for level in self._levels], "highest": list(self._highest)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for level, stored in zip(self._levels, state["levels"], strict=True):
+            level.restore(stored)
+        self._highest = list(state["highest"])
 
     def judge(self, table: Table) -> Spike | None:
         self._steps += 1
@@ -89,13 +99,24 @@ class RankSpikes:
         """Keep a warning back until the next steps have shown whether its size lasts or recurs."""
         self._held.append((self._steps, spike, incident))
 
+    def amend(self, age: int, change: Callable[[Spike, Incident], Incident]) -> None:
+        """Change the warning, if any, that has waited for this many steps."""
+        for index, (step, spike, incident) in enumerate(self._held):
+            if self._steps - step == age:
+                self._held[index] = step, spike, change(spike, incident)
+
     @property
     def held(self) -> list[Incident]:
         return [incident for _, _, incident in self._held]
 
     def release(self, everything: bool = False) -> list[Incident]:
         """Return the warnings that have waited long enough, without those whose size has lasted or recurred."""
-        due = [each for each in self._held if everything or self._steps - each[0] >= HOLD]
+        return self._release([each for each in self._held if everything or self._steps - each[0] >= HOLD])
+
+    def release_before(self, step: float) -> list[Incident]:
+        return self._release([each for each in self._held if (each[2].step or 0) < step])
+
+    def _release(self, due: list[tuple[int, Spike, Incident]]) -> list[Incident]:
         del self._held[: len(due)]
         return [incident for _, spike, incident in due if self._levels[spike.quantity].is_spike(spike.size)]
 

@@ -18,8 +18,6 @@ from lightning_nanwatch.replay.samples.spike_search import SpikeSearch, search_s
 from lightning_nanwatch.replay.verdict import origin_at
 
 _MOST_SEARCHES = 20  # After this many spikes, only the records that have failed before are tried.
-_MOST_DRAFTS = 4  # This many bundles may be drafted at once, and after that one for each `_DRAFT_EVERY` steps.
-_DRAFT_EVERY = 200
 REMEDY = "repair or remove this data"
 UNTESTED_REMEDY = "open this record, and if the value is wrong, repair or remove it"
 
@@ -33,6 +31,23 @@ class Seen:
     samples: list[Sample]
     sighting: Sighting | None = None
     drawn: str | None = None  # This lists the batch's indices, if those of the samples are not certain.
+
+
+class _Allowance:
+    """Allows something ``most`` times at once, and after that once in ``one_every`` steps."""
+
+    def __init__(self, most: int, one_every: int) -> None:
+        self._most = most
+        self._one_every = one_every
+        self._left = float(most)
+        self._step = 0
+
+    def take(self, step: int) -> bool:
+        self._left = min(self._left + (step - self._step) / self._one_every, self._most)
+        self._step = step
+        is_allowed = self._left >= 1
+        self._left -= is_allowed
+        return is_allowed
 
 
 def _worst(step: Step) -> int:
@@ -65,8 +80,8 @@ class SpikeExaminer:
         self._view = context.view
         self._searches = 0
         self._drafts: dict[int | None, IO[bytes]] = {}  # Rank 0 keeps these by the step of their spike.
-        self._allowance = float(_MOST_DRAFTS)
-        self._last_drafted = 0
+        self._draft_allowance = _Allowance(most=4, one_every=200)
+        self._layer_searches = _Allowance(most=16, one_every=25)
 
     def look(self, step: Step, ranks: list[int]) -> dict[int, Seen]:
         """Look at the batches of these ranks, without running any of the user's code."""
@@ -90,6 +105,12 @@ class SpikeExaminer:
         drawn = micro.drawn.get("") if samples and samples[0].index is None else None
         words = f"it holds dataset indices {listed(drawn, MOST_SAMPLES_PER_RANK)}" if drawn else None
         return Seen(self._group.progress.epoch, micro.batch_idx, samples, sighting, words)
+
+    def with_layer(self, step: Step, incident: Incident, ranks: list[int]) -> Incident:
+        """Add the layer at which these ranks' spike began, unless spikes have come too often lately."""
+        if not self._layer_searches.take(self._group.progress.exchanges):
+            return incident
+        return self._context.layers.with_layer(step, incident, ranks, looks_back=True)
 
     def search(self, step: Step, spike: Spike, incident: Incident) -> Incident:
         """Rerun the batch, and return the incident with its samples or with the reason why it has none."""
@@ -141,12 +162,8 @@ class SpikeExaminer:
 
     def draft_bundle(self, step: Step, spike: Spike, incident: Incident) -> None:
         """Keep the weights and the batch of a spike that may turn out to need no warning."""
-        exchanges = self._group.progress.exchanges
-        self._allowance = min(self._allowance + (exchanges - self._last_drafted) / _DRAFT_EVERY, _MOST_DRAFTS)
-        self._last_drafted = exchanges
-        if self._allowance < 1:
+        if not self._draft_allowance.take(self._group.progress.exchanges):
             return
-        self._allowance -= 1
         bundles = self._context.bundles
         recording = bundles.fetch(_source(spike, incident), partial(self._record, step, spike), has_failed=False)
         if recording and (draft := bundles.draft(recording, incident)):

@@ -12,6 +12,7 @@ lasts without climbing, as when a loss term is switched on, and it becomes the n
 import math
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,16 @@ class Spikes:
         self.first = LOSS, 0.0
         #: This is True if the latest step was a spike that cannot be a new level.
         self.exploding = False
+
+    def state(self) -> dict[str, Any]:
+        levels = [level.state() for level in self._levels]
+        return {"levels": levels, "weights": list(self._weights), "rises": list(self._rises)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for level, stored in zip(self._levels, state["levels"], strict=True):
+            level.restore(stored)
+        self._weights.extend(state["weights"])
+        self._rises.extend(state["rises"])
 
     def judge(self, table: Table) -> Incident | None:
         world = table.world_size
@@ -146,7 +157,7 @@ class SpikeWarnings:
         self.spikes = Spikes(resumed)
         self.held: Incident | None = None
         self._size = (LOSS, 0.0)
-        self._age = 0
+        self.age = 0  # The held spike has waited for this many steps, its own included.
         self._has_warned = False
 
     def judge(self, table: Table, step: int = 0, epoch: int = 0, batch_idx: int | None = None) -> Incident | None:
@@ -156,10 +167,13 @@ class SpikeWarnings:
         if spike is not None and self.held is None:
             self.held = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx)
             self._size = self.spikes.first
-            self._age = 0
-        self._age += 1
-        has_passed = spike is None and self._age > HOLD
-        return self.release() if self.spikes.exploding or has_passed else None
+            self.age = 0
+        self.age += 1
+        has_passed = spike is None and self.age > HOLD
+        return self.release() if self._is_explosion(self.held) or has_passed else None
+
+    def _is_explosion(self, held: Incident | None) -> bool:
+        return self.spikes.exploding or (held is not None and held.evidence.weights is not None)
 
     def release(self) -> Incident | None:
         """Return the spike that is held back, if any, as a warning or a note according to the steps since."""
@@ -167,12 +181,12 @@ class SpikeWarnings:
         self.held = None
         if held is None:
             return None
-        if self.spikes.exploding or self.spikes.is_spike(*self._size):
+        if self._is_explosion(held) or self.spikes.is_spike(*self._size):
             self._has_warned = True
             return held
         evidence = Evidence(found=f"The {held.evidence.found}, and that size has lasted or come back without climbing")
         summary = f"The {NAMES[self._size[0]]} has a new level"
-        return replace(held, summary=summary, severity="note", samples=[], evidence=evidence)
+        return replace(held, summary=summary, severity="note", samples=[], module=None, onset=None, evidence=evidence)
 
 
 def _growth(sizes: list[float]) -> float:

@@ -30,7 +30,7 @@ from lightning_nanwatch.engine.capabilities import Evaluation
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.utils.batches import UnreadableBatchError, tensors_of
-from lightning_nanwatch.utils.tensors import dense, has_values, screening_norm
+from lightning_nanwatch.utils.tensors import dense, has_values, total_norm, with_lenient
 
 _READ_EVERY = 1024  # This many flags are kept on the device between host syncs.
 _MOST_EXAMINED = 3  # A rank examines a bad batch in at most this many evaluations of a run.
@@ -121,7 +121,8 @@ class EvaluationCheck(Check):
         elif is_metric(value):  # Only its state is checked, because computing it would be a collective.
             self._metrics.add(name)
             if any(states := _tensor_states(value)):
-                self._note(f"logged metric {name!r}", screening_norm(*states, self._device))
+                strict, lenient = states
+                self._note(f"logged metric {name!r}", with_lenient(total_norm(strict, self._device), lenient))
 
     def _computed(self, results: Mapping[str, Tensor]) -> None:
         """Check the final values of the logged metrics, which can be NaN even though every state was finite."""

@@ -49,6 +49,7 @@ class NonfiniteGuard(Guard):
         self._damage = context.damage
         self._steps = StepJudge(context, self._action)
         self._diagnosis = Diagnosis(context)
+        self._layers = context.layers
         self._pending: Pending | None = None
         self._backup: Backup | None = None
         if context.options.watch_layers:
@@ -215,6 +216,7 @@ class NonfiniteGuard(Guard):
         assert isinstance(finding, Failure)
         incident = self._diagnosis.explain(step, finding, action)
         incident = self._steps.spoiled.with_history(incident, has_failed=action is not Action.APPLY)
+        incident = self._layers.with_lead_up(step, incident)
         is_software = incident.cause not in ("device", "link", "state") and not incident.evidence.weights
         can_skip = finding.harm is Harm.UPDATE and not finding.obstacle and self.loop.support.can_undo
         if self._action is Action.STOP and can_skip and is_software:

@@ -1,0 +1,1 @@
+"""Follows each layer on each rank, and finds the one at which a divergence began. It only observes."""

@@ -1,0 +1,1 @@
+"""Draws the charts, heat maps and samples of TensorBoard and of the page."""
