@@ -10,9 +10,9 @@ class RankCurves(PackCallback):
     """Writes a TensorBoard run ``rank_N`` for each rank under the trainer's log folder. Rank 0 does all the writing.
 
     The tags under ``nanwatch/`` are ``train_loss``, ``val_loss``, ``test_loss``, ``grad_norm``, ``batch_size``,
-    ``step_time``, ``data_wait``, and ``logged/NAME`` for what is tracked. The run ``all_ranks`` has
-    ``nanwatch_spread/...`` for each of them, the heat map ``nanwatch/heat_map``, a Custom Scalars layout, and the
-    incidents as text.
+    ``step_time``, ``data_wait``, ``learning_rate``, ``memory``, and ``logged/NAME`` for what is tracked. Each layer has
+    ``nanwatch_layers/grad_norm/MODULE``, and the steps before an incident are under ``nanwatch_lead_up/``. The run
+    ``all_ranks`` has ``nanwatch_spread/...``, the heat maps, a Custom Scalars layout, and the incidents as text.
 
     Its other options are as for ``NanWatch``.
 

@@ -236,6 +236,7 @@ def test_noise_that_is_drawn_on_the_host_is_compared_too(tmp_path, kind, draw, i
         ("bad-device", ("nonfinite", "device")),
         ("broken-link", ("link_fault", "link")),
         ("detection-scatter", None),
+        ("drifting-layer", ("rank_outlier", "unknown")),
         ("exploding-loss", ("loss_spike", "unknown")),
         ("transient", ("nonfinite", "transient")),
         ("validation-only", ("nonfinite", "unknown")),

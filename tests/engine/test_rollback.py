@@ -128,4 +128,11 @@ def test_callback_state_of_version_1_still_opens():
     stored = json.loads((ROOT / "tests" / "fixtures" / "format_1" / "callback_state.json").read_text())
     watch = NanWatch()
     watch.load_state_dict(stored)
-    assert watch.state_dict().items() >= stored.items()
+    assert watch.state_dict().items() >= (stored | {"version": 2}).items()
+
+
+def test_callback_state_of_version_2_opens_and_its_history_finds_a_spike(tmp_path):
+    watch = NanWatch(on_spike="raise")
+    watch.load_state_dict(json.loads((ROOT / "tests" / "fixtures" / "format_4" / "callback_state.json").read_text()))
+    outcome = fit(tmp_path, Net(lambda self, batch, _: self.loss(batch) * 100), batches(0), [watch])
+    assert (outcome.error.kind, outcome.steps) == ("loss_spike", 0)

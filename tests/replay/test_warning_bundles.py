@@ -133,3 +133,8 @@ def test_a_nan_that_is_only_warned_of_names_its_sample_with_no_rerun(tmp_path):
 def test_a_bundle_of_format_3_opens():
     (report,) = run_ranks(lambda _: replay_bundle(ROOT / "tests/fixtures/format_3/step_6", Relative()), 1)
     assert (report.outcome, [each["index"] for each in report.samples]) == ("reproduced", [101])
+
+
+def test_an_outliers_bundle_of_format_4_opens():
+    (report,) = run_ranks(lambda _: replay_bundle(ROOT / "tests/fixtures/format_4/outlier", Net()), 1)
+    assert (report.outcome, "gives the same loss" in report.message) == ("reproduced", True)

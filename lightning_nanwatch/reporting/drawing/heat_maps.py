@@ -131,6 +131,7 @@ def draw(heat_map: HeatMap, frame: Frame, axis: StepAxis, inches: tuple[float, f
         _paint(axes, heat_map, is_shown, axis)
     axes.set_ylim(max(count, 1) - 0.5, -0.5)
     stride = math.ceil(max(count, 1) * _ROW_INCHES * 0.9 / height)
+    stride = stride if heat_map.is_of_layers else 1 << (stride - 1).bit_length()
     named = [row for index, row in enumerate(heat_map.named) if not index or abs(row - heat_map.named[0]) >= stride]
     rows = [row for row in range(0, count, stride) if all(abs(row - each) >= stride for each in named)] + named
     labels = [shortened(heat_map.rows[row], int(frame.left * 13.5)) for row in rows]
@@ -170,7 +171,7 @@ def key_of(heat_map: HeatMap) -> dict[str, str]:
 def card(heat_map: HeatMap, axis: StepAxis) -> bytes:
     """Draw a map with its title and its key, as a PNG for TensorBoard."""
     longest = max(map(len, heat_map.rows), default=1)
-    frame = CARD._replace(left=min(max(CARD.left, 0.2 + longest / 13), 1.5))
+    frame = CARD._replace(left=min(max(CARD.left, (0.2 if heat_map.is_of_layers else 0.36) + longest / 13), 1.5))
     axes = draw(heat_map, frame, axis, inches=(1.2, 1.6))
     figure: Any = axes.figure
     height = figure.get_figheight()
