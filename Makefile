@@ -39,6 +39,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.idle_time
 
 # This installs nothing, so that it needs no network. PYTHON must have the package's dependencies and its `gpu-check` extra.
 gpu-check:

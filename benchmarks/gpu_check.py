@@ -21,14 +21,15 @@ ROOT = Path(__file__).parents[1]
 
 
 def parts(rehearse: bool) -> dict[str, tuple[int, list[str]]]:
-    """Each part's time limit in seconds, and its arguments for ``python -m``. The limits add up to 570."""
+    """Each part's time limit in seconds, and its arguments for ``python -m``. The limits add up to 580."""
     marked, on_device = (["-m", "not gpu"], "standin") if rehearse else (["-m", "gpu"], "not standin")
     tests = ["pytest", "-q", "--tb=short", "-W", "ignore", "-p", "no:cacheprovider", "tests", *marked, "-k"]
     steps = ["--steps", "10", "--models", "mlp"] if rehearse else ["--steps", "40"]
     return {
-        "Tests": (330, [*tests, f"{on_device} and not test_scenarios"]),
+        "Tests": (310, [*tests, f"{on_device} and not test_scenarios"]),
         "Scenarios": (90, [*tests, f"{on_device} and test_scenarios"]),
         "Doctor": (60, ["lightning_nanwatch", "doctor", "--accelerator", "cpu" if rehearse else "cuda"]),
+        "Idle time": (30, ["benchmarks.idle_time"]),
         "Benchmark": (90, ["benchmarks.step_time", "--variants", "bare again", "NanWatch", "--rounds", "1", *steps]),
     }
 

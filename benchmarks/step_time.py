@@ -24,7 +24,7 @@ from benchmarks.variants import RANKS, VARIANTS, Job
 
 WARM_UP = 10  # This many turns are not timed.
 STEPS_IN_A_TURN = {"cnn": 1, "transformer": 1, "mlp": 20, "tensors": 1}
-USUAL = ["bare again", "minimal guard", "SpikeDetection", "NanWatch", "guard", "NanWatch under FSDP2"]
+USUAL = ["bare again", "minimal guard", "SpikeDetection", "NanWatch", "guard", "nanwatch run", "NanWatch under FSDP2"]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["benchmarks.variants", "torch._dynamo", "torch.utils.tensorboard"])
 
@@ -110,7 +110,9 @@ def measure(workload: str, variants: list[str], turns: int, gpus: int, rounds: i
             column[name] = f"{median(own) / STEPS_IN_A_TURN[workload] * 1e3:.3g} ms"
         else:
             base = seconds[baseline]
-            column[name] = f"{median(a / b for a, b in zip(own, base, strict=True)):.3f} ({sum(own) / sum(base):.3f})"
+            pairs = list(zip(own, base, strict=True))
+            added = median(a - b for a, b in pairs) / STEPS_IN_A_TURN[workload] * 1e3
+            column[name] = f"{median(a / b for a, b in pairs):.3f} ({sum(own) / sum(base):.3f}), {added:+.1f} ms"
     return column
 
 
@@ -124,7 +126,7 @@ def main() -> None:
     options = parser.parse_args()
     gpus = torch.cuda.device_count() if options.accelerator != "cpu" else 0
     columns = {name: measure(name, options.variants, options.steps, gpus, options.rounds) for name in options.models}
-    print("\nMedian of paired ratios (ratio of totals)\n")
+    print("\nMedian of paired ratios (ratio of totals), and of paired differences\n")
     print(f"| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for variant in VARIANTS:
         if any(cells := [column.get(variant, "") for column in columns.values()]):

@@ -85,6 +85,15 @@ def own_loop(job: Job, guarded: bool) -> None:
             job.after_step()
 
 
+def attached(job: Job) -> None:
+    """Do in this process what ``nanwatch run`` does as a Python starts, and run the loop with no ``guard``."""
+    from lightning_nanwatch.attach.request import Request
+    from lightning_nanwatch.attach.triggers import Triggers
+
+    Triggers(Request({"dirpath": job.folder}, job.folder, job.folder, os.uname().nodename, 0))
+    own_loop(job, guarded=False)
+
+
 #: Each variant has its function, and the variant that its time is divided by.
 VARIANTS: dict[str, tuple[Callable[[Job], None], str | None]] = {
     "bare": (fit, None),
@@ -96,6 +105,7 @@ VARIANTS: dict[str, tuple[Callable[[Job], None], str | None]] = {
     "NanWatch": (partial(fit, callback=nan_watch), "bare"),
     "own loop": (partial(own_loop, guarded=False), None),
     "guard": (partial(own_loop, guarded=True), "own loop"),
+    "nanwatch run": (attached, "own loop"),
     "FSDP2": (partial(fit, sharded=True), None),
     "NanWatch under FSDP2": (partial(fit, callback=nan_watch, sharded=True), "FSDP2"),
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanwatch.batchnorm.layers import running_statistics
+from lightning_nanwatch.capture.large_buffers import LARGE, LargeBuffer
 from lightning_nanwatch.compat.modules import own_buffers
 from lightning_nanwatch.compat.tensors import copy_all
 from lightning_nanwatch.utils.small_tensors import SmallTensors
@@ -14,10 +15,11 @@ from lightning_nanwatch.utils.tensors import (
     has_values,
     is_float,
     is_mask,
+    is_plain,
     is_sharded,
     nonfinite_kind,
     nonfinite_kinds,
-    total_norm,
+    suspects,
     with_lenient,
     write_back,
 )
@@ -50,6 +52,8 @@ class Buffers:
         self.excused: dict[str, str] = {}
         self._last_sound: dict[str, Tensor] = {}  # These are host copies of those that a step has spoiled.
 
+        self._large: dict[str, LargeBuffer] = {}
+        self._compared: list[LargeBuffer] = []
         self._originals: list[Tensor | None] = []
         self._layout: Sequence[object] | None = None
         self.saved: dict[str, Tensor] = {}
@@ -78,6 +82,7 @@ class Buffers:
         originals = dict(zip(slots, self._originals, strict=False))
         self.rescan()
         kept = {name for name, (owner, _) in self._slots.items() if name in slots and slots[name][0] is owner}
+        self._large = {}
         for names in (self._seen, self._lenient, self._ignored):
             names &= kept
         self.excused = {name: kind for name, kind in self.excused.items() if name in kept}
@@ -116,19 +121,25 @@ class Buffers:
 
     def _lay_out(self, current: list[Any]) -> None:
         named = {name: tensor for name, tensor in zip(self._slots, current, strict=True) if _copyable(tensor)}
-        for name in named.keys() - self._seen - self.statistics.keys():
-            if kind := nonfinite_kind(named[name]):
-                (self._ignored if kind == "NaN" else self._lenient).add(name)
+        new = named.keys() - self._seen - self.statistics.keys()
+        for name, found in nonfinite_kinds((name, named[name]) for name in new).items():
+            (self._ignored if found == "NaN" else self._lenient).add(name)
         self._seen |= named.keys()
         watched = {name for name in named.keys() - self._ignored if is_float(named[name])}
         strict = watched - self._lenient
-        places = {name: index for index, name in enumerate(self._slots)}
+        self._places = places = {name: index for index, name in enumerate(self._slots)}
+        self._find_large(named)
+        self._large_strict = strict & self._large.keys()
+        self._large_lenient = (watched - strict) & self._large.keys()
+        named = {name: tensor for name, tensor in named.items() if name not in self._large}
+        watched -= self._large.keys()
+        strict -= self._large.keys()
         self._strict_at = sorted(places[name] for name in strict)
         self._lenient_at = sorted(places[name] for name in watched - strict)
         kinds: dict[tuple[torch.device, torch.dtype, bool], list[str]] = {}
         for name, tensor in named.items():
             kinds.setdefault((tensor.device, tensor.dtype, name in strict), []).append(name)
-        self.saved = {}
+        self.saved = {name: each.copy for name, each in self._large.items()}
         self._groups = []
         self._join = SmallTensors(self._device)
         self._strict_copies = []  # Each holds many buffers, and is measured as one tensor.
@@ -141,7 +152,15 @@ class Buffers:
             if is_strict:
                 self._strict_copies.append(flat)
 
-    def save(self) -> None:
+    def _find_large(self, named: dict[str, Tensor]) -> None:
+        known = self._large
+        self._large = {
+            name: known[name] if name in known and known[name].fits(each) else LargeBuffer(each)
+            for name, each in named.items()
+            if each.numel() >= LARGE and is_plain(each) and not each.is_inference() and name not in self.statistics
+        }
+
+    def save(self, will_be_broadcast: bool = False) -> None:
         """Copy the buffers. Call it with gradients off."""
         current: list[Any] = self._current()
         self._originals = current
@@ -151,6 +170,26 @@ class Buffers:
             self._layout = layout
         for copies, indices in self._groups:
             copy_all(copies, [current[index] for index in indices])
+        for name, large in self._large.items():
+            large.save(current[self._places[name]], will_be_broadcast)
+
+    def _large_now(self) -> list[tuple[str, LargeBuffer, Tensor]]:
+        slots = ((name, large, self._slots.get(name)) for name, large in self._large.items())
+        found = ((name, large, slot[0][slot[1]]) for name, large, slot in slots if slot and slot[1] in slot[0])
+        return [(name, large, tensor) for name, large, tensor in found if tensor is not None]
+
+    def compare_large(self) -> Tensor | None:
+        """Look for hidden writes to large buffers. The result goes to ``note_comparison`` once it is on the host."""
+        if not self._large:
+            return None
+        flags = {large: flag for _, large, now in self._large_now() if (flag := large.compare(now)) is not None}
+        self._compared = list(flags)
+        on_device = [each.to(self._device, non_blocking=True) for each in flags.values()]
+        return torch.stack(on_device).float() if flags else None
+
+    def note_comparison(self, flags: Sequence[float]) -> None:
+        for large, flag in zip(self._compared, flags, strict=True):
+            large.note_comparison(bool(flag))
 
     def excuse(self, found: dict[str, str]) -> None:
         """Stop watching these buffers, which are spoiled on some rank."""
@@ -172,18 +211,26 @@ class Buffers:
 
     def measure(self) -> Tensor | None:
         """A number on the device that is not finite if a buffer, or its saved copy, may be damaged."""
-        if not (self._strict_at or self._lenient_at):
+        if not (self._strict_at or self._lenient_at or self._large):
             return None
         current = self._current()
         strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
         lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
-        return with_lenient(self._join.total([*strict, *self._strict_copies]), lenient)
+        strict += self._strict_copies
+        for name, large, tensor in self._large_now() if self._large else ():
+            written = [tensor] if large.is_written(tensor) else []
+            strict += [*written, *[large.copy] * large.is_copy_new] if name in self._large_strict else []
+            lenient += written if name in self._large_lenient else []
+        return with_lenient(self._join.total(strict), lenient) if strict or lenient else None
 
     def restore(self) -> None:
         """Put back the buffers as they were at ``save``."""
         for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
             owner[key] = original
-            if original is not None and name in self.saved:
+            if original is None or name not in self.saved:
+                continue
+            # After a hidden write, the copy of a large buffer may be older than the step.
+            if name not in self._large or self._large[name].is_written(original) or nonfinite_kind(original):
                 write_back(original, self.saved[name])
 
     def _watched(self, before: bool) -> dict[str, Tensor]:
@@ -201,7 +248,7 @@ class Buffers:
         """
         named = {name: each for name, each in self._watched(before).items() if name not in self.statistics}
         found = nonfinite_kinds(named.items(), self._lenient)
-        for name in named.keys() - self._lenient:
+        for name in suspects(named.items()).keys() - self._lenient:
             is_filled = name in found and bool(named[name].isinf().all())
             reset = is_filled and (before or between_steps)
             if reset or self._by_design(name, named[name], found.get(name)):
@@ -215,7 +262,7 @@ class Buffers:
 
     def _by_design(self, name: str, tensor: Tensor, kind: str | None) -> bool:
         if kind is None:  # The values are finite but may be huge, as in a mask filled with the dtype's minimum.
-            return is_float(tensor) and not total_norm([tensor], self._device).isfinite()
+            return True
         if kind == "Inf":
             owner = self._module.get_submodule(name.rpartition(".")[0])
             fresh = name not in self.saved or self.saved[name].shape != tensor.shape

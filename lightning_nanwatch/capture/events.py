@@ -91,6 +91,17 @@ class UpdateAllowed(NamedTuple):
     update: Update
 
 
+class UpdateQueued(NamedTuple):
+    """The device has the update to work on, or none is coming. Work on the last table that can wait is done now.
+
+    It comes at least once between two tables, and before any finding is acted on.
+    """
+
+
+class WeightsNeeded(NamedTuple):
+    """The user's code is about to save tensors to a file."""
+
+
 class StepDropped(NamedTuple):
     """The step is skipped, rolled back or stopped. This comes again if the user's step goes on after that."""
 

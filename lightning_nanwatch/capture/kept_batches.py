@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, changed_in_place
 from lightning_nanwatch.compat.tensors import version_of
-from lightning_nanwatch.utils.batches import batch_size, leaves, map_leaves, map_tensors
+from lightning_nanwatch.utils.batches import batch_size, leaves, map_leaves, map_tensors, some_of
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float
 
 MOST_BYTES = 256 << 20  # The last two batches are kept even if they take more.
@@ -45,7 +45,7 @@ class BatchKeeper:
                 versions.append((tensor, version_of(tensor)))
             return tensor.detach().clone().requires_grad_(tensor.requires_grad) if clone else tensor
 
-        micro.batch = map_tensors(batch, keep_tensor)
+        micro.batch = map_tensors(batch, keep_tensor, skims=True)
         micro.size = batch_size(batch, len(next(iter(micro.drawn.values()), ())) or usual_size)
         micro.versions = [] if clone else versions
         self._kept.append(micro)
@@ -87,7 +87,7 @@ class BatchKeeper:
 
 def _blocks(batch: object) -> dict[int, int]:
     found = {}
-    for _, leaf in leaves(batch):
+    for _, leaf in leaves(batch, skims=True):
         if isinstance(leaf, Tensor):
             try:
                 found[leaf.untyped_storage().data_ptr()] = leaf.untyped_storage().nbytes()
@@ -95,9 +95,10 @@ def _blocks(batch: object) -> dict[int, int]:
                 found[id(leaf)] = (dense(leaf) if has_values(leaf) else leaf).numel() * leaf.element_size()
         elif isinstance(leaf, np.ndarray):
             found[id(leaf)] = leaf.nbytes
-        elif isinstance(leaf, (bytes, str, list, tuple)):
-            parts = leaf if isinstance(leaf, (list, tuple)) else [leaf]
-            found[id(leaf)] = sum([len(each) if isinstance(each, (bytes, str)) else 8 for each in parts])
+        elif isinstance(leaf, (bytes, str, list, tuple, dict)) and leaf:
+            values = some_of(leaf, 16)
+            sizes = [len(each) if isinstance(each, (bytes, str)) else 8 for each in values]
+            found[id(leaf)] = sum(sizes) * (1 if isinstance(leaf, (bytes, str)) else max(len(leaf) // 16, 1))
     return found
 
 
@@ -127,4 +128,4 @@ def outline(batch: object, size: int) -> Any:
         both = torch.stack([values.amin(others), values.amax(others)], -1)
         return both[(None,) * (2 if axis is None else axis)]  # The samples stay on their axis.
 
-    return map_leaves(batch, extremes)
+    return map_leaves(batch, extremes, skims=True)

@@ -24,7 +24,9 @@ from lightning_nanwatch.capture.events import (
     CollectiveComing,
     Events,
     ModelsChanged,
+    RowLeaving,
     StepDropped,
+    TableArrived,
     UpdatedByHand,
     on_event,
 )
@@ -34,7 +36,6 @@ from lightning_nanwatch.capture.loop import BatchPlace, Data, Loop
 from lightning_nanwatch.capture.optimizers import Groups, NextOptimizer
 from lightning_nanwatch.capture.packed import Packer
 from lightning_nanwatch.capture.step import MicroBatch, Status, Step
-from lightning_nanwatch.capture.stopwatch import Stopwatch
 from lightning_nanwatch.capture.unseen_updates import UnseenUpdates
 from lightning_nanwatch.capture.update import Decision, Update
 from lightning_nanwatch.capture.view import Phase, Timeline, View
@@ -44,6 +45,7 @@ from lightning_nanwatch.compat.autograd import without_gradients
 from lightning_nanwatch.records.user_code import calling_line
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
+from lightning_nanwatch.utils.stopwatch import Stopwatch
 from lightning_nanwatch.utils.tensors import dense, is_float, total_norm
 
 _PLACES = {Phase.FORWARD: "forward", Phase.BACKWARD: "backward"}
@@ -57,6 +59,8 @@ class Judge(Protocol):
     def send_row(self, step: Step, reduced_norm: Tensor | None) -> None: ...
 
     def decide(self, update: Update) -> Decision: ...
+
+    def catch_up(self) -> None: ...
 
 
 def loss_of(output: object) -> Tensor | None:
@@ -215,7 +219,7 @@ class Recorder:
                 buffers.rescan()  # Buffers may be registered in the first forward pass, or between epochs.
             if buffers.exist:
                 step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
-                without_gradients(buffers.save)
+                without_gradients(buffers.save, step.buffers_broadcast)
         return step
 
     def _count_batch(self, step: Step) -> None:
@@ -257,6 +261,16 @@ class Recorder:
             if self.view.buffers.exist and (norm := self.view.buffers.measure()) is not None:
                 step.buffer_norms.append(norm)
                 step.mark("buffer", norm)
+
+    @on_event
+    def _compare_large_buffers(self, event: RowLeaving) -> None:
+        if (flags := self.view.buffers.compare_large()) is not None:
+            event.local["large buffers"] = flags
+
+    @on_event
+    def _note_large_buffers(self, event: TableArrived) -> None:
+        if "large buffers" in event.local:
+            self.view.buffers.note_comparison(event.local["large buffers"].tolist())
 
     @on_event
     def _before_collective(self, event: CollectiveComing) -> None:
@@ -391,6 +405,7 @@ class Recorder:
     def update_was_made(self, step: Step) -> None:
         step.updates += 1
         self.timeline.updates.last_step = step.number
+        self._judge.catch_up()
 
     def look_for_updates_by_hand(self) -> None:
         """Call this after each batch, for as long as no optimizer has stepped."""

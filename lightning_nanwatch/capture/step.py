@@ -28,7 +28,7 @@ class Flag(NamedTuple):
 
 
 class Norms(NamedTuple):
-    """The norm of some parameters' gradients, together and one by one."""
+    """The norm of some parameters or of their gradients, together and one by one."""
 
     total: Tensor
     each: Tensor

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.utils.tensors import has_values, total_norm
+from lightning_nanwatch.utils.tensors import each_norm, has_values
 
 
 class UnseenUpdates:
@@ -21,7 +21,7 @@ class UnseenUpdates:
         self._batches += 1
         if self._changes < 2 and self._batches.bit_count() == 1:
             learning = [each for each in self._module.parameters() if each.requires_grad and has_values(each)]
-            norms = torch.tensor([float(total_norm([each], self._device)) for each in learning], device="cpu")
+            norms = each_norm(learning, self._device)[0].cpu()
             # Code that clamps or normalises weights changes only some of them, or changes them only once.
             if self._norms is not None and norms.shape == self._norms.shape:
                 self._changes += 2 * int((norms != self._norms).sum()) > len(norms)

@@ -1,4 +1,8 @@
-"""The parameters that each optimizer updates, and whether its last update left them finite."""
+"""The parameters that each optimizer updates, and whether they are still finite.
+
+A read of the weights comes after any damage, and so only makes its finding earlier. They are therefore read around the
+first updates, now and then after that, and whenever a step has failed or something is about to rely on them.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +17,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_nanwatch.capture.step import Norms
+from lightning_nanwatch.compat.modules import own_parameters
+from lightning_nanwatch.compat.tensors import indices_of
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 from lightning_nanwatch.utils.tensors import (
     dense,
@@ -20,6 +27,7 @@ from lightning_nanwatch.utils.tensors import (
     is_float,
     is_readable,
     nonfinite_kinds,
+    norm_of,
     total_norm,
     with_lenient,
 )
@@ -30,7 +38,7 @@ _GRADIENT = attrgetter("grad")
 _IS_THERE = partial(is_not, None)
 
 
-_BRACKETED = 32  # The weights are read before this many first updates too, and again after a rollback.
+_BRACKETED = 32  # The weights are read before and after this many first updates, and again after a rollback.
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -57,30 +65,36 @@ def _own_shard(parameter: Tensor) -> Tensor:
 
 
 class _Sorted(NamedTuple):
-    """An optimizer's parameters, by whether they may hold infinities."""
+    """An optimizer's parameters, by how they are read."""
 
     ids: list[int]
     strict: list[Tensor]
-    lenient: list[Tensor]
+    lenient: list[Tensor]  # These may hold infinities.
+    sparse: list[Tensor]  # Only the rows that have a gradient are read.
     join: SmallTensors
 
 
 class BrokenAt(NamedTuple):
-    """The first update after which the weights were seen to be non-finite, although its gradients were finite."""
+    """The update that has made the weights non-finite, although its gradients were finite."""
 
     step: int
     epoch: int
     batch_idx: int
-    by_optimizer: bool  # This is False if other code since the update before may have done it.
 
 
 class _Update(NamedTuple):
-    """The norms of an optimizer's weights around its last update."""
+    """An optimizer's last update, with the norms of its weights around it if those were read."""
 
     before: Tensor | None
-    after: Tensor
+    after: Tensor | None
     when: tuple[int, int, int] | None
     number: int
+
+
+def _used_rows(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    rows = indices_of(gradient)[0] if gradient is not None and gradient.is_sparse else None
+    return parameter.detach()[:0] if rows is None else parameter.detach().index_select(0, rows)
 
 
 def _has_unusable_settings(optimizer: Optimizer) -> bool:
@@ -103,6 +117,9 @@ class Weights:
         self._sorted: WeakKeyDictionary[Optimizer, _Sorted] = WeakKeyDictionary()
         self._updates: WeakKeyDictionary[Optimizer, _Update] = WeakKeyDictionary()
         self._before: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()
+        self._latest: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()
+        #: Whether an update has been made since ``damage`` last read all of the weights.
+        self.are_unread = False
         self.survey()
 
     def survey(self) -> None:
@@ -114,7 +131,10 @@ class Weights:
         }
         self._lenient_ids = {id(_own_shard(named[name])) for name in self._lenient}
         frozen = {name: each for name, each in self._named() if not each.requires_grad and has_values(each)}
-        self._frozen_norms = {name: total_norm([each], self._device) for name, each in frozen.items() if is_float(each)}
+        self._frozen_norms = {name: norm_of(each, self._device) for name, each in frozen.items() if is_float(each)}
+        embeddings = (each for each in self._module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        #: These are the ids of the parameters of which a step touches only some rows.
+        self.with_sparse_gradients = {id(own_parameters(each).get("weight")) for each in embeddings if each.sparse}
         self._broken_at_start = bool(found.keys() - self._lenient)
         self._sorted.clear()
 
@@ -127,52 +147,76 @@ class Weights:
     def before_update(self, optimizer: Optimizer) -> None:
         """Measure the weights just before one of the first updates. Only that shows that an update has broken them."""
         if self._count(optimizer) < _BRACKETED:
-            self._before[optimizer] = self._norm(optimizer)
+            self._before[optimizer] = self.read(optimizer).total
 
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
-        """Measure the weights straight after an update; ``when`` is None if its gradients were not finite."""
+        """Note an update. ``when`` is None if its gradients were not finite."""
+        self.are_unread = True
         before = self._before.pop(optimizer, None)
-        self._updates[optimizer] = _Update(before, self._norm(optimizer), when, self._count(optimizer) + 1)
+        after = None if before is None else self.read(optimizer).total
+        self._updates[optimizer] = _Update(before, after, when, self._count(optimizer) + 1)
 
-    def _norm(self, optimizer: Optimizer) -> Tensor:
+    def read(self, optimizer: Optimizer) -> Norms:
+        """Measure an optimizer's weights, without waiting for the device. ``measure`` gives the total from now on."""
+        found = self._sort(optimizer)
+        each, places = found.join.norms(found.strict)
+        total = torch.linalg.vector_norm(each)
+        if found.sparse:
+            total = total.hypot(total_norm(list(map(_used_rows, found.sparse)), self._device))
+        self._latest[optimizer] = total = with_lenient(total, found.lenient)
+        return Norms(total, each, list(map(id, map(found.strict.__getitem__, places))))
+
+    def _sort(self, optimizer: Optimizer) -> _Sorted:
         parameters = parameters_of(optimizer) if self._optimizers_hold_them else [each for _, each in self._named()]
         key = list(map(id, parameters))
         if (found := self._sorted.get(optimizer)) is None or found.ids != key:
-            floats = [p for p in parameters if is_float(p) and has_values(p)]
-            strict = [p for p in floats if id(p) not in self._lenient_ids]
-            lenient = [p for p in floats if id(p) in self._lenient_ids]
-            self._sorted[optimizer] = found = _Sorted(key, strict, lenient, SmallTensors(self._device))
-        return with_lenient(found.join.total(found.strict), found.lenient)
+            self._sorted[optimizer] = found = _Sorted(key, [], [], [], SmallTensors(self._device))
+            for each in (p for p in parameters if is_float(p) and has_values(p)):
+                if each.grad is not None and each.grad.is_sparse:
+                    self.with_sparse_gradients.add(id(each))
+                kind = found.sparse if id(each) in self.with_sparse_gradients else found.strict
+                (found.lenient if id(each) in self._lenient_ids else kind).append(each)
+        return found
 
     def forget_update(self) -> None:
         self._updates.clear()
+        self._latest.clear()
 
     def measure(self) -> Tensor | float:
-        """Return a number that is not finite if the weights may be damaged."""
-        if norms := [update.after for update in self._updates.values()]:
+        """Return a number that is not finite if the weights may have been damaged when they were last read."""
+        if norms := list(self._latest.values()):
             return reduce(torch.add, norms)
-        return float("nan") if self._broken_at_start else 0.0
+        return float("nan") if self._broken_at_start and not self._updates else 0.0
 
     def damage(self) -> dict[str, str]:
-        return nonfinite_kinds(self._named(), self._lenient)
+        """Read all of the weights exactly. This waits for the device."""
+        self.are_unread = False
+        found = nonfinite_kinds(self._named(), self._lenient)
+        if not found and not math.isfinite(self.measure()):
+            self._latest.clear()  # They have been mended, or only their norm had overflowed.
+        return found
 
     def broken_at(self) -> BrokenAt | None:
-        """The last update, if it may be what broke the weights."""
+        """The last update, if it is shown to be what broke the weights."""
         for optimizer, (before, after, when, _) in () if self._broken_at_start else self._updates.items():
-            was_finite = before is None or before.isfinite()
-            if when is not None and was_finite and not after.isfinite():
-                return BrokenAt(*when, by_optimizer=before is not None or _has_unusable_settings(optimizer))
+            if before is None or after is None:
+                is_shown = _has_unusable_settings(optimizer)
+            else:
+                is_shown = bool(before.isfinite() and not after.isfinite())
+            if is_shown and when is not None:
+                return BrokenAt(*when)
         return None
 
     def untouched(self) -> set[str]:
         """The frozen parameters that are as they were at the start. A momentum encoder is frozen, but not untouched."""
-        now = {name: total_norm([p], self._device) for name, p in self._named() if name in self._frozen_norms}
+        now = {name: norm_of(p, self._device) for name, p in self._named() if name in self._frozen_norms}
         return {name for name, norm in now.items() if torch.equal(norm, self._frozen_norms[name])}
 
     def largest(self) -> float:
         learning = [p for name, p in self._module.named_parameters() if p.requires_grad and name not in self._lenient]
         own = (dense(each) for each in learning if has_values(each))  # A rank's shard may be empty.
-        return max((float(each.abs().max()) for each in own if each.numel()), default=0.0)
+        sizes = [torch.linalg.vector_norm(each, math.inf).to(self._device).float() for each in own if each.numel()]
+        return float(torch.stack(sizes).max()) if sizes else 0.0
 
     def unreadable(self) -> list[str]:
         """The parameters that train, and that the checks must leave out."""

@@ -1,7 +1,7 @@
 """A tensor's bookkeeping, fused ops on lists of tensors, and pytrees."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 #: This is the tensor of which one is a view.
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+#: These are the indices of a sparse tensor, even one that is not coalesced.
+indices_of: Callable[[Tensor], Tensor] = methodcaller("_indices")
 
 
 def storage_key(tensor: Tensor) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from types import GeneratorType
 
-from lightning_nanwatch.capture.events import FindingsDue, TableArrived, UpdateAllowed
+from lightning_nanwatch.capture.events import FindingsDue, TableArrived, UpdateAllowed, UpdateQueued
 from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.update import APPLY, SKIP, Action, Decision, Update
 from lightning_nanwatch.engine.check import Check, Guard
@@ -27,6 +27,7 @@ class Engine:
         self._responder = context.responder
         self._guard = next((check for check in checks if isinstance(check, Guard)), None)
         self._judges = [check for check in checks if type(check).judge is not Check.judge]
+        self._has_work = False
         self._rollback = None
         if recorder is not None:
             self._recorder = recorder
@@ -56,11 +57,18 @@ class Engine:
             self._group.end_round()
         return decision
 
+    def catch_up(self) -> None:
+        """Let the checks do what they have put off since the last table."""
+        if self._has_work:
+            self._has_work = False
+            self._context.events.emit(UpdateQueued())
+
     def _receive(self, update: Update) -> bool:
         """Act on what other ranks have put into the table, and return whether that has rolled this step back."""
         self._group.mailbox.collect_replies()
         if update.table.high("stop"):
             self.stop_on_pending(update)
+        self._has_work = True
         self._context.events.emit(TableArrived(update.step, update.table, update.local))
         if self._rollback is None or not (update.table.high("rolled_back") and self._rollback.follow()):
             return False
@@ -122,6 +130,7 @@ class Engine:
         outcome = APPLY
         try:
             for finding in findings:
+                self.catch_up()
                 step = self._context.view.step if finding.is_of_step else None
                 concerned = update or (Update(step) if step is not None else None)
                 diagnosed = self._diagnose(check, finding, concerned)

@@ -31,6 +31,8 @@ from lightning_nanwatch.capture.events import (
     IncidentWritten,
     LoopEnded,
     RunStarted,
+    UpdateQueued,
+    WeightsNeeded,
 )
 from lightning_nanwatch.capture.loop import Loop
 from lightning_nanwatch.capture.recorder import Recorder
@@ -43,6 +45,7 @@ from lightning_nanwatch.engine.capabilities import Evaluation, Metrics
 from lightning_nanwatch.engine.check import Check, Guard
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.engine.engine import Engine
+from lightning_nanwatch.engine.saving import before_saving
 from lightning_nanwatch.job.life import job
 from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.liveness.history import History
@@ -54,7 +57,7 @@ from lightning_nanwatch.records.internal_errors import RankLostError, is_device_
 from lightning_nanwatch.records.options import Options
 from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.records.tally import Tally
-from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, map_tensors
+from lightning_nanwatch.utils.batches import UnreadableBatchError, batch_size, own_containers
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
 
@@ -132,6 +135,7 @@ class Session:
         stop = None
         try:
             if not is_device_error(error):  # After one of those, NCCL leaves too little time.
+                self.events.emit(UpdateQueued())
                 self.events.emit(FindingsDue())
             stop = self._monitor.explain(error, partial(self.events.emit, Failed(error, self._evaluation_batch)))
         finally:
@@ -166,8 +170,15 @@ class Session:
         if group.world_size > 1:
             announce = collective_tap.before_each(lambda *call: self.events.emit(CollectiveComing(*call)))
             self.context.patches.enter_context(announce)
+        if loop.stage == "fit":
+            with group.errors.tolerated("see torch.save coming", "The weights are not checked before it."):
+                before_saving(self.context.patches, self._announce_save)
         self.events.emit(RunStarted())
         group.end_round()
+
+    def _announce_save(self) -> None:
+        if self.is_watching() and self.recorder.timeline.phase not in (Phase.BACKWARD, Phase.JUDGING, Phase.RERUN):
+            self.events.emit(WeightsNeeded())
 
     def _follow_steps(self, connect: Callable[[], None]) -> bool:
         """Return whether every rank can follow the training steps. This is collective."""
@@ -223,6 +234,7 @@ class Session:
         deadline = time.monotonic() + _LAST_WAIT
         group.progress.enter("end of run")
         self._monitor.record.publish()
+        self.events.emit(UpdateQueued())
         self.events.emit(LoopEnded(deadline))
         together = group.try_barrier("end", max(deadline - time.monotonic(), 0.5))
         group.mailbox.close(not group.heartbeat.over)
@@ -238,6 +250,7 @@ class Session:
         self._is_closed = True
         monitor = self._monitor
         try:
+            self.events.emit(UpdateQueued())
             self.group.mailbox.close(not self.group.heartbeat.over)
             self.events.emit(FindingsDue())
             if error is not None:
@@ -263,7 +276,11 @@ class Session:
         return not self._is_off and self._loop.is_active()
 
     def send_row(self, step: Step, reduced_norm: Tensor | None) -> None:
+        self._engine.catch_up()
         self._engine.rows.send(step, reduced_norm)
+
+    def catch_up(self) -> None:
+        self._engine.catch_up()
 
     def decide(self, update: Update) -> Decision:
         return self._engine.decide(update)
@@ -280,6 +297,7 @@ class Session:
         self.events.emit(EpochStarted())
 
     def end_epoch(self) -> None:
+        self.events.emit(UpdateQueued())
         self.group.progress.enter("end of epoch")
         self.events.emit(EpochEnded())
         if not self._is_off:
@@ -309,6 +327,7 @@ class Session:
         self.events.emit(FetchStarted())
 
     def after_batch(self) -> None:
+        self.catch_up()
         if not self.gate.updates and any(isinstance(check, Guard) for check in self._checks):
             with self.group.errors.tolerated("look for updates that are made by hand"):
                 self.recorder.look_for_updates_by_hand()
@@ -361,7 +380,7 @@ class Session:
                 evaluation = self._loop.get(Evaluation)
                 loader, drawn = evaluation.drawn(self._dataloader_idx)
                 self._evaluation_batch = MicroBatch(
-                    map_tensors(batch, lambda _, tensor: tensor),  # The step may take items out of its containers.
+                    own_containers(batch),
                     self.group.progress.batch_idx or 0,
                     arguments,
                     batch_size(batch, len(drawn)),

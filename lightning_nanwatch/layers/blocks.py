@@ -68,14 +68,17 @@ class Blocks:
         self.numbers = {key: numbers[blocks[layer]] for key, layer in layers.items()}
         self._layouts: dict[int, tuple[list[int], np.ndarray, np.ndarray]] = {}
 
-    def is_familiar(self, owners: list[int]) -> bool:
+    def knows(self, owners: list[int]) -> bool:
+        return self._is_familiar(owners) or self.numbers.keys() >= set(owners)
+
+    def _is_familiar(self, owners: list[int]) -> bool:
         """Whether the latest reading of this many parameters was of the same ones."""
         return len(owners) in self._layouts and self._layouts[len(owners)][0] == owners
 
     def reading(self, owners: list[int], norms: np.ndarray) -> Reading:
         """Each block's norm, from those of the parameters with these ids. A block that has none of them gets NaN."""
         count = len(self.names)
-        if not self.is_familiar(owners):
+        if not self._is_familiar(owners):
             numbers = np.fromiter(map(self.numbers.get, owners, repeat(count)), np.intp, len(owners))
             absent = np.where(np.bincount(numbers, minlength=count)[:count], 0.0, np.nan)
             self._layouts = dict([*self._layouts.items()][-3:]) | {len(owners): (owners, numbers, absent)}

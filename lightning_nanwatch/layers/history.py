@@ -39,7 +39,8 @@ class Grid(NamedTuple):
 class History:
     def __init__(self, first_step: int = 0) -> None:
         self.first_step = first_step  # Training began at this step.
-        self._readings: dict[str, deque[tuple[int, Reading]]] = {
+        # Each entry is a step and a reading, as one plain tuple. The garbage collector passes over those.
+        self._readings: dict[str, deque[tuple[int, tuple[str, ...], np.ndarray]]] = {
             signal: deque(maxlen=kept) for signal, kept in _KEPT.items()
         }
 
@@ -48,7 +49,7 @@ class History:
         readings = self._readings[signal]
         while readings and readings[-1][0] >= step:
             readings.pop()
-        readings.append((step, reading))
+        readings.append((step, *reading))
 
     def copy(self) -> "History":
         other = History(self.first_step)
@@ -56,13 +57,16 @@ class History:
         return other
 
     def latest(self, signal: str) -> tuple[int, Reading] | None:
-        return self._readings[signal][-1] if self._readings[signal] else None
+        if not self._readings[signal]:
+            return None
+        step, names, values = self._readings[signal][-1]
+        return step, Reading(names, values)
 
     def grid(self, signal: str, like: Grid | None = None) -> Grid:
         """All readings under the names of the latest, or else those at the steps and names of ``like``."""
-        by_step = dict(self._readings[signal])
+        by_step = {step: Reading(names, values) for step, names, values in self._readings[signal]}
         steps = np.array(list(by_step), int) if like is None else like.steps
-        names = like.names if like is not None else self._readings[signal][-1][1].names if by_step else ()
+        names = like.names if like is not None else self._readings[signal][-1][1] if by_step else ()
         values = np.full((len(steps), len(names)), np.nan)
         for row, step in enumerate(steps.tolist()):
             if (reading := by_step.get(step)) is not None and reading.names == names:

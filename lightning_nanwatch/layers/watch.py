@@ -6,18 +6,16 @@ step's table.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from lightning_nanwatch.capture.events import ModelsChanged, RowLeaving, TableArrived, on_event
-from lightning_nanwatch.capture.step import Step
+from lightning_nanwatch.capture.events import ModelsChanged, RowLeaving, TableArrived, UpdateQueued, on_event
+from lightning_nanwatch.capture.step import Norms, Step
 from lightning_nanwatch.capture.view import View
-from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.dynamo import has_compiled
 from lightning_nanwatch.layers import words
@@ -26,7 +24,7 @@ from lightning_nanwatch.layers.departure import Departure, exploded_weights, fro
 from lightning_nanwatch.layers.history import GRADIENT, OUTPUT, PEAK, TOTAL_NAMES, TOTALS, WEIGHTS, History, Reading
 from lightning_nanwatch.layers.outputs import OutputTap, measured_modules, readings
 from lightning_nanwatch.records.incident import Incident
-from lightning_nanwatch.utils.small_tensors import SmallTensors
+from lightning_nanwatch.records.table import Table
 
 _BASELINE_EVERY = 32  # Before this step, a baseline is taken at each power of two.
 _CLOSE_LOOKS = 48  # This many close looks may be taken in a row. One more is allowed with each baseline.
@@ -58,8 +56,8 @@ class LayerWatch:
         self._blocks: Blocks | None = None
         self._regroupings = 0
         self._tap: OutputTap | None = None
-        self._weights = SmallTensors(view.loop.device)
         self._keys: dict[str, Any] = {}  # This says what the vectors that wait for the table mean.
+        self._unnoted: TableArrived | None = None
         self._steps = 0
         self._is_looking = True
         self._looks_due = 0
@@ -72,6 +70,7 @@ class LayerWatch:
         return {"histories": [[series, each.state()] for series, each in self._histories.items()]}
 
     def history(self, step: Step) -> History:
+        self._catch_up(UpdateQueued())
         if step.series not in self._histories:
             self._histories[step.series] = History(step.number)
         return self._histories[step.series]
@@ -106,6 +105,7 @@ class LayerWatch:
 
     @on_event
     def _follow_models(self, event: ModelsChanged) -> None:
+        self._catch_up(UpdateQueued())
         self._blocks = None
         self._regroupings = 0
         self._tap = None
@@ -121,30 +121,39 @@ class LayerWatch:
             self._keys[GRADIENT] = norms.owners
         if self._tap is not None and (outputs := self._tap.take()) is not None:
             event.local[OUTPUT], self._keys[OUTPUT] = outputs
-        if self._is_looking and (weights := self._measure_weights(step)) is not None:
-            event.local[WEIGHTS], self._keys[WEIGHTS] = weights
+        if self._is_looking and (weights := self._read_weights(step)) is not None:
+            event.local[WEIGHTS] = weights.each.float()
+            self._keys[WEIGHTS] = weights.owners
 
-    def _measure_weights(self, step: Step) -> tuple[Tensor, list[int]] | None:
-        loop = self._view.loop
-        if step.unmeasured or not loop.support.sees_gradients or step.optimizer_index >= len(loop.optimizers):
-            return None
-        parameters = [each for each in parameters_of(loop.optimizers[step.optimizer_index]) if each.requires_grad]
-        norms, places = self._weights.norms(parameters)
-        return norms.float(), [id(parameters[place]) for place in places]
+    def _read_weights(self, step: Step) -> Norms | None:
+        """Read those of every optimizer, and return those of the step's."""
+        with self._measuring:
+            read = [] if step.unmeasured else list(map(self._view.weights.read, self._view.loop.optimizers))
+            return read[step.optimizer_index] if step.optimizer_index < len(read) else None
+        return None
 
-    def _by_block(self, owners: list[int], norms: np.ndarray) -> Reading:
+    def _by_block(self, owners: list[int], norms: np.ndarray, may_regroup: bool = True) -> Reading:
+        """A parameter that has begun to train gets a block. A frozen one that an optimizer holds gets none."""
         blocks = self._blocks
-        may_regroup = blocks is not None and not blocks.is_familiar(owners) and self._regroupings < _MOST_REGROUPINGS
-        if blocks is None or (may_regroup and not blocks.numbers.keys() >= set(owners)):
+        if blocks is None or (may_regroup and self._regroupings < _MOST_REGROUPINGS and not blocks.knows(owners)):
             self._regroupings += 1
-            self._blocks = blocks = Blocks(self._view.loop.model, {*owners, *(blocks.numbers if blocks else ())})
+            trained = {*(owners if may_regroup else ()), *(blocks.numbers if blocks else ())}
+            self._blocks = blocks = Blocks(self._view.loop.model, trained)
         return blocks.reading(owners, norms)
 
     @on_event
-    def _note(self, event: TableArrived) -> None:
-        step, table, local = event
-        if table.high("step_begins"):
+    def _take_table(self, event: TableArrived) -> None:
+        self._unnoted = event
+        if event.table.high("step_begins"):
             self._plan_next_step()
+
+    @on_event
+    def _catch_up(self, event: UpdateQueued) -> None:
+        if (unnoted := self._unnoted) is not None:
+            self._unnoted = None
+            self._note(*unnoted)
+
+    def _note(self, step: Step, table: Table, local: Mapping[str, np.ndarray]) -> None:
         row = table.values[self._group.rank].tolist()
         columns = table.columns
         optimizer = row[columns["optimizer"]]
@@ -161,7 +170,7 @@ class LayerWatch:
             norms = local[GRADIENT] / scale if scale else local[GRADIENT]
             history.add(GRADIENT, step.number, self._by_block(self._keys[GRADIENT], norms))
         if WEIGHTS in local:
-            history.add(WEIGHTS, step.number, self._by_block(self._keys[WEIGHTS], local[WEIGHTS]))
+            history.add(WEIGHTS, step.number, self._by_block(self._keys[WEIGHTS], local[WEIGHTS], False))
         if OUTPUT in local and math.isfinite(loss):
             for signal, reading in readings(local[OUTPUT], self._keys[OUTPUT]).items():
                 history.add(signal, step.number, reading)
@@ -228,8 +237,9 @@ class LayerWatch:
         self.is_named |= group.rank in ranks[:16] and not is_shared
 
         def look() -> History | None:
-            if group.rank == suspect and (weights := self._measure_weights(step)) is not None:
-                self.history(step).add(WEIGHTS, step.number, self._by_block(weights[1], weights[0].cpu().numpy()))
+            if group.rank == suspect and (weights := self._read_weights(step)) is not None:
+                reading = self._by_block(weights.owners, weights.each.cpu().numpy(), may_regroup=False)
+                self.history(step).add(WEIGHTS, step.number, reading)
             return self.history(step) if group.rank in (suspect, *others) else None
 
         def decide(seen: dict[int, History | None]) -> tuple[Departure | None, dict[str, Any]] | None:

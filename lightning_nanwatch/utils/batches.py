@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
+from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -12,7 +13,12 @@ import torch
 from torch import Tensor, nn
 
 MAX_DEPTH = 32
-_SCALARS = (str, bytes, Number)
+_SCALARS = (str, bytes, int, float, Number)
+_NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module)
+_PLAIN_SCALARS = {str, bytes, int, float, bool}
+_LONG_LIST = 16
+_LONG_MAPPING = 64
+_ENDLESS = 1024
 
 
 class UnreadableBatchError(ValueError):
@@ -20,13 +26,44 @@ class UnreadableBatchError(ValueError):
         super().__init__(f"it contains itself or is nested more than {MAX_DEPTH} levels deep")
 
 
-def children(node: object) -> list[tuple[Any, Any]] | None:
-    """Return ``(key, child)`` for each part of a container, or None for a leaf such as a list of strings or numbers."""
-    if node is None or isinstance(node, (Tensor, np.ndarray, *_SCALARS, type, nn.Module)):
+def _ends(node: Any, count: int) -> list[Any]:
+    """The first and last items of a list, or the first values of a mapping."""
+    if isinstance(node, Mapping):
+        return list(islice(node.values(), 2 * count))
+    return list(node) if len(node) <= 2 * count else [*node[:count], *node[-count:]]
+
+
+def _may_hold_arrays(node: Any, depth: int = 0) -> bool:
+    if not isinstance(node, (list, tuple, dict)):
+        return not (node is None or isinstance(node, _SCALARS))
+    items = _ends(node, _LONG_MAPPING // 2 if isinstance(node, dict) and len(node) <= _LONG_MAPPING else 2)
+    is_flat = _PLAIN_SCALARS.issuperset(map(type, items))
+    return not is_flat and (depth > 4 or any(_may_hold_arrays(each, depth + 1) for each in items))
+
+
+def _is_bulk(node: object) -> bool:
+    """Whether this is a long container in which a glance shows no tensor, or one of any kind that is very long."""
+    if not isinstance(node, (list, tuple, dict)) or len(node) <= (
+        _LONG_MAPPING if isinstance(node, dict) else _LONG_LIST
+    ):
+        return False
+    return len(node) > _ENDLESS or not _may_hold_arrays(node)
+
+
+def children(node: object, skims: bool = False) -> list[tuple[Any, Any]] | None:
+    """Return ``(key, child)`` for each part of a container, or None for a leaf such as a list of strings or numbers.
+
+    Args:
+        skims: Take a long container of Python values for a leaf too. Code that runs on every batch passes this.
+    """
+    if node is None or isinstance(node, _NO_CONTAINERS) or (skims and _is_bulk(node)):
         return None
     if isinstance(node, (list, tuple)):
-        flat = node and isinstance(node[0], _SCALARS) and all(isinstance(item, _SCALARS) for item in node[:64])
-        return None if flat else list(enumerate(node))
+        if node and isinstance(node[0], _SCALARS):
+            first = node[:64]
+            if _PLAIN_SCALARS.issuperset(map(type, first)) or all(isinstance(item, _SCALARS) for item in first):
+                return None
+        return list(enumerate(node))
     if isinstance(node, Mapping):
         return list(node.items())
     if dataclasses.is_dataclass(node):
@@ -61,38 +98,60 @@ def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
     return duplicate
 
 
-def leaves(batch: object, path: str = "", depth: int = 0) -> list[tuple[str, Any]]:
+def leaves(batch: object, path: str = "", depth: int = 0, skims: bool = False) -> list[tuple[str, Any]]:
     """Every leaf with its path.
 
     >>> leaves((1.5, {"boxes": None}))
     [('[0]', 1.5), ("[1]['boxes']", None)]
     """
-    parts = children(batch)
+    parts = children(batch, skims)
     if parts is None:
         return [(path, batch)]
     if depth >= MAX_DEPTH:
         raise UnreadableBatchError
-    return [leaf for key, child in parts for leaf in leaves(child, path + label(batch, key), depth + 1)]
+    return [leaf for key, child in parts for leaf in leaves(child, path + label(batch, key), depth + 1, skims)]
 
 
-def tensors_of(batch: object) -> list[tuple[str, Tensor]]:
-    return [(path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, Tensor)]
+def tensors_of(batch: object, skims: bool = False) -> list[tuple[str, Tensor]]:
+    return [(path, leaf) for path, leaf in leaves(batch, skims=skims) if isinstance(leaf, Tensor)]
 
 
-def map_leaves(batch: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
+def map_leaves(
+    batch: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0, skims: bool = False
+) -> Any:
     """Return a copy of the batch's containers, with ``change(path, leaf)`` in place of each leaf."""
-    parts = children(batch)
+    parts = children(batch, skims)
     if parts is None:
         return change(path, batch)
     if depth >= MAX_DEPTH:
         raise UnreadableBatchError
-    return rebuild(batch, [(k, map_leaves(v, change, path + label(batch, k), depth + 1)) for k, v in parts])
+    return rebuild(batch, [(k, map_leaves(v, change, path + label(batch, k), depth + 1, skims)) for k, v in parts])
 
 
-def map_tensors(batch: Any, change: Callable[[str, Tensor], Any]) -> Any:
-    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # This is a fast path for the usual batch.
-        return type(batch)([change(f"[{index}]", tensor) for index, tensor in enumerate(batch)])
-    return map_leaves(batch, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
+def map_tensors(batch: Any, change: Callable[[str, Tensor], Any], skims: bool = False) -> Any:
+    if type(batch) in (list, tuple) and len(batch) <= _LONG_LIST and set(map(type, batch)) == {Tensor}:
+        return type(batch)([change(f"[{index}]", each) for index, each in enumerate(batch)])  # This is the usual batch.
+    return map_leaves(batch, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf, skims=skims)
+
+
+def own_containers(batch: Any) -> Any:
+    """The same tensors in new containers, since the user's code may take items out of theirs."""
+    return map_tensors(batch, lambda _, tensor: tensor, skims=True)
+
+
+def some_of(leaf: Any, most: int = 4096) -> list[Any]:
+    """At most this many of the values in a leaf, spread evenly over any lists and dicts in it.
+
+    >>> some_of([[1, 2, 3, 4], {"a": 5}], most=4)
+    [1, 3, 5]
+    """
+    if not isinstance(leaf, (list, tuple, dict)):
+        return [leaf]
+    items = list(islice(leaf.values(), most)) if isinstance(leaf, dict) else leaf
+    if not _PLAIN_SCALARS.issuperset(map(type, _ends(items, 2))):
+        items = items[:: -(-len(items) // min(most, 64))]
+        return [value for each in items for value in some_of(each, most // len(items))] if most > 1 else []
+    return list(items[:: -(-len(items) // most) or 1])
 
 
 def copied(record: Any) -> Any:
@@ -125,7 +184,7 @@ def _like_images(node: Any) -> bool:
 
 def _sizes(node: Any, top: bool = False) -> list[int]:
     """Return the batch sizes that fit this part of a batch, most likely first."""
-    parts = children(node)
+    parts = children(node, skims=True)
     if parts is None:
         return list(_shape(node)[:1])
     votes = Counter(size for _, child in parts for size in _sizes(child))
@@ -157,7 +216,7 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     sizes = _sizes(batch, top=True)
-    if drawn and (drawn in sizes or any(drawn in _shape(leaf)[:2] for _, leaf in leaves(batch))):
+    if drawn and (drawn in sizes or any(drawn in _shape(leaf)[:2] for _, leaf in leaves(batch, skims=True))):
         return drawn
     return sizes[0] if sizes else 0
 
@@ -175,7 +234,7 @@ def possible_sizes(batch: object) -> set[int]:
 
 def structure(batch: object, size: int, path: str = "") -> set[str]:
     """Describe each tensor by its path, dtype and number of axes. Shapes and the lengths of lists are left out."""
-    parts = children(batch)
+    parts = children(batch, skims=True)
     if parts is None:
         if not isinstance(batch, Tensor) or 0 in _shape(batch):
             return set()

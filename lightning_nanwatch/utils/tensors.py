@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import not_
 
 import torch
 from torch import Tensor
@@ -131,21 +133,22 @@ def is_mask(tensor: Tensor) -> bool:
     return bool((values.eq(0) | values.eq(-math.inf)).all())
 
 
-def _surely_finite(tensors: list[Tensor]) -> bool:
-    """Whether the norm of all the tensors is finite, which takes only one host sync to find out."""
+def suspects(named: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
+    """The tensors whose norm is not finite, which takes only one host sync to find out."""
+    floats = [(name, each) for name, each in named if each is not None and is_float(each) and has_values(each)]
+    tensors = [each for _, each in floats]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     try:
-        return bool(total_norm(tensors, device).isfinite())
-    except Exception:  # The caller's exact check works without the norm.
-        return False
+        norms, places = each_norm(tensors, device)
+        are_finite = norms.isfinite().tolist() if places else []
+    except Exception:  # The caller's exact check works without the norms.
+        return dict(floats)
+    return dict(floats[place] for place in sorted(compress(places, map(not_, are_finite))))
 
 
 def nonfinite_kinds(named: Iterable[tuple[str, Tensor | None]], lenient: Iterable[str] = ()) -> dict[str, str]:
     """The kind of non-finite value in each tensor that has one. Those named in ``lenient`` may hold infinities."""
-    floats = {name: t for name, t in named if t is not None and is_float(t) and has_values(t)}
-    if not floats or _surely_finite(list(floats.values())):
-        return {}
-    found = {name: nonfinite_kind(tensor) for name, tensor in floats.items()}
+    found = {name: nonfinite_kind(tensor) for name, tensor in suspects(named).items()}
     allowed = set(lenient)
     return {name: kind for name, kind in found.items() if kind and (kind == "NaN" or name not in allowed)}
 

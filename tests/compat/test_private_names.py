@@ -35,6 +35,7 @@ PATHS = """
     torch._C._nn._parse_to
     torch._C._set_grad_enabled
     torch._dynamo.eval_frame.skip_code
+    torch.Tensor._indices
     torch._dynamo.convert_frame:FRAME_COUNTER
     torch._dynamo.callback:callback_handler.register_start_callback
     torch._dynamo.variables.nn_module:unpatched_nn_module_call

@@ -14,13 +14,13 @@ from tests.support.ranks import launch
 
 #: Each is made to raise. The run may be stopped in place of a skip only where judging itself fails.
 MEASURING = [
-    "capture.gradient_tap.total_norm",
+    "capture.gradient_tap.GradientTap._read",
     "capture.recorder.Recorder.gradient_norm",
     "capture.recorder.loss_of",
     "capture.buffers.Buffers.measure",
     "capture.weights.Weights.measure",
     "comm.exchange.Exchange._write",
-    "utils.tensors.fused_norm",
+    "utils.tensors.fused_norms",
     "checks.nonfinite.steps.examine_step",
     "checks.divergence.spikes.SpikeWarnings.judge",
 ]

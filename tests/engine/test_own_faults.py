@@ -130,6 +130,7 @@ def test_nothing_outlives_the_run_and_the_model_can_be_copied(tmp_path, policy):
     def job(rank):
         def footprint():
             files = [os.readlink(fd) for fd in os.scandir("/proc/self/fd") if os.path.isfile(fd)]
+            files = [each for each in files if not each.endswith(".ttf")]  # matplotlib caches its fonts.
             methods = {name: id(each) for name, each in vars(torch.distributed.ProcessGroup).items()}
             layers = [
                 sorted(k for k, v in vars(m).items() if callable(v) or ("hook" in k and v)) for m in model.modules()

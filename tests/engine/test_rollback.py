@@ -128,7 +128,7 @@ def test_callback_state_of_version_1_still_opens():
     stored = json.loads((ROOT / "tests" / "fixtures" / "format_1" / "callback_state.json").read_text())
     watch = NanWatch()
     watch.load_state_dict(stored)
-    assert watch.state_dict().items() >= (stored | {"version": 2}).items()
+    assert watch.state_dict() == stored | {"version": 2, "histories": {}}
 
 
 def test_callback_state_of_version_2_opens_and_its_history_finds_a_spike(tmp_path):

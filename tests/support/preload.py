@@ -14,6 +14,7 @@ import torch.distributed.optim
 import torch.utils.tensorboard
 
 import lightning_nanwatch.checks
+import lightning_nanwatch.reporting.drawing.heat_maps
 import tests.support.models  # noqa: F401
 
 for check in pkgutil.iter_modules(lightning_nanwatch.checks.__path__, "lightning_nanwatch.checks."):

@@ -122,7 +122,7 @@ class TrainerData(Data, Epochs, EpochEnds):
 def _marks(batch: object) -> list[tuple[int, int]]:
     """What changes when a tensor of the batch is replaced or written to."""
     with suppress(Exception):  # A batch may be of a class that cannot be read.
-        return [(hash((path, id(each))), version_of(each)) for path, each in tensors_of(batch)]
+        return [(hash((path, id(each))), version_of(each)) for path, each in tensors_of(batch, skims=True)]
     return []
 
 

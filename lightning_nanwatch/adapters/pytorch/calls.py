@@ -66,7 +66,7 @@ class Call:
             return tensor.detach().requires_grad_()
 
         with suppress(UnreadableBatchError):
-            self.inputs = map_tensors({**dict(enumerate(args)), **kwargs}, keep)
+            self.inputs = map_tensors({**dict(enumerate(args)), **kwargs}, keep, skims=True)
         self.nodes = range(next_node_number(), 0)
         return upstream
 
@@ -74,7 +74,7 @@ class Call:
         self.nodes = range(self.nodes.start, next_node_number())
         self.upstream = weakref.ref(upstream)
         with suppress(UnreadableBatchError):
-            for path, tensor in tensors_of(output):
+            for path, tensor in tensors_of(output, skims=True):
                 node: Any = tensor.grad_fn
                 if node is not None and number_of(node) in self.nodes:
                     node.metadata[Upstream] = upstream

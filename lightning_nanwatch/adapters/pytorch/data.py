@@ -24,7 +24,7 @@ from lightning_nanwatch.compat.tensors import storage_key
 from lightning_nanwatch.engine.capabilities import Epochs
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.user_code import own_frame
-from lightning_nanwatch.utils.batches import UnreadableBatchError, map_tensors, tensors_of
+from lightning_nanwatch.utils.batches import UnreadableBatchError, own_containers, tensors_of
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.tensors import is_plain
 
@@ -66,7 +66,7 @@ class Fetch:
 
 def plain_tensors(value: object) -> list[Tensor]:
     with suppress(UnreadableBatchError):
-        return [each for _, each in tensors_of(value) if is_plain(each)]
+        return [each for _, each in tensors_of(value, skims=True) if is_plain(each)]
     return []
 
 
@@ -166,7 +166,7 @@ class PlainData(Data, Epochs):
         reading.fetched = number
         fetch = Fetch(reading, number, latest_indices(iterator), seconds)
         with suppress(UnreadableBatchError):
-            fetch.batch = map_tensors(batch, lambda _, tensor: tensor)  # The script may take items out of it.
+            fetch.batch = own_containers(batch)
             fetch.tensors = plain_tensors(fetch.batch)
         self._waiting = _within_limits([*self._waiting, fetch])
         earlier = [each for each in self._latest[-1:] if (known := each()) is not None and known.reading is reading]

@@ -40,7 +40,9 @@ class ScriptEvaluation:
             self._is_read_ahead = len(fetches) > 1
         self._find_place(fetches, inputs, is_model)
         with suppress(UnreadableBatchError):
-            floats = [each for each in tensors_of(output) if each[1].is_floating_point() and has_values(each[1])]
+            floats = [
+                each for each in tensors_of(output, skims=True) if each[1].is_floating_point() and has_values(each[1])
+            ]
             for path, tensor in floats[:_MOST_OUTPUTS]:
                 if tensor.numel() and (is_model or not tensor.ndim):
                     key = f"output{path} of the model" if is_model else f"output of {type(module).__name__}"

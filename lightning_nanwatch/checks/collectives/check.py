@@ -1,7 +1,10 @@
 """Finds collectives that met by accident. They have the same size, so nothing hangs, and their values are mixed."""
 
+import pickle
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from lightning_nanwatch.capture.events import EpochStarted, EvaluationEnded, LoopEnded, TableArrived, on_event
 from lightning_nanwatch.engine.check import Check
@@ -13,6 +16,9 @@ from lightning_nanwatch.records.incident import Incident, odd_ones_out
 
 _FIRST_STEPS = (1, 3, 10)
 _PERIOD = 200
+_MOST_READ = 8
+
+Posted = list[tuple[int, int, Call]]  # Each call has its turn and its step.
 
 
 class CrossedCalls(Check):
@@ -29,7 +35,7 @@ class CrossedCalls(Check):
 
     def _compare(self, occasion: str) -> None:
         calls = [] if self._history is None else self._history.take_unusual()
-        self._post(lambda: calls, round=(occasion, self.group.progress.position))
+        self._post(partial(packed, calls), round=(occasion, self.group.progress.position))
 
     @on_event
     def _exchanged(self, event: TableArrived) -> None:
@@ -51,8 +57,34 @@ class CrossedCalls(Check):
         self._compare("end")
 
 
-def crossed_calls(posted: dict[int, list[tuple[int, int, Call]]]) -> Incident | None:
-    """Judge each rank's list of turns, steps and calls."""
+def packed(calls: Posted) -> bytes:
+    """Ranks that have made the same calls give the same bytes, so that rank 0 need not read them.
+
+    A variable that has one value in all of them is left out. It cannot tell calls apart, and may hold the rank.
+    """
+    values: dict[str, set[int]] = {}
+    for name, value in (each for _, _, call in calls for each in call.strings.items()):
+        values.setdefault(name, set()).add(value)
+    alike: dict[Hashable, Call] = {}
+    shared = []
+    for turn, step, call in calls:
+        call = replace(call, strings={name: each for name, each in call.strings.items() if len(values[name]) > 1})
+        shared.append((turn, step, alike.setdefault((_identity(call), call.variables), call)))
+    return pickle.dumps(shared)
+
+
+def crossed_calls(posted: dict[int, bytes]) -> Incident | None:
+    """Judge what ``packed`` has given on each rank. Among many kinds of post, the commonest and the rarest are read."""
+    kinds = [each for each, _ in Counter(posted.values()).most_common()]
+    if len(kinds) < 2:
+        return None
+    read = {each: pickle.loads(each) for each in dict.fromkeys([*kinds[:_MOST_READ], *kinds[-_MOST_READ:]])}
+    if _crossed(dict(enumerate(read.values()))) is None:
+        return None
+    return _crossed({rank: read[each] for rank, each in posted.items() if each in read})
+
+
+def _crossed(posted: dict[int, Posted]) -> Incident | None:
     by_step: dict[int, dict[int, dict[int, Call]]] = {}
     step_of: dict[int, int] = {}
     for rank, own in posted.items():

@@ -23,6 +23,7 @@ from lightning_nanwatch.capture.events import (
     LoopEnded,
     RowLeaving,
     TableArrived,
+    UpdateQueued,
     on_event,
 )
 from lightning_nanwatch.capture.loop import LoggedValues
@@ -80,6 +81,9 @@ class CurveCollector(Check):
         self._own = OwnValues(context) if self.loop.stage == "fit" else None
         self._own_at: tuple[int, int] | None = None  # These are the step and the series of its latest point.
         self._awaits_peers = False
+        self._undrawn: TableArrived | None = None
+        self._is_due = False  # This and the next are as they were when the latest row left.
+        self._loggers_step = 0
         self._curves: Curves | None = None
         self._others: list[Delivery] = []
         self._unsent: tuple[int, Point] | None = None  # This is the latest point, with the loggers' step for it.
@@ -128,7 +132,7 @@ class CurveCollector(Check):
         values = {}
         if self._names:
             tracked = self._training.step_values(with_metrics=self._dashboards.is_due())
-            values = {f"logged/{name}": value for name, value in tracked.items() if name in self._names}
+            values = {f"logged/{name}": value for name, value in tracked.items() if name in self._training.names}
         if self._returned is not None:
             values["returned"] = self._returned
             self._returned = None
@@ -138,14 +142,16 @@ class CurveCollector(Check):
 
     @on_event
     def _note_rates(self, event: RowLeaving) -> None:
-        if self._own is not None and self._dashboards.is_due():
+        self._is_due = self._dashboards.is_due()
+        self._loggers_step = self._dashboards.step()
+        if self._own is not None and self._is_due:
             self._own.note_rates(event.step, event.local)
 
-    def _add_own_values(self, event: TableArrived) -> None:
+    def _add_own_values(self, event: TableArrived, loggers_step: int) -> None:
         step = event.step
-        if self._own is not None and self._dashboards.is_due() and self._own_at != (step.number, step.series):
+        if self._own is not None and self._own_at != (step.number, step.series):
             self._own_at = step.number, step.series
-            if (point := self._own.send(step, self._dashboards.step(), event.local)) is not None:
+            if (point := self._own.send(step, loggers_step, event.local)) is not None:
                 self._write_own(0, point)
                 self._awaits_peers = True
 
@@ -163,11 +169,19 @@ class CurveCollector(Check):
             other.add(loggers_step, {f"{tag}/rank_{rank}": value for tag, value in few(values).items()})
 
     @on_event
-    def _add_point(self, event: TableArrived) -> None:
+    def _take_table(self, event: TableArrived) -> None:
+        self._undrawn = event
+
+    @on_event
+    def _add_point(self, event: UpdateQueued) -> None:
+        if (arrived := self._undrawn) is None:
+            return
+        self._undrawn = None
         self._fetch_own_values()
-        if not event.table.low("dropped"):
-            self._draw(event.step, event.table)
-            self._add_own_values(event)
+        if not arrived.table.low("dropped"):
+            self._draw(arrived.step, arrived.table)
+            if self._is_due:
+                self._add_own_values(arrived, self._loggers_step)
         for other in self._others:
             other.send()
 
@@ -191,13 +205,13 @@ class CurveCollector(Check):
         self._amend_loss(values.pop("returned", None))
         if self._latest is not None and self._merge(step, values, suffix, *self._latest):
             return
-        point = Point(step.number, values, self._dashboards.is_due())
+        point = Point(step.number, values, self._is_due)
         self._latest = (step, step.series, point, 1)
         self._awaiting_loss = point if self._manual and not suffix else self._awaiting_loss
         self._curves.add_step(point)
         if self._others:
             self._pass_on_latest()
-            self._unsent = self._dashboards.step(), point
+            self._unsent = self._loggers_step, point
             if point.wanted and not self._manual:  # Under manual optimization the point may still be added to.
                 self._pass_on_latest()
 
@@ -268,7 +282,7 @@ class CurveCollector(Check):
         self._loader = event.dataloader_idx
         self._logged_losses = {}
         with suppress(UnreadableBatchError):
-            leaves(event.batch)
+            leaves(event.batch, skims=True)
             self._weight = batch_size(event.batch) or 1
 
     @on_event
@@ -318,7 +332,8 @@ class CurveCollector(Check):
         self._pass_on_latest()
         for other in self._others:
             other.close()
-        missing = [name for name in self._names if name not in self._training.found | self._evaluation.found]
+        found = self._training.found | self._evaluation.found
+        missing = [name for name in self._names if name not in found]
         if missing and error is None and self.loop.stage == "fit":
-            text = f"`track` names {missing}, which this run neither logged nor has as a metric."
+            text = f"`track` names {missing[:20]}, which this run neither logged nor has as a metric."
             self.group.errors.warn_once("track", text)

@@ -18,7 +18,7 @@ class Tracked:
     """Tracks either training or evaluation. A name is a key of ``self.log``, or the attribute path of a metric."""
 
     def __init__(self, names: Sequence[str], module: nn.Module) -> None:
-        self._names = names
+        self.names = frozenset(names)
         self._metrics: dict[str, Metric | MetricCollection] = {}
         self._recent: dict[str, list[Tensor]] = {}
         self._updates: dict[str, int] = {}
@@ -33,7 +33,7 @@ class Tracked:
         self.begin()
 
     def logged(self, name: str, value: Any, weight: float, suffix: str = "") -> None:
-        if name not in self._names:
+        if name not in self.names:
             return
         self.found.add(name)
         name += suffix

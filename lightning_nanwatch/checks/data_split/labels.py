@@ -71,7 +71,7 @@ class LabelCheck(Check):
                 column.extend(row_hashes(torch.stack([field[position] for position in followed])))
 
     def _note_texts(self, micro: MicroBatch, prefix: str, followed: dict[int, int]) -> None:
-        for path, leaf in leaves(micro.batch):
+        for path, leaf in leaves(micro.batch, skims=True):
             is_text = isinstance(leaf, (list, tuple)) and len(leaf) == len(micro.drawn[prefix]) and type(leaf[0]) is str
             if is_text and path.startswith(prefix) and len(self._labels.setdefault(path, [])) < _EPOCHS * _ROOM:
                 # Nodes may mount the same files in different places.

@@ -11,7 +11,7 @@ _VALUES = 256  # A sample's hash covers at most this many of its values.
 
 def fields_of(batch: object, size: int, prefix: str) -> dict[str, Tensor]:
     """The tensors under this path that have one row for each sample."""
-    usable = ((path, each) for path, each in tensors_of(batch) if is_plain(each) and not each.is_complex())
+    usable = ((path, each) for path, each in tensors_of(batch, skims=True) if is_plain(each) and not each.is_complex())
     return {
         path: each for path, each in usable if path.startswith(prefix) and each.shape[:1] == (size,) and each.numel()
     }

@@ -57,7 +57,7 @@ class FirstBadBatch:
     def add(self, micro: MicroBatch, values: list[Tensor]) -> None:
         if self._bad is not None:
             return
-        size = sum([each.numel() * each.element_size() for _, each in tensors_of(micro.batch)])
+        size = sum([each.numel() * each.element_size() for _, each in tensors_of(micro.batch, skims=True)])
         self._kept.append((micro, _Flag(values), size))
         self._bytes += size
         room = 0 if values[0].is_cpu else _MOST_BATCHES

@@ -40,7 +40,9 @@ _TARGETS = re.compile(r"target|label|true|truth", re.IGNORECASE)
 def _float_tensors(value: object) -> list[tuple[str, Tensor]]:
     try:
         return [
-            (path, dense(each)) for path, each in tensors_of(value) if each.is_floating_point() and has_values(each)
+            (path, dense(each))
+            for path, each in tensors_of(value, skims=True)
+            if each.is_floating_point() and has_values(each)
         ]
     except UnreadableBatchError:
         return []

@@ -63,16 +63,17 @@ def judge_state(examined: dict[int, Examination], before_step: bool = False) -> 
 def _broken_weights(broken: dict[int, Examination]) -> Failure:
     first = next(iter(broken.values()))
     name = next(iter(first.parameters))
-    step, epoch, batch_idx, by_optimizer = first.broken_at or (None, None, None, False)
+    step, epoch, batch_idx = first.broken_at or (None, None, None)
+    by_optimizer = first.broken_at is not None
     if by_optimizer:
         reason = "the gradients were finite, and its update made the weights non-finite"
         remedy = "lower the learning rate; in float16 raise Adam's eps, which rounds to 0 below 6e-8, or use 16-mixed"
-    elif first.broken_at:
-        reason = "the weights broke in this step's update, or in other code since the update before"
-        remedy = 'check code that writes to the weights, and the learning rate; on_nonfinite="rollback" can tell which'
     else:
-        reason = "the weights are damaged, and no optimizer step with finite gradients did it"
-        remedy = "check the checkpoint that the run began from, and code that writes to the weights, as an EMA does"
+        reason = "the weights are damaged, and no optimizer step was seen to do it"
+        remedy = (
+            "check code that writes to the weights, as an EMA does, the learning rate, and the checkpoint that the run "
+            'began from; on_nonfinite="rollback" can tell which'
+        )
 
     incident = Incident(
         "nonfinite",

@@ -14,7 +14,9 @@ from lightning_nanwatch.capture.events import (
     EpochEnded,
     EvaluationStarted,
     LoopEnded,
+    OutputSeen,
     UpdatedByHand,
+    WeightsNeeded,
     on_event,
 )
 from lightning_nanwatch.capture.update import Action
@@ -56,6 +58,13 @@ class StateCheck(Check):
             yield from self._check()
             self._post_moments(partial(overflowed_moments, self.loop))
             self._post_spoiled()
+
+    @on_event
+    def _read_new_weights(self, event: WeightsNeeded | OutputSeen | LoopEnded) -> Iterator[Finding]:
+        """These may come very often, so the weights are read only if an update has been made since."""
+        is_due = not isinstance(event, OutputSeen) or event.batch_idx == 0
+        if is_due and self.view.weights.are_unread and self.view.weights.damage():
+            yield from self._check()
 
     @on_event
     def _at_the_end(self, event: LoopEnded) -> None:

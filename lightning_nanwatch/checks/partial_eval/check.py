@@ -98,7 +98,7 @@ class PartialPredictions(_OnShards):
     @on_event
     def _count(self, event: EvaluationBatchStarted) -> None:
         with suppress(UnreadableBatchError):
-            leaves(event.batch)
+            leaves(event.batch, skims=True)
             self._samples += batch_size(event.batch)
 
     @on_event

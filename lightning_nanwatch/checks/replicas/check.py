@@ -14,7 +14,7 @@ from lightning_nanwatch.checks.replicas.measure import (
     describe,
     learning_rates,
     optimizer_state,
-    replicated_parameters,
+    sampled_parameters,
 )
 from lightning_nanwatch.comm.exchange import Row
 from lightning_nanwatch.engine.check import Check
@@ -26,6 +26,7 @@ from lightning_nanwatch.records.table import EXACT, Table
 _INTERVAL = 200
 _FIRST_COMPARISON = 2  # The weights are first compared after this many updates.
 _BUFFER_STEPS = (0, 2, 21)  # The buffers are compared at these steps too. Some are first written after a few steps.
+_MOST_VALUES = 1 << 18
 _BUFFERS = ("replica_drift", "buffers")
 
 
@@ -63,11 +64,16 @@ class ReplicaComparison(Check):
         device = self.loop.device
         row["rates"] = hash(tuple(learning_rates(view))) % EXACT
         if steps == _FIRST_COMPARISON or steps % self._interval == 0:
-            total = checksum((replicated_parameters if steps else optimizer_state)(view).values(), device)
+            total = checksum(sampled_parameters(view) if steps else optimizer_state(view).values(), device)
             row["weights_high"] = (total >> 16).float()
             row["weights_low"] = (total & 0xFFFF).float()
         if (steps in _BUFFER_STEPS or steps % self._interval == 0) and view.buffers.exist:
-            row["buffers_hash"] = (checksum(buffers.compared_buffers(view).values(), device) & EXACT - 1).float()
+            compared = buffers.compared_buffers(view)
+            # After the first step, a sample stands for a large buffer.
+            some = [
+                each.reshape(-1)[:: each.numel() // _MOST_VALUES | 1] if steps else each for each in compared.values()
+            ]
+            row["buffers_hash"] = (checksum(some, device) & EXACT - 1).float()
 
     @override
     def judge(self, step: Step, table: Table) -> Iterator[Finding]:

@@ -10,8 +10,10 @@ from lightning_nanwatch.capture.view import View
 from lightning_nanwatch.capture.weights import state_holder
 from lightning_nanwatch.checks.replicas.judge import Replica
 from lightning_nanwatch.compat.distributed import is_in_join
-from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
+from lightning_nanwatch.utils.fingerprint import hashes, tensor_hashes
 from lightning_nanwatch.utils.tensors import has_values, is_sharded
+
+_MOST_VALUES = 1 << 16
 
 
 def learning_rates(view: View) -> list[float]:
@@ -39,6 +41,13 @@ def replicated_parameters(view: View) -> dict[str, Tensor]:
     }
 
 
+def sampled_parameters(view: View) -> list[Tensor]:
+    """The same, with only some rows of an embedding that has sparse gradients. An epoch's end compares all rows."""
+    sparse = view.weights.with_sparse_gradients
+    parameters = replicated_parameters(view).values()
+    return [each.detach()[:: each.numel() // _MOST_VALUES + 1] if id(each) in sparse else each for each in parameters]
+
+
 def optimizer_state(view: View) -> dict[tuple[str, str], Tensor]:
     """The state for the replicated parameters. An optimizer that shards its state keeps it in an inner one."""
     names = {id(parameter): name for name, parameter in replicated_parameters(view).items()}
@@ -56,8 +65,7 @@ def optimizer_state(view: View) -> dict[tuple[str, str], Tensor]:
 
 def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """Return a 32-bit hash that does not depend on the tensors' order, without waiting for the device."""
-    hashes = [tensor_hash(each).to(device, non_blocking=True) for each in tensors]
-    return torch.stack(hashes).sum(dtype=torch.int32) if hashes else torch.zeros((), dtype=torch.int32, device=device)
+    return hashes(list(tensors), device).sum(dtype=torch.int32)
 
 
 def _hashes(named: dict[Any, Tensor], device: torch.device) -> dict[Any, int]:

@@ -14,7 +14,6 @@ from lightning_nanwatch.capture.events import (
     on_event,
 )
 from lightning_nanwatch.capture.step import Step
-from lightning_nanwatch.capture.stopwatch import Stopwatch
 from lightning_nanwatch.capture.view import Phase
 from lightning_nanwatch.checks.straggler.judge import Stragglers
 from lightning_nanwatch.comm.exchange import Row
@@ -23,6 +22,7 @@ from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.utils.batches import tensors_of
+from lightning_nanwatch.utils.stopwatch import Stopwatch
 
 
 class StragglerCheck(Check):
@@ -69,7 +69,9 @@ class StragglerCheck(Check):
         self._between = 0.0
         row["until_collective"] = self._stopwatch.read() if self._has_collectives else 0.0
         if self._stragglers.needs_sizes:
-            row["values"] = sum([each.numel() for micro in step.micro_batches for _, each in tensors_of(micro.batch)])
+            row["values"] = sum(
+                [each.numel() for micro in step.micro_batches for _, each in tensors_of(micro.batch, skims=True)]
+            )
 
     @override
     def judge(self, step: Step, table: Table) -> Iterable[Finding]:

@@ -1,0 +1,52 @@
+"""A large buffer is copied and read only in the steps that write it, so that a table or a mask costs nothing.
+
+A tensor's version shows most writes. One through ``.data``, NumPy or a custom kernel does not show. So the buffer is
+compared with its copy now and then, and is treated as written in every step if it has ever differed.
+"""
+
+import torch
+from torch import Tensor
+
+from lightning_nanwatch.compat.tensors import version_of
+
+LARGE = 1 << 16  # A buffer is large from this many values on.
+_COMPARED_EVERY = 64  # Before this step, it is compared at each power of two.
+
+
+class LargeBuffer:
+    def __init__(self, tensor: Tensor) -> None:
+        self.copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        self.is_copy_new = True
+        self._place: tuple[int, int] | None = None
+        self._versions: tuple[int, ...] = ()  # With one of these, it has not been written since it was saved.
+        self._shows_writes: bool | None = None  # This is not known before the first comparison.
+        self._saves = 0
+
+    def fits(self, tensor: Tensor) -> bool:
+        return (self.copy.shape, self.copy.dtype, self.copy.device) == (tensor.shape, tensor.dtype, tensor.device)
+
+    def _looks_unchanged(self, tensor: Tensor) -> bool:
+        return (id(tensor), tensor.data_ptr()) == self._place and version_of(tensor) in self._versions
+
+    def is_written(self, tensor: Tensor) -> bool:
+        """Whether it may differ from its copy."""
+        return not (self._shows_writes and self._looks_unchanged(tensor))
+
+    def save(self, tensor: Tensor, will_be_broadcast: bool) -> None:
+        """DDP's broadcast counts as one write, although it leaves the values of an unwritten buffer as they are."""
+        self._saves += 1
+        self.is_copy_new = self.is_written(tensor)
+        if self.is_copy_new:
+            self.copy.copy_(tensor)
+        self._place = id(tensor), tensor.data_ptr()
+        self._versions = version_of(tensor), version_of(tensor) + will_be_broadcast
+
+    def compare(self, tensor: Tensor) -> Tensor | None:
+        """If a comparison is due, return whether it has a hidden write, without waiting for the device."""
+        is_due = self._saves % _COMPARED_EVERY == 0 or _COMPARED_EVERY % self._saves == 0 or self._shows_writes is None
+        if not is_due or self._shows_writes is False or not self._looks_unchanged(tensor):
+            return None
+        return self.copy.ne(tensor).any()
+
+    def note_comparison(self, has_differed: bool) -> None:
+        self._shows_writes = not has_differed
