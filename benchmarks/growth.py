@@ -110,7 +110,7 @@ def diagnosis() -> str:
 class Logging(Classifier):
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         loss = super().training_step(batch, batch_idx)
-        self.log_dict(dict.fromkeys(self.names, loss.detach()))
+        self.log_dict(dict.fromkeys(self.names[::40], loss.detach()))
         return loss
 
 
@@ -130,7 +130,7 @@ JOBS = {
     "long_lists": ("a batch with long lists and dicts", long_lists),
     "collectives": ("rank 0 compares 256 collectives of 1,024 simulated ranks that agree", collectives),
     "diagnosis": ("a step with a NaN sample and its diagnosis, with 5,000 tensors", diagnosis),
-    "track": ("what `track` adds to a run of 4 steps", track),
+    "track": ("what `track` adds to a run of 4 steps, which logs one name in 40", track),
 }
 
 

@@ -184,7 +184,7 @@ def _check_fit(bundle: Bundle, model: nn.Module) -> list[str]:
     shared = [name for name in own if name in bundle.parameters and not torch.nn.parameter.is_lazy(own[name])]
     reshaped = [name for name in shared if own[name].shape != bundle.parameters[name].shape]
     if reshaped or not own.keys() & bundle.parameters.keys():
-        what = f"{listed(reshaped, 3)} has another shape" if reshaped else "no parameter has the same name"
+        what = f"the shape of {listed(reshaped, 3)} differs" if reshaped else "no parameter has the same name"
         remedy = "Build it with the run's arguments, and pass it to replay_bundle in Python"
         raise BundleError(
             f"The bundle is of a {bundle.model_class}, and this model does not match it: {what}. {remedy}."

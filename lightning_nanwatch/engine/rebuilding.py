@@ -12,6 +12,8 @@ from torch import nn
 from lightning_nanwatch.replay.packing import is_plain_value
 from lightning_nanwatch.replay.step_function import WHOLE_CONFIG
 from lightning_nanwatch.utils import hydra_run
+from lightning_nanwatch.utils.constructors import NOT_KEPT, arguments_given
+from lightning_nanwatch.utils.files import shown
 
 _MAIN = ("__main__", "__mp_main__")
 _ANY_NUMBER_OF = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -40,22 +42,22 @@ def recipe_for(model: nn.Module, hyperparameters: dict[str, Any], fit_config: st
     if name is None or not hasattr(model, "training_step"):
         return recipe
     main = _script()
-    script = ["--script", _as_module() or _shown(main)] if main and (file or _needs_script(kind, main)) else []
+    script = ["--script", _as_module() or shown(main)] if main and (file or _needs_script(kind, main)) else []
     if (
         file
         and (key is not None or recipe.config_keys)
         and recipe.missing.issubset(parts[key] if key is not None else ())
     ):
-        recipe.options = ["--model", name, "--config", _shown(file), *script]
+        recipe.options = ["--model", name, "--config", shown(file), *script]
     elif not recipe.missing:
         recipe.options = ["--model", name, *script]
     elif fit_config is not None:
-        recipe.options = ["--config", _shown(Path(fit_config))]
+        recipe.options = ["--config", shown(Path(fit_config))]
     return recipe
 
 
 def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[str, Any]) -> Recipe:
-    """Take each argument from the hyperparameters, or else from an attribute of its name."""
+    """Take each argument from the hyperparameters, from what was seen of the constructor, or from an attribute."""
     parameters = list(inspect.signature(type(model).__init__).parameters.values())[1:]
     named = {each.name: each.default for each in parameters if each.kind not in _ANY_NUMBER_OF}
     given = {name: value for name, value in hyperparameters.items() if not str(name).startswith("_")}
@@ -63,21 +65,27 @@ def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[st
         given = dict.fromkeys(list(named)[:1], given[WHOLE_CONFIG])
     if not any(each.kind is inspect.Parameter.VAR_KEYWORD for each in parameters):
         given = {name: value for name, value in given.items() if name in named}
-    attributes = vars(model) | dict(model.named_children())
+    attributes = vars(model)
+    noted = arguments_given(model)
+    given = {name: value for name, value in noted.items() if value is not NOT_KEPT} | given
     recipe = Recipe()
-    for name in dict.fromkeys([*named, *given]):
+    for name in dict.fromkeys([*named, *given, *noted]):
         default = named.get(name, inspect.Parameter.empty)
         value = given.get(name, attributes.get(name, default))
         written = hydra_run.as_written(value)
         key = next((key for key, part in parts.items() if part == written), None)
-        is_number = type(value) in (int, float, bool)
         if key is not None:
             recipe.config_keys[name] = key
-        elif (name in given and is_plain_value(value) and not _describes_an_object(value)) or (
-            is_number and value != default
-        ):
+        elif name in given:
+            if is_plain_value(value) and not _describes_an_object(value):
+                recipe.values[name] = value
+            elif value is not default:
+                recipe.missing.add(name)
+        elif name in noted or written is not None:
+            recipe.missing.add(name)
+        elif type(value) in (int, float, bool) and value != default:  # Other attributes may hold secrets.
             recipe.values[name] = value
-        elif default is inspect.Parameter.empty or (value is not default and _is_needed(name in given, value, default)):
+        elif default is inspect.Parameter.empty:
             recipe.missing.add(name)
     return recipe
 
@@ -85,15 +93,6 @@ def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[st
 def _describes_an_object(value: object) -> bool:
     """``LightningCLI`` saves an argument that is an object as such a dict."""
     return any(isinstance(part, dict) and "class_path" in part for _, part in hydra_run.parts_of(value))
-
-
-def _is_needed(is_saved: bool, value: object, default: object) -> bool:
-    """Whether the default will not do. An attribute may only have been made from the argument of its name."""
-    if is_saved or hydra_run.as_written(value) is not None:
-        return True
-    return (default is None and isinstance(value, nn.Module)) or (
-        type(value) is type(default) is str and value != default
-    )
 
 
 def _script() -> Path | None:
@@ -133,15 +132,9 @@ def _import_name(kind: type) -> str | None:
     return file and f"{file}:{kind.__name__}"
 
 
-def _shown(path: Path) -> str:
-    folder = hydra_run.launch_folder()
-    path = path.absolute()
-    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
-
-
 def command(model: nn.Module, recipe: Recipe, folder: Path, on_cpu: bool) -> str:
     """The command, to be run where the program was started, or else the Python call."""
     if recipe.options:
-        return shlex.join(["nanwatch", "replay", _shown(folder), *recipe.options, *["--device", "cpu"] * on_cpu])
+        return shlex.join(["nanwatch", "replay", shown(folder), *recipe.options, *["--device", "cpu"] * on_cpu])
     loss = "" if hasattr(model, "training_step") else ", compute_loss=compute_loss"
-    return f"replay_bundle({_shown(folder)!r}, model{loss}" + ", device='cpu'" * on_cpu + ")"
+    return f"replay_bundle({shown(folder)!r}, model{loss}" + ", device='cpu'" * on_cpu + ")"

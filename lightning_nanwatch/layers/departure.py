@@ -7,7 +7,7 @@ ways, and so name a layer only if it stands out.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -75,8 +75,9 @@ def from_peers(own: History, peers: Sequence[History]) -> Departure | None:
     with np.errstate(all="ignore"):
         outputs, usual = _beside_peers(own, peers, OUTPUT)
         is_recent = outputs.steps > latest[0] - _RECENT
-        if is_recent.any() and (found := _output_from_peers(own, peers, outputs, usual, min(is_recent.sum(), 3))):
-            return found
+        for count in range(min(is_recent.sum(), 3), 0, -1):  # A sudden fault may be in the last readings only.
+            if found := _output_from_peers(own, peers, outputs, usual, count):
+                return found
         return _gradient_from_peers(own, peers, knows_outputs=bool(is_recent.any()))
 
 
@@ -218,6 +219,11 @@ def _from_looks(own: History, signal: str, factor: float, looks_far_back: bool =
     calm = min(max(calm, 0), len(grid.steps) - 2)
     is_young = grid.steps[calm] - own.first_step < _YOUNG
     found = _grown(signal, grid, calm, math.log(10 if is_young else factor), climb)
+    if found is not None and looks_far_back:  # It may have been growing for longer than the loss has shown.
+        sizes = grid.column(found.name)
+        while calm and grid.steps[calm - 1] - own.first_step >= _YOUNG and sizes[calm] > 1.5 * sizes[calm - 1]:
+            calm -= 1
+            found = replace(found, usual=sizes[calm], usual_at=int(grid.steps[calm]), onset=int(grid.steps[calm + 1]))
     # A layer may also have grown slowly, with no sign of it in the loss.
     return found or (_grown(signal, grid, 0, math.log(1000), climb) if looks_far_back else None)
 
@@ -233,7 +239,7 @@ def _grown(signal: str, grid: Grid, reference: int, least: float, climb: int | N
         return None
     # Look at the first reading that shows it, since an explosion soon reaches every layer.
     first = growth[(growth[:, has_grown] > least).any(axis=1).argmax()]
-    ahead = first * has_grown
+    ahead = first * ((growth[-1] > least / 2) & is_layer)
     column = int((ahead >= min(ahead.max() / 2, least)).argmax() if signal == OUTPUT else ahead.argmax())
     start = max(_start_of_run(growth[:, column] > math.log(1.5)), 1)
     is_between = climb is not None and steps[start - 1] < climb < steps[start]

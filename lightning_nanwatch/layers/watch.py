@@ -21,16 +21,18 @@ from lightning_nanwatch.compat.dynamo import has_compiled
 from lightning_nanwatch.layers import words
 from lightning_nanwatch.layers.blocks import Blocks
 from lightning_nanwatch.layers.departure import Departure, exploded_weights, from_past, from_peers, has_peer_moved
-from lightning_nanwatch.layers.history import GRADIENT, OUTPUT, PEAK, TOTAL_NAMES, TOTALS, WEIGHTS, History, Reading
+from lightning_nanwatch.layers.history import GRADIENT, OUTPUT, TOTAL_NAMES, TOTALS, WEIGHTS, History, Reading
 from lightning_nanwatch.layers.outputs import OutputTap, measured_modules, readings
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.utils.medians import median
 
 _BASELINE_EVERY = 32  # Before this step, a baseline is taken at each power of two.
 _CLOSE_LOOKS = 48  # This many close looks may be taken in a row. One more is allowed with each baseline.
 _KEPT_FOR_URGENT = 12
 _MOST_REGROUPINGS = 8
 _MOST_PEERS = 3
+_STILL_RELEVANT = 16
 _MOST_LEAD_UPS = 6
 
 
@@ -61,8 +63,10 @@ class LayerWatch:
         self._steps = 0
         self._is_looking = True
         self._looks_due = 0
+        self._next_look = 0
         self._allowance = _CLOSE_LOOKS
         self._lead_ups: dict[int | None, LeadUp] = {}
+        self._first_found: Departure | None = None
         #: An incident may have named this rank.
         self.is_named = False
 
@@ -173,9 +177,18 @@ class LayerWatch:
             history.add(WEIGHTS, step.number, self._by_block(self._keys[WEIGHTS], local[WEIGHTS], False))
         if OUTPUT in local and math.isfinite(loss):
             for signal, reading in readings(local[OUTPUT], self._keys[OUTPUT]).items():
+                if signal == OUTPUT and self._steps > _BASELINE_EVERY:
+                    self._follow_growth(history.latest(OUTPUT), step.number, reading)
                 history.add(signal, step.number, reading)
-                if signal == PEAK and words.FLOAT16_MAX / 4 < reading.values.max() < words.FLOAT16_MAX:
-                    self.look_closer(1)
+
+    def _follow_growth(self, earlier: tuple[int, Reading] | None, number: int, reading: Reading) -> None:
+        """A layer may grow to overflow with no sign in the loss. Look at it again by the time that it has doubled."""
+        if earlier is None or earlier[1].names != reading.names or self._allowance <= _CLOSE_LOOKS // 2:
+            return
+        with np.errstate(all="ignore"):
+            growth = np.log2(np.fmax.reduce(reading.values / np.fmax(earlier[1].values, 0.1 * median(reading.values))))
+        if growth > 0.5:
+            self._next_look = self._steps + int((number - earlier[0]) / growth)
 
     def _plan_next_step(self) -> None:
         """The first step's outputs are not measured, since that step shows whether anything is compiled."""
@@ -187,6 +200,9 @@ class LayerWatch:
         self._allowance = min(self._allowance + is_baseline, _CLOSE_LOOKS)
         self._is_looking = False
         self._view.around_forward = None
+        if 0 < self._next_look <= self._steps:
+            self._next_look = 0
+            self._looks_due = max(self._looks_due, 1)
         if is_baseline or self._looks_due:
             self._begin_look()
 
@@ -200,6 +216,7 @@ class LayerWatch:
 
         def judge(own: History, peers: list[History]) -> tuple[Departure | None, dict[str, Any]]:
             found = from_peers(own, peers) or (from_past(own) if looks_back else None)
+            self._first_found = self._recently_found(step) or found
             exploded = exploded_weights(own) if looks_back else None
             return found, {
                 "layer": found and words.of_departure(found),
@@ -215,13 +232,19 @@ class LayerWatch:
         """Add what grew in the steps before a non-finite value. This is collective."""
 
         def judge(own: History, peers: list[History]) -> tuple[Departure | None, dict[str, Any]]:
-            found = None if incident.origin == "input" else from_past(own, with_gradients=False)
+            earlier = self._recently_found(step)
+            found = None if incident.origin == "input" else earlier or from_past(own, with_gradients=False)
             grown = [words.of_climb(own), words.of_departure(found) if found else None]
             is_overflow = found is not None or incident.cause == "precision"
             return found, {"before": "\n".join(filter(None, grown)), "float16": words.of_float16(own, is_overflow)}
 
         found, facts = self._examine(step, incident, incident.ranks, judge)
         return replace(incident, onset=found.onset if found else None).with_evidence(**facts)
+
+    def _recently_found(self, step: Step) -> Departure | None:
+        """An explosion soon reaches every layer, so the one that was found first says the most."""
+        found = self._first_found
+        return found if found is not None and 0 <= step.number - found.step <= _STILL_RELEVANT else None
 
     def _examine(
         self,

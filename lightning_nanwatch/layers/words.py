@@ -20,7 +20,9 @@ _GROUNDS = {
 
 def of_departure(found: Departure) -> str:
     usual = "on its peers" if found.usual_at is None else f"at step {found.usual_at}"
-    figures = f"{_QUANTITIES[found.signal].format(found.name)} {found.size:.3g} at step {found.step}"
+    name = f"layer {found.name}" if found.name[0].isdigit() else found.name
+    size = f"{found.size:.3g}" if np.isfinite(found.size) else "over 1e+16"
+    figures = f"{_QUANTITIES[found.signal].format(name)} {size} at step {found.step}"
     since = f"at step {found.onset} already, when it was first measured"
     since = f"It was off {since}" if found.is_from_start else f"It began at about step {found.onset}"
     grounds = _GROUNDS[found.signal]
@@ -63,8 +65,9 @@ def of_float16(history: History, is_wanted: bool) -> str | None:
     if not is_wanted and share < 1 / 16:
         return None
     percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
-    words = f"the output of {peaks.names[column]} reached {series[-1]:,.0f} at step {peaks.steps[-1]}"
-    words += f", which is {percent} of the {FLOAT16_MAX:,.0f} at which float16 overflows"
+    words = f"the output of {peaks.names[column]} reached {series[-1]:,.0f}"
+    words += f" when it was last measured, at step {peaks.steps[-1]}"
+    words += f". That is {percent} of the {FLOAT16_MAX:,.0f} at which float16 overflows"
     if len(lower := np.flatnonzero((series > 0) & (series < series[-1] / 10))):
         words += f". It was {series[lower[-1]]:,.3g} at step {peaks.steps[lower[-1]]}"
     return words

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_nanwatch.batchnorm.layers import running_statistics
 from lightning_nanwatch.capture.weights import gradients_of
 from lightning_nanwatch.comm.rank_group import RankGroup
+from lightning_nanwatch.compat.dispatch import outside_modes
 from lightning_nanwatch.records.internal_errors import DeviceLostError, is_device_error
 from lightning_nanwatch.records.redaction import redact
 from lightning_nanwatch.replay.growth import Magnitudes
@@ -26,7 +27,7 @@ from lightning_nanwatch.replay.tracer import FirstNonFinite, Tracer
 from lightning_nanwatch.utils.attributes import Numbers, changed, numbers_of
 from lightning_nanwatch.utils.batches import change_part, map_tensors, select, tensors_of
 from lightning_nanwatch.utils.random_state import RandomState
-from lightning_nanwatch.utils.tensors import nonfinite_kind, total_norm
+from lightning_nanwatch.utils.tensors import nonfinite_kind, nonfinite_kinds, total_norm
 
 T = TypeVar("T")
 
@@ -106,6 +107,12 @@ class Result:
 def _has_rnn_dropout(layer: nn.Module) -> bool:
     """cuDNN keeps its own state for this dropout, and restoring torch's generator seeds that state anew."""
     return isinstance(layer, nn.RNNBase) and layer.training and layer.dropout > 0 and layer.num_layers > 1
+
+
+def _nonfinite(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that are not finite. The ops that find them are no part of the step, and so are not traced."""
+    with outside_modes():
+        return [tensors[int(place)] for place in nonfinite_kinds((str(at), each) for at, each in enumerate(tensors))]
 
 
 class _Failed(BaseException):
@@ -205,10 +212,10 @@ class Replayer:
 
         def on_backward(loss: Tensor) -> None:
             losses.append(loss.detach())
-            early.extend(tracer.trace(filter(nonfinite_kind, gradients_of(list(box.parameters.values())))))
+            early.extend(tracer.trace(_nonfinite(gradients_of(list(box.parameters.values())))))
 
         def on_step(parameters: list[Tensor]) -> None:
-            if any(map(nonfinite_kind, gradients := gradients_of(parameters))):
+            if _nonfinite(gradients := gradients_of(parameters)):
                 raise _Failed
             if gradients:
                 early.clear()  # The step has cleaned them.
@@ -228,7 +235,7 @@ class Replayer:
         buffers = [each for name, each in module.named_buffers() if name in statistics]
 
         found = {"loss": losses, "gradient": gradients, "buffer": buffers}
-        bad = {what: failing for what, tensors in found.items() if (failing := list(filter(nonfinite_kind, tensors)))}
+        bad = {what: failing for what, tensors in found.items() if (failing := _nonfinite(tensors))}
         harmless = set() if self._loss_suffices else {"loss"}
         failed = bool(early or bad.keys() - harmless)
         reached = ""

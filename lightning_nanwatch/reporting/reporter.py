@@ -118,7 +118,15 @@ class Reporter:
     def _show(self, incident: Incident) -> None:
         """Log an incident in full if it says something new, and otherwise in one line."""
         indices = tuple(record_key(sample) for sample in incident.samples)
-        news = (incident.kind, incident.stage, incident.origin, incident.cause, incident.source, indices)
+        news = (
+            incident.kind,
+            incident.stage,
+            incident.origin,
+            incident.cause,
+            incident.source,
+            incident.module,
+            indices,
+        )
         level = logging.ERROR if incident.severity == "error" or incident.action == "raise" else logging.WARNING
         if incident.action == "raise":
             self.show_notes()

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lightning_nanwatch.utils.hydra_run import launch_folder
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -41,4 +43,7 @@ def unused(path: Path) -> Path:
 
 
 def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    """A path that works both in the running program and in the folder where it was started."""
+    folder = Path.cwd()
+    path = path.absolute()
+    return str(path.relative_to(folder) if path.is_relative_to(folder) and folder == launch_folder() else path)

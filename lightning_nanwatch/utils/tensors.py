@@ -1,5 +1,6 @@
 """Measures tensors. The norms run at every step and never wait for the device. The exact checks run after failures."""
 
+import cmath
 import math
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -27,8 +28,9 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is a dense tensor of torch's own class and of a usual dtype."""
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in _PLAIN and tensor.dtype in _ORDINARY and is_dense
+    if type(tensor) not in _PLAIN:  # Asking a subclass for anything would run the user's code.
+        return False
+    return tensor.dtype in _ORDINARY and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -120,10 +122,12 @@ def nonfinite_kind(tensor: Tensor) -> str | None:
     if not (is_float(tensor) and has_values(tensor)):
         return None
     values = dense(tensor)
-    if values.sum().isfinite() or values.isfinite().all():
+    if cmath.isfinite(values.sum().item()):
         return None
     if values.isnan().any():
         return "NaN"
+    if values.isfinite().all():
+        return None
     return "Inf" if values.is_complex() or values.isposinf().any() else "-Inf"
 
 

@@ -35,7 +35,6 @@ class Configured(Base):
 class Wide(Base):
     def __init__(self, width=2):
         super().__init__()
-        self.width = width
         self.net = torch.nn.Linear(4, width)
 """
 FIT = """
@@ -95,13 +94,14 @@ def test_the_command_works_as_printed(tmp_path, ending):
 
 
 class Given(Net):
-    def __init__(self, part):
+    def __init__(self, part=None):
         super().__init__()
         self.part = part
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: Given(nn.ReLU()), lambda: Given(OmegaConf.create()), type("Local", (Net,), {})]
+    "build",
+    [lambda: Given(nn.ReLU()), lambda: Given("a token"), lambda: Given(OmegaConf.create()), type("Local", (Net,), {})],
 )
 def test_a_model_that_cannot_be_rebuilt_gets_the_python_call(tmp_path, build):
     fit(tmp_path, build(), spoiled(0, 0))

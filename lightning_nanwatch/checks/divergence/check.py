@@ -16,7 +16,7 @@ from lightning_nanwatch.checks.divergence.outliers import LOSS, RankOutliers
 from lightning_nanwatch.checks.divergence.rank_spikes import RankSpikes, rank_spike
 from lightning_nanwatch.checks.divergence.sentinels import sentinel_spike
 from lightning_nanwatch.checks.divergence.spike_examiner import REMEDY, UNTESTED_REMEDY, SpikeExaminer, with_seen
-from lightning_nanwatch.checks.divergence.spikes import HOLD, Spike, Spikes, SpikeWarnings
+from lightning_nanwatch.checks.divergence.spikes import EXPLOSION_REMEDY, HOLD, Spike, Spikes, SpikeWarnings
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.finding import Finding, Harm
@@ -117,6 +117,7 @@ class DivergenceCheck(Check):
         if spike is not None:
             self._layers.look_closer(_LOOKS, is_urgent=True)
         if spikes.run_length:  # A spike on one rank may have led to this one, and so belongs ahead of it.
+            judges.rank_spikes.amend(partial(self._look_again, step))
             yield from map(self._warning, judges.rank_spikes.release(everything=True))
             if step.number <= judges.diverged_until:
                 judges.diverged_until = step.number + HOLD
@@ -155,11 +156,22 @@ class DivergenceCheck(Check):
             if self._repeats_a_record:
                 judge.forget_peak()
         if judge.held:
-            judge.amend(_LOOKS, partial(self._look_again, step))
+            judge.amend(partial(self._look_again, step), age=_LOOKS)
             yield from self._in_order(judge.release())
 
     def _look_again(self, step: Step, spike: Spike, incident: Incident) -> Incident:
-        return incident if incident.samples else self._with_layer(step, incident, spike.ranks)
+        """The steps since a rank's spike may show that a layer is at fault, and not the batch."""
+        located = self._with_layer(step, incident, spike.ranks)
+        if located.onset is None or located.step is None:
+            return incident
+        if located.evidence.weights is not None and located.onset < located.step:
+            evidence = replace(
+                located.evidence, sample=None, batch=None, value=None, reason=None, remedy=EXPLOSION_REMEDY
+            )
+            return replace(located, samples=[], cause="unknown", evidence=evidence)
+        if incident.samples or located.onset > located.step + 1:
+            return incident
+        return located.with_evidence(remedy="look at this layer on this rank, and then at this step's batch")
 
     def _judge_sentinels(self, judges: Judges, step: Step, table: Table) -> Iterator[Finding]:
         """A run that only warns says so once. Any other treats each step with the value as a spike."""

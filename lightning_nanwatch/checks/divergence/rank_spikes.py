@@ -99,10 +99,10 @@ class RankSpikes:
         """Keep a warning back until the next steps have shown whether its size lasts or recurs."""
         self._held.append((self._steps, spike, incident))
 
-    def amend(self, age: int, change: Callable[[Spike, Incident], Incident]) -> None:
-        """Change the warning, if any, that has waited for this many steps."""
+    def amend(self, change: Callable[[Spike, Incident], Incident], age: int | None = None) -> None:
+        """Change the warning, if any, that has waited for this many steps, or else the oldest."""
         for index, (step, spike, incident) in enumerate(self._held):
-            if self._steps - step == age:
+            if self._steps - step == age or (age is None and not index):
                 self._held[index] = step, spike, change(spike, incident)
 
     @property

@@ -28,6 +28,10 @@ _STEADY = 1.15
 _CLIMBING = 1.35
 _MOST_RISES = 3  # One more new level than this within 100 steps counts as a climb.
 HOLD = 40  # A warning waits this many steps to see whether the size lasts or recurs.
+EXPLOSION_REMEDY = (
+    "lower the learning rate or warm it up, above all if it was scaled with the number of devices; clip gradients; "
+    "if the spike passes by itself, look at this step's batches"
+)
 
 
 @dataclass(frozen=True)
@@ -214,7 +218,6 @@ def _incident(quantity: int, size: float, level: float, world: int) -> Incident:
         list(range(world)),
         evidence=Evidence(
             found=f"{NAMES[quantity]} has reached a size of {size:.4g}, against about {level:.3g} before",
-            remedy="lower the learning rate or warm it up, above all if it was scaled with the number of devices; "
-            "clip gradients; if the spike passes by itself, look at this step's batches",
+            remedy=EXPLOSION_REMEDY,
         ),
     )
