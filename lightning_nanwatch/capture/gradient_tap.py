@@ -88,6 +88,7 @@ class GradientTap:
         self._reducers: WeakKeyDictionary[DistributedDataParallel, _Reducer] = WeakKeyDictionary()
         self._no_reducer = _Reducer(None)
         self._passes: set[int] = set()
+        self._counts_passes = False
         self.follow_wrappers()
         #: While a sketch is set, each synchronised backward pass fills it.
         self.sketch: Sketch | None = None
@@ -165,9 +166,11 @@ class GradientTap:
     def averaged_parameters(self) -> list[Tensor]:
         """The parameters that DDP averages over all ranks. It leaves out ignored ones and those frozen at wrapping."""
         ddp = self.ddp
-        if ddp is None or ddp.process_group.size() != torch.distributed.get_world_size():
+        if ddp is None:
             return []
         reducer = self._reducers[ddp]
+        if reducer.averaged is None and ddp.process_group.size() != dist.get_world_size():
+            reducer.averaged = []
         if reducer.averaged is None:
             bucketed = {each.data_ptr() for each in bucketed_parameters(ddp) if has_values(each)}
             reducer.averaged = [each for each in ddp.parameters() if has_values(each) and each.data_ptr() in bucketed]
@@ -190,6 +193,7 @@ class GradientTap:
         """
         synchronises = self.synchronises
         reducer = self._reducer
+        self._counts_passes = reducer.may_drop_hooks
         uses_hooks = reducer.uses_hooks and synchronises
         sketch = self.sketch if synchronises else None
         style = self._loop.style
@@ -288,7 +292,7 @@ class GradientTap:
         return result, norms[: len(groups)]
 
     def _note_pass(self) -> None:
-        if self._reducer.may_drop_hooks:
+        if self._counts_passes:
             with self._group.errors.tolerated(
                 "tell backward passes apart", "Each gradient is read by a hook, which is slower."
             ):

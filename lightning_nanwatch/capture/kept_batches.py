@@ -53,7 +53,7 @@ class BatchKeeper:
             self._trim()
 
     def _look_for_writes(self) -> None:
-        if changed_in_place(self._previous):
+        if self._previous and changed_in_place(self._previous):
             self._model_writes = True
         self._previous = []
 

@@ -42,6 +42,7 @@ from lightning_nanwatch.capture.view import Phase, Timeline, View
 from lightning_nanwatch.capture.weights import parameters_of
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.autograd import without_gradients
+from lightning_nanwatch.compat.fsdp import is_called_by_fsdp
 from lightning_nanwatch.records.user_code import calling_line
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
@@ -68,6 +69,8 @@ def loss_of(output: object) -> Tensor | None:
     loss = output.get("loss") if not isinstance(output, Tensor) and isinstance(output, Mapping) else output
     if not (isinstance(loss, Tensor) and loss.is_floating_point()):
         return None
+    if type(loss) is Tensor and loss.dtype is torch.float32 and not loss.ndim:
+        return loss.detach().clone()
     loss = dense(loss)
     return loss.mean(dtype=torch.float32) if loss.ndim else loss.to(torch.float32, copy=True)
 
@@ -250,15 +253,17 @@ class Recorder:
 
     def note_loss(self, step: Step, loss: Tensor | None) -> None:
         if loss is not None:
-            loss = loss.to(self._loop.device, non_blocking=True)
+            loss = loss if loss.device == self._loop.device else loss.to(self._loop.device, non_blocking=True)
             step.micro_batches[-1].loss = loss
             step.losses.append(loss)
             step.new_losses += 1
             step.mark("loss", loss)
 
     def note_buffers(self, step: Step) -> None:
+        if not self.view.buffers.exist:
+            return
         with self.measuring:
-            if self.view.buffers.exist and (norm := self.view.buffers.measure()) is not None:
+            if (norm := self.view.buffers.measure()) is not None:
                 step.buffer_norms.append(norm)
                 step.mark("buffer", norm)
 
@@ -274,7 +279,7 @@ class Recorder:
 
     @on_event
     def _before_collective(self, event: CollectiveComing) -> None:
-        if self.timeline.phase in _PLACES:
+        if self.timeline.phase in _PLACES and not (self._loop.support.sharded and is_called_by_fsdp()):
             self._on_collective(collective_tap.mixed(event.method, event.arguments))
 
     def _on_collective(self, tensors: list[Tensor]) -> None:

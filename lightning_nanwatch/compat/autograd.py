@@ -17,12 +17,13 @@ accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_pos
 
 def without_gradients(function: Callable[..., T], *args: Any) -> T:
     """Call a function as under ``torch.no_grad``, which would take a fifth of the time of a small model's norm."""
-    recording = torch.is_grad_enabled()
+    if not torch.is_grad_enabled():
+        return function(*args)
     torch._C._set_grad_enabled(False)
     try:
         return function(*args)
     finally:
-        torch._C._set_grad_enabled(recording)
+        torch._C._set_grad_enabled(True)
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

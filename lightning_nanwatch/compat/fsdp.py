@@ -1,9 +1,11 @@
 """The insides of FSDP. FSDP2 gathers a *unit* of parameters at a time. FSDP1 joins each unit into a flat parameter."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
+from traceback import walk_stack
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +19,19 @@ WHOLE = slice(None)
 WRAPPED = "_fsdp_wrapped_module."
 #: FSDP2 makes its collectives in this file.
 UNIT_FILE = "/_fsdp_param_group.py"
+_IN_BETWEEN = (
+    "lightning_nanwatch",
+    "torch._dynamo",
+    "torch.distributed.c10d_logger",
+    "torch.distributed.distributed_c10d",
+)
+
+
+def is_called_by_fsdp() -> bool:
+    """Whether the coming collective is one of FSDP's own, which moves only weights or finished gradients."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in islice(walk_stack(sys._getframe(1)), 16))
+    callers = (name for name in frames if not name.startswith(_IN_BETWEEN))
+    return next(callers, "").startswith("torch.distributed.fsdp")
 
 
 def _states(model: nn.Module) -> list[Any]:

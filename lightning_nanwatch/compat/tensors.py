@@ -17,6 +17,8 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 #: These are the indices of a sparse tensor, even one that is not coalesced.
 indices_of: Callable[[Tensor], Tensor] = methodcaller("_indices")
+#: This is a rank's part of a ``DTensor``. Its public way takes as long as a small op does a hundred times.
+local_part: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 
 
 def storage_key(tensor: Tensor) -> int | None:

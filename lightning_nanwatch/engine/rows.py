@@ -21,7 +21,7 @@ from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.records.damaged_table import damaged_table
 from lightning_nanwatch.records.table import EXACT, Table
-from lightning_nanwatch.utils.tensors import nonfinite_kind
+from lightning_nanwatch.utils.tensors import as_float32, nonfinite_kind
 
 _MOST_SERIES = 1 << 12
 COLUMNS = (
@@ -125,7 +125,7 @@ class Rows:
         if update.optimizer is not None and self._context.loop.support.sees_gradients:
             with self._recorder.measuring:
                 norm = self._recorder.gradient_norm(step, update.optimizer)
-        applied = {} if norm is None else {"applied": norm.float().reshape(1)}
+        applied = {} if norm is None else {"applied": as_float32(norm)[None]}
         received = self._receive_shared(step, applied) if self._shared.is_unread else None
         is_shared = received is not None
         if received is None:

@@ -26,6 +26,7 @@ from lightning_nanwatch.layers.outputs import OutputTap, measured_modules, readi
 from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.utils.medians import median
+from lightning_nanwatch.utils.tensors import as_float32
 
 _BASELINE_EVERY = 32  # Before this step, a baseline is taken at each power of two.
 _CLOSE_LOOKS = 48  # This many close looks may be taken in a row. One more is allowed with each baseline.
@@ -121,7 +122,7 @@ class LayerWatch:
         self._keys = {}
         if step.optimizer_index < len(step.local_norms):
             norms = step.local_norms[step.optimizer_index]
-            event.local[GRADIENT] = norms.each.float()
+            event.local[GRADIENT] = as_float32(norms.each)
             self._keys[GRADIENT] = norms.owners
         if self._tap is not None and (outputs := self._tap.take()) is not None:
             event.local[OUTPUT], self._keys[OUTPUT] = outputs
@@ -164,7 +165,7 @@ class LayerWatch:
         if self._optimizers.setdefault(step.series, optimizer) != optimizer:  # Another training has begun.
             self._optimizers[step.series] = optimizer
             self._histories.pop(step.series, None)
-        history = self.history(step)
+        history = self._histories.get(step.series) or self.history(step)
         loss = row[columns["loss"]]
         scale = row[columns["scale"]]
         if row[columns["dropped"]]:

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice, takewhile
 from pathlib import Path
 from traceback import walk_stack
@@ -82,7 +83,7 @@ class CallSites:
             elif callable(role):
                 found = role(frame)
                 if found.is_routine:
-                    return Call(op, purpose=found)
+                    return _routine_call(op, found)
                 if purpose is not None and found.key is not None:  # A metric is being computed because it was logged.
                     purpose = replace(found, subject=f"{purpose.subject}, under {found.subject}")
                 if feature is None and found.is_feature:
@@ -150,6 +151,11 @@ class CallSites:
         if layer is None:
             return Purpose("the backward pass of a synced BatchNorm", _SAME_LAYERS)
         return Purpose(f"the synced BatchNorm {self._name(layer)}".rstrip(), f"{_SAME_LAYERS}, or leave it unsynced")
+
+
+@lru_cache(maxsize=64)
+def _routine_call(op: str, purpose: Purpose) -> Call:
+    return Call(op, purpose=purpose)
 
 
 def _strings(variables: dict[str, object]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ _SLOTS = 512  # One more slot follows them, for the latest batch.
 _SLOT_BYTES = 2048
 _HEAD = struct.Struct(f"qqq{len(Place._fields)}q")  # A slot begins with the entry's number, turn, step and place.
 _UNKNOWN = -1
+_STORED: dict[Any, int] = {None: _UNKNOWN}
+_PLACE = attrgetter(*Place._fields)
 _MOST_INDICES = 64
 _BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
 
@@ -154,8 +157,8 @@ class History:
             encoded = self._encoded[key] = self._encode(group, call)
         self.count += 1
         start = self.count % _SLOTS * _SLOT_BYTES
-        place = [_UNKNOWN if each is None else each for each in progress.place]
-        slot = _HEAD.pack(self.count, turn, step, *place) + encoded
+        place = _PLACE(progress)
+        slot = _HEAD.pack(self.count, turn, step, *map(_STORED.get, place, place)) + encoded
         self._ring[start : start + len(slot)] = slot
         if self._uses_store:
             self._group.channel.put_latest(f"last call/{self._group.rank}", slot)

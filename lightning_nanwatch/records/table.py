@@ -7,7 +7,7 @@ therefore fails it too.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,15 +21,18 @@ class Table:
     Most checks need only a column's ``low`` and ``high`` on a healthy step. Both are NaN if the column holds a NaN.
     """
 
-    __slots__ = ("_all_finite", "_highs", "_lows", "columns", "values", "world_size")
+    __slots__ = ("_all_finite", "columns", "high", "low", "values", "world_size")
 
     def __init__(self, columns: dict[str, int], values: np.ndarray) -> None:
         self.columns = columns
         self.values = values
         self.world_size = len(values)
-        self._lows: list[float] = np.minimum.reduce(values).tolist()
-        self._highs: list[float] = np.maximum.reduce(values).tolist()
-        self._all_finite = math.isfinite(sum(self._lows) + sum(self._highs))
+        lows = np.minimum.reduce(values).tolist()
+        highs = np.maximum.reduce(values).tolist()
+        # The checks ask for these some sixty times in a step, so they are lookups and no methods.
+        self.low: Callable[[str], float] = dict(zip(columns, lows, strict=True)).__getitem__
+        self.high: Callable[[str], float] = dict(zip(columns, highs, strict=True)).__getitem__
+        self._all_finite = math.isfinite(sum(lows) + sum(highs))
 
     @classmethod
     def of(cls, **columns: Sequence[float] | np.ndarray) -> "Table":
@@ -44,16 +47,9 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.values[:, self.columns[name]]
 
-    def low(self, name: str) -> float:
-        return self._lows[self.columns[name]]
-
-    def high(self, name: str) -> float:
-        return self._highs[self.columns[name]]
-
     def agrees(self, name: str) -> bool:
         """Whether every rank has the same value."""
-        index = self.columns[name]
-        return self._lows[index] == self._highs[index]
+        return self.low(name) == self.high(name)
 
     def finite(self, *names: str) -> bool:
         return self._all_finite or all(math.isfinite(self.low(name) + self.high(name)) for name in names)

@@ -50,12 +50,14 @@ def _is_bulk(node: object) -> bool:
     return len(node) > _ENDLESS or not _may_hold_arrays(node)
 
 
-def children(node: object, skims: bool = False) -> list[tuple[Any, Any]] | None:
+def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
     """Return ``(key, child)`` for each part of a container, or None for a leaf such as a list of strings or numbers.
 
     Args:
         skims: Take a long container of Python values for a leaf too. Code that runs on every batch passes this.
     """
+    if type(node) in (list, tuple) and 0 < len(node) <= _LONG_LIST and type(node[0]) is Tensor:
+        return list(enumerate(node))  # This is the usual batch.
     if node is None or isinstance(node, _NO_CONTAINERS) or (skims and _is_bulk(node)):
         return None
     if isinstance(node, (list, tuple)):
@@ -113,6 +115,8 @@ def leaves(batch: object, path: str = "", depth: int = 0, skims: bool = False) -
 
 
 def tensors_of(batch: object, skims: bool = False) -> list[tuple[str, Tensor]]:
+    if type(batch) is Tensor:
+        return [("", batch)]
     return [(path, leaf) for path, leaf in leaves(batch, skims=skims) if isinstance(leaf, Tensor)]
 
 

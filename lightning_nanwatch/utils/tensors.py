@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.compat.autograd import without_gradients
-from lightning_nanwatch.compat.tensors import fused_norms, wide_dtype
+from lightning_nanwatch.compat.tensors import fused_norms, local_part, wide_dtype
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -35,6 +35,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor holds values that the pack can read. The checks leave out every other tensor."""
+    if type(tensor) in _PLAIN and tensor.dtype in _ORDINARY:
+        return not tensor.is_meta
     return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)) and is_readable(tensor)
 
 
@@ -66,6 +68,8 @@ def _supports_the_checks(tensor: Tensor) -> bool:
 def dense(tensor: Tensor) -> Tensor:
     """Return this rank's values as an ordinary tensor, such as a shard's local part or a sparse tensor's entries."""
     tensor = tensor.detach()
+    if is_plain(tensor):
+        return tensor
     if is_sharded(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
     if tensor.is_sparse:
@@ -83,7 +87,11 @@ def each_norm(tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor, 
     The number of ops does not depend on how many tensors there are. One that cannot be read is left out.
     """
     try:
-        if tensors and _PLAIN.issuperset(map(type, tensors)):
+        kinds = set(map(type, tensors))
+        if not kinds <= _PLAIN:
+            tensors = [local_part(each) if type(each).__name__ == "DTensor" else each for each in tensors]
+            kinds = set(map(type, tensors))
+        if tensors and kinds <= _PLAIN:
             return without_gradients(fused_norms, tensors, device)
     except RuntimeError:  # Sparse and float8 tensors end up here. They are too rare to test each tensor for.
         pass
@@ -110,6 +118,10 @@ def norm_of(tensor: Tensor, device: torch.device) -> Tensor:
     values = tensor.detach() if tensor.requires_grad else tensor
     norm = torch.linalg.vector_norm(values, dtype=wide_dtype(tensor.dtype))
     return norm if norm.device == device else norm.to(device, non_blocking=True)
+
+
+def as_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float32 else tensor.float()
 
 
 def with_lenient(norm: Tensor, lenient: Sequence[Tensor]) -> Tensor:

@@ -89,6 +89,7 @@ PATHS = """
     fsdp2._get_fsdp_state
     fsdp2_entry._unsharded_param
     fsdp2_entry.sharded_param._spec
+    fsdp2_entry.sharded_param._local_tensor
     fsdp2_state._fsdp_param_group
     fsdp2_state._fsdp_param_groups
     fsdp2_state._is_root

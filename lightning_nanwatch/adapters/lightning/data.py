@@ -80,7 +80,10 @@ class TrainerData(Data, Epochs, EpochEnds):
     @property
     def loaders(self) -> dict[str, Any]:
         combined = self._trainer.fit_loop._combined_loader  # Keeping it would keep a replaced loader alive.
-        return {} if combined is None else _paths(combined.iterables, combined.flattened)
+        if combined is None:
+            return {}
+        iterables = combined.iterables
+        return {"": iterables} if type(iterables) is DataLoader else _paths(iterables, combined.flattened)
 
     @property
     def batches_per_epoch(self) -> float:

@@ -35,10 +35,13 @@ class TrainerLoop(Loop, Schedules, Framework):
         lasting: These are undone later, after the callbacks have handled any exception.
     """
 
+    wrappers: list[DistributedDataParallel] = []
+
     def __init__(
         self, trainer: Trainer, callback: object, data: TrainerData, patches: Patches, lasting: Patches
     ) -> None:
         self._trainer = trainer
+        self._strategy = trainer.strategy
         self._callback = callback
         self._callbacks = list(callbacks_of(trainer))
         self._epoch_loop = trainer.fit_loop.epoch_loop
@@ -51,8 +54,8 @@ class TrainerLoop(Loop, Schedules, Framework):
         # Without a process group each process is watched alone, and so writes to a folder of its own.
         folders = folders_of(trainer, own_folder=trainer.global_rank > 0 and not is_connected)
         super().__init__(model, _placement(trainer, is_connected), folders)
-        self._wrappers = [each for each in [trainer.strategy.model] if isinstance(each, DistributedDataParallel)]
-        patches.callback(self._wrappers.clear)  # DDP's buckets are as large as the gradients.
+        self.wrappers = [each for each in [trainer.strategy.model] if isinstance(each, DistributedDataParallel)]
+        patches.callback(self.wrappers.clear)  # DDP's buckets are as large as the gradients.
 
         self.capabilities += [self, data, TrainingStep(model), TrainerLogging(trainer, patches)]
         self.capabilities.append(TrainerCheckpoints(trainer, self.support.sharded, patches, lasting))
@@ -69,11 +72,7 @@ class TrainerLoop(Loop, Schedules, Framework):
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return self._trainer.strategy.optimizers
-
-    @property
-    def wrappers(self) -> list[DistributedDataParallel]:
-        return self._wrappers
+        return self._strategy.optimizers
 
     @property
     def sharded_root(self) -> nn.Module:
@@ -92,7 +91,7 @@ class TrainerLoop(Loop, Schedules, Framework):
             self._callbacks = list(callbacks_of(trainer))
             self.style = step_style(trainer)
         is_last = loop._num_ready_batches_reached()
-        is_accumulated = not trainer.strategy.handles_gradient_accumulation and trainer.fit_loop._should_accumulate()
+        is_accumulated = not self._strategy.handles_gradient_accumulation and trainer.fit_loop._should_accumulate()
         # A shorter window on one rank does harm only from Lightning 2.5.2 on, where a broadcast starts each batch.
         is_in_step = self.style.automatic and hasattr(loop, "_broadcast_sigterm_tensor")
         cuts_window_short = is_last and is_in_step and not loop._accumulated_batches_reached()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from traceback import walk_stack
 from typing import Any
 
@@ -35,8 +36,7 @@ def optimizer_proxies(trainer: Trainer) -> Sequence[Any]:
     return trainer.strategy._lightning_optimizers
 
 
-def callbacks_of(trainer: Trainer) -> list[Any]:
-    return trainer.callbacks  # type: ignore[attr-defined]
+callbacks_of: Callable[[Trainer], list[Any]] = attrgetter("callbacks")
 
 
 def callbacks_so_far() -> list[Any]:

@@ -1,6 +1,7 @@
 """How a ``Trainer`` takes its optimizer steps, and which of the user's hooks take part."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -38,14 +39,22 @@ def step_style(trainer: Trainer) -> StepStyle:
         hooks_in_backward=any(overrides(*each) for each in in_backward),
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
         scaler=scaler,
-        loss_scale=partial(_deepspeed_scale, trainer.strategy) if scaler is None else partial(loss_scale, scaler),
+        loss_scale=_loss_scale(trainer.strategy, scaler),
         unwrap=unwrap,
+    )
+
+
+def _loss_scale(strategy: Any, scaler: Any) -> Callable[[], Any]:
+    if scaler is not None:
+        return partial(loss_scale, scaler)
+    return (
+        partial(_deepspeed_scale, strategy) if hasattr(type(strategy.model), "fp16_enabled") else StepStyle.loss_scale
     )
 
 
 def _deepspeed_scale(strategy: Any) -> float | None:
     """In float16, DeepSpeed scales the loss and skips the steps that overflow, as a ``GradScaler`` does."""
     engine = strategy.model
-    if not (hasattr(type(engine), "fp16_enabled") and engine.fp16_enabled()):
+    if not engine.fp16_enabled():
         return None
     return float(getattr(engine.optimizer, "loss_scale", None) or getattr(engine.optimizer, "cur_scale", 1.0))

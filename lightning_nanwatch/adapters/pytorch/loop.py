@@ -147,6 +147,8 @@ class PlainLoop(Loop):
     @property
     def wrappers(self) -> list[DistributedDataParallel]:
         members = self.models.members
+        if len(members) == 1 and self.in_pass in (members, []):  # This is asked for some twenty times in a step.
+            return [] if (ddp := members[0].wrapper()) is None else [ddp]
         if self.in_pass and self.in_pass[0].wrapper() is None:
             return []
         ordered = dict.fromkeys([*self.in_pass, *members]) if members[1:] else members

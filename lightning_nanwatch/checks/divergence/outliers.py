@@ -166,7 +166,7 @@ class RankOutliers:
         if not ordinary or max(self._wide) >= self._needed:
             return False
         self._steps += len(self._unrecorded) == self._unrecorded.maxlen  # The oldest step is dropped.
-        self._unrecorded.append((table["loss"], table["grad_norm"]))
+        self._unrecorded.append(self._recent[-1])
         return True
 
     def _record(self, values: np.ndarray) -> np.ndarray:

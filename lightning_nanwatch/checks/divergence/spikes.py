@@ -172,6 +172,8 @@ class SpikeWarnings:
             self.held = replace(spike, step=step, epoch=epoch, batch_idx=batch_idx)
             self._size = self.spikes.first
             self.age = 0
+        if self.held is None:
+            return None
         self.age += 1
         has_passed = spike is None and self.age > HOLD
         return self.release() if self._is_explosion(self.held) or has_passed else None
