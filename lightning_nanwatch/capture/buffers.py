@@ -160,7 +160,7 @@ class Buffers:
             if each.numel() >= LARGE and is_plain(each) and not each.is_inference() and name not in self.statistics
         }
 
-    def save(self, will_be_broadcast: bool = False) -> None:
+    def save(self) -> None:
         """Copy the buffers. Call it with gradients off."""
         current: list[Any] = self._current()
         self._originals = current
@@ -171,7 +171,7 @@ class Buffers:
         for copies, indices in self._groups:
             copy_all(copies, [current[index] for index in indices])
         for name, large in self._large.items():
-            large.save(current[self._places[name]], will_be_broadcast)
+            large.save(current[self._places[name]])
 
     def _large_now(self) -> list[tuple[str, LargeBuffer, Tensor]]:
         slots = ((name, large, self._slots.get(name)) for name, large in self._large.items())

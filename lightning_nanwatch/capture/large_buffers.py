@@ -1,7 +1,7 @@
 """A large buffer is copied and read only in the steps that write it, so that a table or a mask costs nothing.
 
-A tensor's version shows most writes. One through ``.data``, NumPy or a custom kernel does not show. So the buffer is
-compared with its copy now and then, and is treated as written in every step if it has ever differed.
+A tensor's version shows most writes. One through ``.data``, NumPy, a custom kernel or DDP's broadcast does not show. So
+the buffer is compared with its copy now and then, and is treated as written in every step if it has ever differed.
 """
 
 import torch
@@ -17,8 +17,7 @@ class LargeBuffer:
     def __init__(self, tensor: Tensor) -> None:
         self.copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         self.is_copy_new = True
-        self._place: tuple[int, int] | None = None
-        self._versions: tuple[int, ...] = ()  # With one of these, it has not been written since it was saved.
+        self._marks: tuple[int, int, int] | None = None
         self._shows_writes: bool | None = None  # This is not known before the first comparison.
         self._saves = 0
 
@@ -26,20 +25,18 @@ class LargeBuffer:
         return (self.copy.shape, self.copy.dtype, self.copy.device) == (tensor.shape, tensor.dtype, tensor.device)
 
     def _looks_unchanged(self, tensor: Tensor) -> bool:
-        return (id(tensor), tensor.data_ptr()) == self._place and version_of(tensor) in self._versions
+        return (id(tensor), tensor.data_ptr(), version_of(tensor)) == self._marks
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether it may differ from its copy."""
         return not (self._shows_writes and self._looks_unchanged(tensor))
 
-    def save(self, tensor: Tensor, will_be_broadcast: bool) -> None:
-        """DDP's broadcast counts as one write, although it leaves the values of an unwritten buffer as they are."""
+    def save(self, tensor: Tensor) -> None:
         self._saves += 1
         self.is_copy_new = self.is_written(tensor)
         if self.is_copy_new:
             self.copy.copy_(tensor)
-        self._place = id(tensor), tensor.data_ptr()
-        self._versions = version_of(tensor), version_of(tensor) + will_be_broadcast
+        self._marks = id(tensor), tensor.data_ptr(), version_of(tensor)
 
     def compare(self, tensor: Tensor) -> Tensor | None:
         """If a comparison is due, return whether it has a hidden write, without waiting for the device."""

@@ -222,7 +222,7 @@ class Recorder:
                 buffers.rescan()  # Buffers may be registered in the first forward pass, or between epochs.
             if buffers.exist:
                 step.buffers_broadcast = ddp is not None and ddp.will_sync_module_buffers()
-                without_gradients(buffers.save, step.buffers_broadcast)
+                without_gradients(buffers.save)
         return step
 
     def _count_batch(self, step: Step) -> None:

@@ -1,6 +1,6 @@
 """The insides of FSDP. FSDP2 gathers a *unit* of parameters at a time. FSDP1 joins each unit into a flat parameter."""
 
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,7 +29,7 @@ _IN_BETWEEN = (
 
 def is_called_by_fsdp() -> bool:
     """Whether the coming collective is one of FSDP's own, which moves only weights or finished gradients."""
-    frames = (frame.f_globals.get("__name__", "") for frame, _ in islice(walk_stack(sys._getframe(1)), 16))
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in islice(walk_stack(inspect.currentframe()), 16))
     callers = (name for name in frames if not name.startswith(_IN_BETWEEN))
     return next(callers, "").startswith("torch.distributed.fsdp")
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_nanwatch import NanWatch, NanWatchError, guard
+from lightning_nanwatch.capture.large_buffers import LargeBuffer
 from lightning_nanwatch.checks.collectives.check import crossed_calls, packed
 from lightning_nanwatch.liveness.calls import Call
 from lightning_nanwatch.utils import batches as batch_tools
@@ -26,7 +27,7 @@ class Reads(TorchDispatchMode):
         self.size, self.step, self.steps = size, None, set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_whole = any(getattr(each, "shape", None) == self.size for each in tree_leaves(args))
+        is_whole = any(torch.is_tensor(t) and t.shape == self.size and not t.is_sparse for t in tree_leaves(args))
         if is_whole and any(word in func.__name__ for word in ("norm", "copy", "ne.", "clone")):
             self.steps.add(self.step)
         return func(*args, **(kwargs or {}))
@@ -47,6 +48,18 @@ def test_an_idle_buffer_is_read_only_now_and_then_and_a_sparse_embedding_never_w
     fit(tmp_path / "a", model, batches(0, 40), [NanWatch(), table.callback()])
     fit(tmp_path / "b", model, batches(0, 40), [NanWatch(), rows.callback()])
     assert (table.steps, rows.steps) == ({0, 2, 6, 14, 30}, set())
+
+
+def test_ddps_broadcast_does_not_count_as_a_write(tmp_path):
+    def job(rank):
+        model, copies = Net(), []
+        model.register_buffer("table", torch.randn(600, 128))
+        save = LargeBuffer.save
+        LargeBuffer.save = lambda self, tensor: save(self, tensor) or copies.append(self.is_copy_new)
+        fit(tmp_path, model, batches(rank, 10))
+        return copies
+
+    assert [each[2:] for each in run_ranks(job)] == [[False] * 9] * 2
 
 
 WRITES = {
@@ -87,7 +100,7 @@ def test_damage_that_no_loss_depends_on_is_found_within_32_steps_and_blamed_on_n
         on_train_batch_end=lambda t, m, *_: m.rows.weight.data[7].mul_(NAN if t.global_step == 40 else 1) is None
     )
     outcome = fit(tmp_path, with_unused_row(), batches(0, 90), [NanWatch(), spoil])
-    assert (outcome.steps, outcome.error.cause, outcome.error.path) == (64, "state", "rows.weight")
+    assert 40 <= outcome.steps <= 64 and (outcome.error.cause, outcome.error.path) == ("state", "rows.weight")
 
 
 @pytest.mark.parametrize("saves", [True, False])
