@@ -60,7 +60,9 @@ class Waits:
         if progress.moves != moves:
             self._longest_idle[phase] = max(self._longest_idle[phase], idle)
         self._last_seen = progress.moves, progress.phase, progress.idle
-        if not progress.should_move:
+        if progress.should_move:
+            progress.is_waiting = False
+        else:
             self._count_moves()
         if progress.idle < _IDLE or group.heartbeat.over or group.world_size == 1:
             self._neighbour = None

@@ -72,7 +72,10 @@ def test_a_rank_that_is_stuck_in_the_loop_gets_its_line(tmp_path):
             return loss_of(model, batch)
 
         seen = []
-        train(wrapped(mlp()), loss=loss)
+        model = wrapped(mlp())
+        time.sleep(1 - rank)
+        dist.barrier()  # That rank 1 has waited before its loop must not excuse it.
+        train(model, loss=loss)
 
     assert all(each.code for each in launch_script(script, tmp_path, hang_timeout=2))
     incident = the_alarm(tmp_path)

@@ -102,17 +102,20 @@ def test_a_hanging_link_is_traced_to_its_rank(tmp_path):
 
 
 @pytest.mark.parametrize("symptom", ["error", "crash"])
+@pytest.mark.slow
 def test_the_peer_of_a_failed_rank_is_not_blamed(tmp_path, symptom):
     report = examine(tmp_path, f"spoil(dist, 'all_reduce', 1, {symptom})", "--timeout", "3")
     assert named(report) == [("link_fault", symptom, [1])]
 
 
+@pytest.mark.slow
 def test_a_soak_finds_what_comes_late(tmp_path):
     late = "spoil(dist, 'all_reduce', 0, lambda tensor, call: call == 4 and zeros(tensor, call))"
     report = examine(tmp_path, late, "--soak", "3")
     assert named(report) == [("link_fault", "zeros", [0])] and report["seconds"] >= 3
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(INJECTOR + "spoil(dist, 'broadcast', 1, zeros)")
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -131,6 +134,7 @@ def test_two_nodes_under_torchrun(tmp_path):
     assert "Ring on node 0, Tree on node 1" in first.out and "passed/zeros" in first.out
 
 
+@pytest.mark.slow
 def test_a_hang_under_torchrun_is_not_taken_for_its_peers_error(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     arguments = [*launcher, f"--master-port={free_port()}", *DOCTOR, "--accelerator=cpu", "--json", "--timeout=3"]

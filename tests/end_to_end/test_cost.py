@@ -113,6 +113,7 @@ def test_the_syncs_at_an_epochs_end_do_not_grow_with_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(("policy", "copies"), [("skip", 0), ("rollback", 1)])
+@pytest.mark.slow
 def test_no_copy_of_the_weights_unless_rollback_is_on_and_no_growth(tmp_path, policy, copies):
     def job(rank):
         found = []

@@ -36,7 +36,11 @@ def script_name(code):
 
 def blocks(*languages):
     found = [(page, code) for page in PAGES for code in blocks_of(page, *languages)]
-    return [pytest.param(code, id=page.name) for page, code in found if not script_name(code)]
+    return [
+        pytest.param(code, id=page.name, marks=[pytest.mark.slow] * (page.name == "parity.md"))
+        for page, code in found
+        if not script_name(code)
+    ]
 
 
 @pytest.mark.parametrize("code", blocks("python"))

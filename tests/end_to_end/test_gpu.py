@@ -15,6 +15,7 @@ from torch import nn
 from lightning_nanwatch import NanWatch, NanWatchError, read_incidents, replay_bundle
 from tests.support.accelerators import counting_host_syncs, device_of, on, on_each_accelerator
 from tests.support.faults import corrupt, once_at, positions, zeroed
+from tests.support.marks import slow
 from tests.support.models import Net, alarms, batches, fit, hooks, spoiled, the_alarm
 from tests.support.ranks import ROOT, launch, run_ranks
 from tests.support.setups import Kinked, three_promises
@@ -33,7 +34,9 @@ def skipping(folder, kind, model, data, world=2, **options):
     return the_alarm(folder)
 
 
-@pytest.mark.parametrize(("world", "precision"), [(1, "32-true"), (2, "32-true"), (2, "bf16-mixed"), (2, "16-mixed")])
+@pytest.mark.parametrize(
+    ("world", "precision"), [(1, "32-true"), *slow((2, "32-true"), (2, "bf16-mixed")), (2, "16-mixed")]
+)
 def test_the_three_promises(tmp_path, kind, world, precision):
     def job(rank):
         faulty = spoiled(rank, world - 1) if precision == "16-mixed" else zeroed(rank, world - 1)
@@ -51,8 +54,14 @@ def test_the_three_promises(tmp_path, kind, world, precision):
     [
         (1, {}, {}),
         (2, {}, {}),
-        (2, {"sync_batchnorm": True, "on_nonfinite": "rollback", "watch_layers": True}, {"accumulate_grad_batches": 2}),
-        (2, {}, {"precision": "16-mixed", "gradient_as_bucket_view": True}),
+        *slow(
+            (
+                2,
+                {"sync_batchnorm": True, "on_nonfinite": "rollback", "watch_layers": True},
+                {"accumulate_grad_batches": 2},
+            ),
+            (2, {}, {"precision": "16-mixed", "gradient_as_bucket_view": True}),
+        ),
     ],
 )
 def test_one_host_sync_a_step(tmp_path, kind, world, watch, options):

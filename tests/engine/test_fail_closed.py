@@ -9,6 +9,7 @@ import pytest
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.records.internal_errors import STRICT
 from tests.end_to_end.corpus.optimizers import stepping_when
+from tests.support.marks import slow
 from tests.support.models import Net, alarms, batches, finite, fit, same, spoiled
 from tests.support.ranks import launch
 
@@ -43,7 +44,7 @@ def model_for(manual):
     return stepping_when(lambda *_: True) if manual else Net()
 
 
-@pytest.mark.parametrize(("victims", "manual"), [([0, 1], False), ([1], False), ([0], False), ([0, 1], True)])
+@pytest.mark.parametrize(("victims", "manual"), [([0, 1], False), *slow(([1], False), ([0], False)), ([0, 1], True)])
 def test_a_failure_in_measuring_changes_no_decision(tmp_path, victims, manual):
     names = [*MEASURING, "checks.nonfinite.diagnosis.Diagnosis.explain", *ON_RANK_0 * (0 in victims)]
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_nanwatch import HangWatchdog, NanWatch, read_incidents
 from lightning_nanwatch.liveness import sigterm, watchdog
 from lightning_nanwatch.utils.processes import is_running
+from tests.support.marks import slow
 from tests.support.models import Net, Validated, alarms, batches, dataset, fit, hooks, make_trainer, the_alarm
 from tests.support.ranks import launch, run_ranks
 
@@ -45,7 +46,13 @@ def stuck(guilty, how, at=3):
 
 @pytest.mark.parametrize(
     ("world", "nodes", "guilty", "how"),
-    [(1, 1, 0, asleep), (3, 1, 2, asleep), (2, 2, 0, asleep), (2, 1, 1, holding_the_gil), (2, 1, 0, holding_the_gil)],
+    [
+        (1, 1, 0, asleep),
+        (3, 1, 2, asleep),
+        (2, 2, 0, asleep),
+        (2, 1, 1, holding_the_gil),
+        *slow((2, 1, 0, holding_the_gil)),
+    ],
 )
 def test_a_stuck_rank_is_named_with_its_line_and_nothing_is_left(tmp_path, world, nodes, guilty, how):
     def job(rank):
@@ -174,6 +181,7 @@ def test_a_killed_rank_is_named(tmp_path, world, guilty, workers):
     assert (the_alarm(tmp_path).ranks, the_alarm(tmp_path).summary) == ([guilty], "A rank has died")
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_rank_ends_them_all(tmp_path):
     def job(rank):
         sigterm._AFTER_SIGTERM = 1

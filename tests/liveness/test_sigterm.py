@@ -69,6 +69,7 @@ def test_writing_a_sharded_checkpoint_is_work(tmp_path):
     assert min(run_ranks(job)) > began + LONG
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_each_other_exit(tmp_path):
     def job(rank):
         deadlock = terminated(lambda _: dist.recv(torch.zeros(1), 1 - rank))

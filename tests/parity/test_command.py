@@ -100,6 +100,7 @@ def test_each_fault_is_named_whatever_others_there_are(tmp_path, words):
         assert fitting and ratio in (None, pytest.approx(fitting[0]["ratio"], rel=1e-3)), differences
 
 
+@corpus
 def test_the_text_names_the_ratio_the_cause_and_the_recipe(tmp_path):
     done = parity(tmp_path, command_of("plain times_world"), "--samples", "4", "--val-batches", "1")
     assert done.returncode == 1, done.stderr
