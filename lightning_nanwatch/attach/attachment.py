@@ -319,6 +319,7 @@ class Attachment(Host):
         if error is not None and self.mistakes.explain(error) and session is not None:
             session.context.responder.exit_is_explained = True
         self._end_session(error)
+        self.data.release()
 
     def _end_session(self, error: BaseException | None) -> None:
         session = self._session

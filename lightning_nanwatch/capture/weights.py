@@ -108,7 +108,7 @@ def _has_unusable_settings(optimizer: Optimizer) -> bool:
 
 
 class Weights:
-    """Checks the parameters. One may hold infinities if it starts with -Inf, as a mask does, or is frozen with Inf."""
+    """Checks the parameters. One may hold infinities if it is a mask with -Inf, or starts frozen with Inf."""
 
     def __init__(self, module: nn.Module, device: torch.device, optimizers_hold_them: bool) -> None:
         self._module = module
@@ -129,7 +129,8 @@ class Weights:
         self._lenient = {
             name for name, kind in found.items() if kind == "-Inf" or (kind == "Inf" and not named[name].requires_grad)
         }
-        self._lenient_ids = {id(_own_shard(named[name])) for name in self._lenient}
+        self._new_masks: set[str] = set()  # No step has been shown to pass with these.
+        self._no_masks: set[str] = set()  # A step has failed with these.
         frozen = {name: each for name, each in self._named() if not each.requires_grad and has_values(each)}
         self._frozen_norms = {name: norm_of(each, self._device) for name, each in frozen.items() if is_float(each)}
         embeddings = (each for each in self._module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
@@ -152,6 +153,8 @@ class Weights:
     def updated(self, optimizer: Optimizer, when: tuple[int, int, int] | None) -> None:
         """Note an update. ``when`` is None if its gradients were not finite."""
         self.are_unread = True
+        if self._new_masks and when is not None:
+            self._new_masks = set()
         before = self._before.pop(optimizer, None)
         after = None if before is None else self.read(optimizer).total
         self._updates[optimizer] = _Update(before, after, when, self._count(optimizer) + 1)
@@ -171,11 +174,12 @@ class Weights:
         key = list(map(id, parameters))
         if (found := self._sorted.get(optimizer)) is None or found.ids != key:
             self._sorted[optimizer] = found = _Sorted(key, [], [], [], SmallTensors(self._device))
+            lenient = {id(each) for name, each in self._named() if name in self._lenient} if self._lenient else ()
             for each in (p for p in parameters if is_float(p) and has_values(p)):
                 if each.grad is not None and each.grad.is_sparse:
                     self.with_sparse_gradients.add(id(each))
                 kind = found.sparse if id(each) in self.with_sparse_gradients else found.strict
-                (found.lenient if id(each) in self._lenient_ids else kind).append(each)
+                (found.lenient if id(each) in lenient else kind).append(each)
         return found
 
     def forget_update(self) -> None:
@@ -188,13 +192,34 @@ class Weights:
             return reduce(torch.add, norms)
         return float("nan") if self._broken_at_start and not self._updates else 0.0
 
-    def damage(self) -> dict[str, str]:
+    def damage(self, step_has_failed: bool = False) -> dict[str, str]:
         """Read all of the weights exactly. This waits for the device."""
         self.are_unread = False
+        if step_has_failed and self._new_masks:
+            self._lenient -= self._new_masks
+            self._sorted.clear()
         found = nonfinite_kinds(self._named(), self._lenient)
+        if step_has_failed:
+            self._no_masks = set(found)
+        elif self._are_masks(found):
+            self._new_masks |= found.keys()
+            self._lenient |= found.keys()
+            self._sorted.clear()
+            found = {}
         if not found and not math.isfinite(self.measure()):
             self._latest.clear()  # They have been mended, or only their norm had overflowed.
         return found
+
+    def _are_masks(self, found: dict[str, str]) -> bool:
+        """Whether the user's code has written -Inf, as to ban a class. An overflow leaves huge values beside it."""
+        if (
+            not found.keys().isdisjoint(self._no_masks)
+            or set(found.values()) != {"-Inf"}
+            or self.broken_at() is not None
+        ):
+            return False
+        values = (dense(each).nan_to_num(neginf=0) for name, each in self._named() if name in found)
+        return all(each.square().isfinite().all() for each in values)
 
     def broken_at(self) -> BrokenAt | None:
         """The last update, if it is shown to be what broke the weights."""

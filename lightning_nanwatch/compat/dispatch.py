@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import torch
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -10,6 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 def outside_modes() -> Any:
     """A context in which ops pass through no dispatch mode."""
     return _python_dispatch._disable_current_modes()
+
+
+def outside_function_modes() -> Any:
+    """A context in which calls pass through no ``TorchFunctionMode``."""
+    return torch._C.DisableTorchFunction()
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_nanwatch.capture.view import Phase, View
 from lightning_nanwatch.compat.autograd import is_transformed
+from lightning_nanwatch.compat.dispatch import outside_function_modes
 from lightning_nanwatch.compat.dynamo import before_compiling, has_compiled, never_compile
 from lightning_nanwatch.compat.modules import CALL
 from lightning_nanwatch.layers.blocks import plain_name
@@ -96,7 +97,7 @@ class OutputTap:
     def _measure(self, name: str, output: object) -> None:
         if self._view.phase is not Phase.FORWARD or len(self._entries) >= _MOST_CALLS:
             return
-        with self._measuring:
+        with self._measuring, outside_function_modes():
             if is_transformed() or (tensor := _first_tensor(output)) is None:
                 return
             if tensor.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -41,6 +41,15 @@ class _Wrapper:
         return getattr, self._place
 
 
+def _pass_on(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _retire(wrapper: Callable[[], object]) -> None:
+    """A cache such as dynamo's may keep a wrapper for good, which must then keep nothing of the run."""
+    getattr(wrapper(), "__dict__", {})["_around"] = _pass_on
+
+
 class _UntracedWrapper(_Wrapper):
     @torch.compiler.disable(recursive=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +96,9 @@ class Patches(ExitStack):
     def wrap_on_class(self, owner: type, name: str, around: Callable[..., Any]) -> None:
         """Route a method's calls on every instance through ``around(original, instance, ...)``."""
         original = getattr(owner, name)
-        self.set_on_class(owner, name, wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
+        current = [around]
+        self.callback(current.__setitem__, 0, _pass_on)
+        self.set_on_class(owner, name, wraps(original)(lambda *args, **kwargs: current[0](original, *args, **kwargs)))
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any], is_of_model: bool = False) -> None:
         """Route calls of ``owner.name(...)`` through ``around(original, ...)``.
@@ -95,7 +106,9 @@ class Patches(ExitStack):
         Args:
             is_of_model: ``around`` is part of a layer, so ``torch.compile`` may trace it. It traces no other.
         """
-        self.set(owner, name, (_Wrapper if is_of_model else _UntracedWrapper)(owner, name, around))
+        wrapper = (_Wrapper if is_of_model else _UntracedWrapper)(owner, name, around)
+        self.callback(_retire, weakref.ref(wrapper))
+        self.set(owner, name, wrapper)
 
     def after(self, owner: object, name: str, ours: Callable[[], None]) -> None:
         """Call ``ours`` after each call of ``owner.name()``, a method that returns nothing."""

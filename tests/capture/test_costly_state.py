@@ -155,3 +155,23 @@ def test_one_rank_with_crossed_calls_is_found_among_many_that_each_hold_their_ow
     posts = {rank: posted(rank) for rank in range(300)}
     assert crossed_calls(posts).ranks == [77]
     assert len(set(posts.values())) == 2 and crossed_calls(posts | {77: posts[0]}) is None
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_minus_infinity_with_which_a_step_fails_is_no_mask(tmp_path, hook):
+    def write(trainer, module):
+        if trainer.global_step:
+            module.scale.data[0] = -torch.inf
+
+    model = Net(lambda self, batch, _: self.loss(batch) * self.scale.sum())
+    model.scale = nn.Parameter(torch.ones(2))
+    assert fit(tmp_path, model, batches(0), [NanWatch("skip"), hooks(**{hook: write})], max_epochs=2).error
+    assert (the_alarm(tmp_path).cause, the_alarm(tmp_path).path) == ("state", "scale")
+
+
+def test_minus_infinity_beside_huge_weights_is_no_mask(tmp_path):
+    model = Net()
+    model.unused = nn.Parameter(torch.ones(2))
+    overflow = hooks(on_train_batch_end=lambda *_: model.unused.data.copy_(torch.tensor([-torch.inf, -1e38])))
+    assert fit(tmp_path, model, batches(0), [NanWatch(), overflow]).error
+    assert the_alarm(tmp_path).path == "unused"

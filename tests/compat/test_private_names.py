@@ -23,6 +23,7 @@ from tests.support.ranks import ROOT, launch
 
 #: Each is a path from a module of torch, or from one of the objects that ``specimens`` makes.
 PATHS = """
+    torch._C.DisableTorchFunction
     torch._C._are_functorch_transforms_active
     torch._C._autograd._get_sequence_nr
     torch._C._current_autograd_node

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import fields
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ from lightning_nanwatch.records.incident import Incident
 from lightning_nanwatch.reporting.drawing import charts, figures, heat_maps
 from lightning_nanwatch.reporting.drawing.rank_distances import FAR, departure
 from lightning_nanwatch.reporting.incident_file import append
+from lightning_nanwatch.reporting.loss_history import LossHistory
 from tests.support.models import INF, NAN, Net, fit, spoiled
 
 SAMPLE = {"rank": 1, "position": 2, "index": 77}
@@ -251,3 +253,13 @@ def test_a_layers_name_stays_text_and_its_onset_gets_a_close_up(tmp_path):
         write_curve(tmp_path, f"rank_{rank}", losses(2, 200)[rank], f"nanwatch_layers/grad_norm/{name}")
     page = page_of(tmp_path)
     assert "<script" not in page and page.count("&lt;script&gt;$\\frac$</text>") == 2 and "Close-up" in page
+
+
+def test_the_heat_map_needs_neither_the_users_latex_nor_their_font(caplog):
+    history = LossHistory()
+    for step in range(40):
+        history.add(step, np.array([1.0, 1.0 + step]))
+    plain = history.painter()()
+    with matplotlib.rc_context({"text.usetex": True, "font.family": "No Such Font"}):
+        assert history.painter()() == plain
+    assert not caplog.records

@@ -1,6 +1,7 @@
 """Random state, hashes and batch layouts."""
 
 import random
+import weakref
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import torch
 
 from lightning_nanwatch.utils.batches import batch_size, leaves, map_tensors
 from lightning_nanwatch.utils.fingerprint import tensor_hash
+from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.random_state import RandomState
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 
@@ -71,3 +73,24 @@ def test_each_tensor_gets_its_own_norm_however_the_list_changes():
             norms, places = join.norms(tensors)
             assert sorted(places) == list(range(len(tensors)))
             assert norms.tolist() == pytest.approx([float(tensors[each].float().norm()) for each in places], rel=1e-5)
+
+
+def test_a_wrapper_that_a_cache_has_kept_passes_calls_on_and_keeps_nothing_of_the_run():
+    class Owner:
+        def first(self):
+            return 1
+
+        second = first
+
+    def around(original, *args):
+        return original(*args) + 1
+
+    owner = Owner()
+    with Patches() as patches:
+        patches.wrap(owner, "first", around)
+        patches.wrap_on_class(Owner, "second", around)
+        cached = [owner.first, owner.second]
+        assert [each() for each in cached] == [2, 2]
+    held = weakref.ref(around)
+    del around
+    assert held() is None and [each() for each in cached] == [1, 1]

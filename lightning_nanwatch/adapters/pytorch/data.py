@@ -222,6 +222,12 @@ class PlainData(Data, Epochs):
         self.main = reading
         return main is not None and (main.fetched > 1 or _length(main) == 1)
 
+    def release(self) -> None:
+        """Keep no batch, since the training is over."""
+        self.forget_batches()
+        self._taken = None
+        self._waiting = []
+
     def forget_batches(self) -> None:
         """The step has kept what it needs of them."""
         self.current = None

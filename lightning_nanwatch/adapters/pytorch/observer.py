@@ -78,7 +78,7 @@ class Observer:
         self._errors = InternalErrors()
         data.around_fetch = self._fetch
         data.on_end = self._end_of_loader
-        patches.callback(setattr, self, "passes", None)
+        patches.callback(self._close)
         self._wrap_module_call(patches)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap_on_class(GradScaler, "scale", self._scale)
@@ -98,6 +98,12 @@ class Observer:
         with self._errors.tolerated("hide from torch.compile", "Compiling may take longer."):
             never_compile(call.__code__)
             patches.set(*place_of_module_call(), call)
+
+    def _close(self) -> None:
+        """Dynamo's caches may keep this object for good."""
+        self.passes = None
+        self.targets.forget()
+        self._data.release()
 
     def forget_thread(self) -> None:
         """Begin afresh in a forked child."""

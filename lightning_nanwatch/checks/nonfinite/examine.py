@@ -19,9 +19,9 @@ from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.tensors import dense, has_values, is_float, nonfinite_kind, nonfinite_kinds
 
 
-def examine_state(view: View, in_step: bool = False) -> Examination:
+def examine_state(view: View, in_step: bool = False, step_has_failed: bool = False) -> Examination:
     """Examine the weights and buffers as they are now."""
-    parameters = view.weights.damage()
+    parameters = view.weights.damage(step_has_failed)
     between_steps = not in_step and (view.step is None or view.step.decided)
     return Examination(
         buffers=view.buffers.damage(),
@@ -38,8 +38,6 @@ def examine_step(view: View, update: Update) -> Examination:
         if micro.trace is not None:
             micro.trace.find_batch(micro)
     spoiled_before = view.buffers.spoiled(before=True)  # This comes first, as it may accept some infinities.
-    state = examine_state(view, in_step=True)
-    buffers = state.buffers | step.repaired_buffers
     marks = [
         (flag, unpacked(value))
         for flag, value, optimizer in step.marks
@@ -47,6 +45,11 @@ def examine_step(view: View, update: Update) -> Examination:
     ]
     finite = torch.stack([value for _, value in marks]).isfinite().tolist() if marks else []
     raised = [(flag, value) for (flag, value), ok in zip(marks, finite, strict=True) if not ok]
+    loss = next((nonfinite_kind(value) for flag, value in raised if flag.place == "loss"), None)
+    gradients = nonfinite_kinds(named_gradients(view, update.optimizer).items())
+    has_failed = bool(loss or (gradients and not update.scaler_follows))
+    state = examine_state(view, in_step=True, step_has_failed=has_failed)
+    buffers = state.buffers | step.repaired_buffers
     reduced = view.tap.reduced_norm
     return replace(
         state,
@@ -56,8 +59,8 @@ def examine_step(view: View, update: Update) -> Examination:
             nonfinite_kinds((f"batch{path}", t) for path, t in tensors_of(micro.remains))
             for micro in step.micro_batches
         ],
-        loss=next((nonfinite_kind(value) for flag, value in raised if flag.place == "loss"), None),
-        gradients=nonfinite_kinds(named_gradients(view, update.optimizer).items()),
+        loss=loss,
+        gradients=gradients,
         reduced_finite=not step.averaged
         or view.loop.placement.world_size == 1
         or (reduced is not None and bool(reduced.isfinite())),

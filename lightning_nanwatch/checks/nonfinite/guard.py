@@ -197,7 +197,7 @@ class NonfiniteGuard(Guard):
         backup = self._backup
         if backup is None:
             return False
-        if not self.view.weights.damage():
+        if not self.view.weights.damage(step_has_failed=True):
             if backup.update_times != self.view.updates.times and not is_due:
                 self._backup = None  # An update has been judged since, and has left the weights finite.
             return False

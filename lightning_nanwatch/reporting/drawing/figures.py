@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 INK = "#1e232d"
@@ -83,6 +84,8 @@ def shortened(name: str, most: int) -> str:
 
 def png(axes: Axes) -> bytes:
     figure: Any = axes.figure
+    for text in figure.findobj(Text):  # The user's settings may ask for LaTeX, or for a font that is missing.
+        text.set(usetex=False, fontfamily="DejaVu Sans")
     figure.set_dpi(_CARD_DPI)
     buffer = io.BytesIO()
     FigureCanvasAgg(figure).print_png(buffer, pil_kwargs={"compress_level": 2})

@@ -105,6 +105,55 @@ def complex_weights_and_forbidden_transitions(job):
     return job.fit(model, batches(job.rank))
 
 
+def with_choices(**options):
+    model = Net(lambda self, batch, _: self.loss(batch) + self.choices.softmax(0)[0], **options)
+    model.choices = nn.Parameter(torch.zeros(4))
+    return model
+
+
+@program
+def choices_that_are_ruled_out_in_mid_run(job):
+    def rule_out(trainer, module):
+        module.choices.data[1 + trainer.current_epoch] = -INF
+
+    callbacks = [hooks(on_train_epoch_end=rule_out), ModelCheckpoint(job.folder, save_last=True)]
+    return job.fit(with_choices(), batches(job.rank), None, callbacks, enable_checkpointing=True, max_epochs=3)
+
+
+@program
+def a_choice_that_is_ruled_out_as_the_training_starts(job):
+    ban = hooks(on_train_start=lambda _, module: module.choices.data[1:2].fill_(-INF))
+    return job.fit(with_choices(), batches(job.rank), callbacks=[ban])
+
+
+@program
+def a_model_that_is_built_from_its_locals(job):
+    class Configured(Net):
+        def __init__(self, dropout):
+            config = locals()
+            del config["self"], config["__class__"]
+            super().__init__(**config)
+            assert config == {"dropout": dropout}
+
+    return job.fit(Configured(0.1), batches(job.rank))
+
+
+@program
+def a_function_mode_around_the_layers(job):
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return passed_on(func, args, kwargs or {})
+
+    def passed_on(func, args, kwargs):
+        return func(*args, **kwargs)
+
+    def loss(self, batch, _):
+        with Counting():
+            return self.loss(batch)
+
+    return job.fit(Net(loss, norm=nn.Identity), batches(job.rank))
+
+
 class Opaque(torch.Tensor):
     """A weight format that supports little more than being moved around."""
 
