@@ -9,6 +9,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
+from lightning_nanwatch.compat.distributed import SYNC_BUFFERS
 from lightning_nanwatch.records.internal_errors import RankLostError
 
 Stack = tuple[tuple[str, int, str], ...]  # Each frame has its file, line and function. The innermost comes first.
@@ -22,6 +23,7 @@ _COMMUNICATES = re.compile(
 _LOADS = re.compile(r"torch/utils/data/dataloader\.py$|/loops/fetchers\.py$")
 _SPAWNED_FROM = "spawn_main"  # Above this, a child of multiprocessing has one frame that looks like the user's.
 _AUTOGRAD = "torch/autograd/"  # A backward pass computes first, and then waits for DDP's all-reduce.
+_TABLES_WAIT = "lightning_nanwatch/comm/exchange.py:_wait"
 _GLOOS_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 
 
@@ -62,5 +64,11 @@ def is_communication_error(error: BaseException) -> bool:
         return True
     if type(error) is not RuntimeError:
         return False
-    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
-    return files[-1:] == [dist.distributed_c10d.__file__] or bool(_GLOOS_SOURCE.search(str(error)))
+    frames = [*walk_tb(error.__traceback__)][::-1]
+    if frames and frames[0][0].f_code.co_filename == dist.distributed_c10d.__file__:
+        return True
+    is_in_a_wait = any(
+        function == SYNC_BUFFERS or f"{file}:{function}".endswith(_TABLES_WAIT)
+        for file, _, function in stack_of(frames)[:1]
+    )
+    return is_in_a_wait or bool(_GLOOS_SOURCE.search(str(error)))

@@ -27,6 +27,8 @@ COLLECTIVES: dict[str, tuple[str, int | None]] = {
 }
 #: DDP broadcasts buffers with this function of ``torch.distributed``.
 BROADCAST_BUFFERS = "_broadcast_coalesced"
+#: This method of DDP calls it.
+SYNC_BUFFERS = "_distributed_broadcast_coalesced"
 #: This function of ``distributed_c10d`` is given None when the default group is destroyed or aborted.
 SET_DEFAULT_GROUP = "_update_default_pg"
 #: This method of DDP refuses ``nn.SyncBatchNorm`` on the CPU, and does nothing else.

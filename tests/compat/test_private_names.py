@@ -58,6 +58,7 @@ PATHS = """
     torch.nn.Module._wrapped_call_impl
     torch.nn.modules.batchnorm._BatchNorm
     torch.nn.modules.batchnorm._NormBase
+    torch.nn.parallel.DistributedDataParallel._distributed_broadcast_coalesced
     torch.ops._c10d_functional.all_reduce
     torch.ops._c10d_functional._wrap_tensor_autograd
     torch.ops._c10d_functional_autograd.all_gather_into_tensor
