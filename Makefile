@@ -10,6 +10,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch -e ".[dev]"
+	$(BIN)/python -m compileall -q lightning_nanwatch
 	touch $@
 
 demo: $(READY)

@@ -3,8 +3,10 @@
 It times whole runs of three turns on two ranks, with the import of the pack, its start-up tests and its teardown.
 """
 
+import compileall
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 
 from benchmarks.models import SHAPES
@@ -24,6 +26,7 @@ def seconds(variant: str, workload: str) -> float:
 
 
 def main() -> None:
+    compileall.compile_dir(Path(__file__).parents[1] / "lightning_nanwatch", quiet=1)  # pip does so as it installs.
     seconds("bare", "mlp")  # The first run also starts the process that the ranks are forked from.
     print("\n| Workload | Seconds that NanWatch adds to a run |\n|---|---|")
     for workload in SHAPES:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_nanwatch.compat.tensors import version_of
+from lightning_nanwatch.compat.tensors import version_of, wide_dtype
 
 LENGTH = 1021  # This is a prime, so that no layer's shape lines up with it.
 PROJECTIONS = 4
@@ -40,7 +40,9 @@ class Sketch:
     def note(self, parameter: Tensor) -> None:
         """Record this rank's own gradient of one parameter, replacing any earlier record of it."""
         if id(parameter) in self._wanted and (gradient := parameter.grad) is not None and not gradient.is_sparse:
-            self._own[id(parameter)] = gradient.clone() if self.is_probe else _fold(gradient.detach()).to(self._device)
+            values = gradient.detach()
+            is_kept_whole = self.is_probe or values.numel() <= LENGTH
+            self._own[id(parameter)] = values.clone() if is_kept_whole else _fold(values)
 
     def note_all(self, count_writes: bool = False) -> None:
         for parameter in self.parameters:
@@ -49,11 +51,18 @@ class Sketch:
                 self._versions.append((parameter.grad, version_of(parameter.grad)))
 
     def _total(self) -> Tensor:
-        folds = list(self._own.values())
+        """The projection is linear, so gradients of one shape are added up before they are folded."""
+        own = list(self._own.values())
         self._own = {}
-        if len(folds) == 1:
-            return folds[0]
-        return torch.stack(folds).sum(0) if folds else torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
+        if self.is_probe and own:
+            return own[0]
+        alike: dict[object, list[Tensor]] = {}
+        for each in own:
+            alike.setdefault((each.shape, each.dtype, each.device), []).append(each)
+        total = torch.zeros(LENGTH, dtype=torch.float32, device=self._device)
+        for group in alike.values():
+            total += _fold(torch.stack(group).sum(0, dtype=wide_dtype(group[0].dtype))).to(self._device)
+        return total
 
     def finish(self) -> None:
         """Complete the ``local`` and ``reduced`` sketches. Call this once DDP has written the means back."""

@@ -41,6 +41,7 @@ class StepStyle:
     gradient_hooks: Sequence[str] = ()  # These parts of the user's code can change gradients after the backward pass.
     hooks_in_backward: bool = False  # One of them runs before the loop's backward call returns.
     clips_first: bool = False  # Clipping may repair the gradients, so the update is judged after it.
+    clips: Callable[[], bool] = lambda: True
     scaler: GradScaler | None = None
     loss_scale: Callable[[], Tensor | float | None] = lambda: None  # This is None unless overflows are left out.
     unwrap: Callable[[Optimizer], Optimizer] = lambda optimizer: optimizer  # This looks through the loop's proxy.

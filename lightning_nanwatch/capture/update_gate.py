@@ -130,9 +130,10 @@ class UpdateGate:
         """Judge the update where the loop clips its gradients, which is done by calling ``clip``.
 
         Clipping by norm spreads one NaN over all gradients, so the decision comes before it. Clipping by value, or the
-        user's own, may repair the gradients, so the decision comes after those.
+        user's own, may repair the gradients, so the decision comes after those. So it does if nothing is
+        clipped, since the device idles from the decision until the update.
         """
-        if clips_first := self._loop.style.clips_first:
+        if clips_first := self._loop.style.clips_first or not self._loop.style.clips():
             clip()
         # The optimizer that is named here may be inside a wrapper, so the outermost one counts.
         if self._stepping and self._recorder.is_active() and not self._allows(self._stepping[0], scaler_follows=True):

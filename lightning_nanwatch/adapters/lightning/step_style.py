@@ -38,6 +38,7 @@ def step_style(trainer: Trainer) -> StepStyle:
         gradient_hooks=[f"{type(each).__name__}.{hook}" for each, hook in in_backward + later if overrides(each, hook)],
         hooks_in_backward=any(overrides(*each) for each in in_backward),
         clips_first=by_value or overrides(model, "configure_gradient_clipping"),
+        clips=lambda: bool(trainer.gradient_clip_val),
         scaler=scaler,
         loss_scale=_loss_scale(trainer.strategy, scaler),
         unwrap=unwrap,
