@@ -164,7 +164,7 @@ class Buffers:
         """Copy the buffers. Call it with gradients off."""
         current: list[Any] = self._current()
         self._originals = current
-        layout = [(t.shape, t.dtype) if type(t) is Tensor else type(t) for t in current]
+        layout = [(t.shape, t.dtype, has_values(t)) if type(t) is Tensor else type(t) for t in current]
         if layout != self._layout:
             self._lay_out(current)
             self._layout = layout
@@ -176,7 +176,7 @@ class Buffers:
     def _large_now(self) -> list[tuple[str, LargeBuffer, Tensor]]:
         slots = ((name, large, self._slots.get(name)) for name, large in self._large.items())
         found = ((name, large, slot[0][slot[1]]) for name, large, slot in slots if slot and slot[1] in slot[0])
-        return [(name, large, tensor) for name, large, tensor in found if tensor is not None]
+        return [(name, large, tensor) for name, large, tensor in found if tensor is not None and has_values(tensor)]
 
     def compare_large(self) -> Tensor | None:
         """Look for hidden writes to large buffers. The result goes to ``note_comparison`` once it is on the host."""
@@ -214,8 +214,10 @@ class Buffers:
         if not (self._strict_at or self._lenient_at or self._large):
             return None
         current = self._current()
-        strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None]
-        lenient = [tensor for index in self._lenient_at if (tensor := current[index]) is not None]
+        strict = [tensor for index in self._strict_at if (tensor := current[index]) is not None and has_values(tensor)]
+        lenient = [
+            tensor for index in self._lenient_at if (tensor := current[index]) is not None and has_values(tensor)
+        ]
         strict += self._strict_copies
         for name, large, tensor in self._large_now() if self._large else ():
             written = [tensor] if large.is_written(tensor) else []
@@ -227,7 +229,7 @@ class Buffers:
         """Put back the buffers as they were at ``save``."""
         for (name, (owner, key)), original in zip(self._slots.items(), self._originals, strict=False):
             owner[key] = original
-            if original is None or name not in self.saved:
+            if original is None or name not in self.saved or not has_values(original):
                 continue
             # After a hidden write, the copy of a large buffer may be older than the step.
             if name not in self._large or self._large[name].is_written(original) or nonfinite_kind(original):

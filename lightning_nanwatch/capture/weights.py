@@ -7,8 +7,8 @@ first updates, now and then after that, and whenever a step has failed or someth
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
-from itertools import chain, compress
-from operator import attrgetter, is_not, itemgetter
+from itertools import chain, compress, filterfalse
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -107,8 +107,16 @@ def _has_unusable_settings(optimizer: Optimizer) -> bool:
     return False
 
 
+def _looks_intended(parameter: Tensor, kind: str) -> bool:
+    """A ban is -Inf, and a frozen best score is reset to Inf. An overflow leaves various huge values beside it."""
+    values = dense(parameter)
+    if kind != "-Inf":
+        return not parameter.requires_grad and bool(values.isposinf().all())
+    return len(values[values.isfinite() & values.square().isinf()].unique()) < 2
+
+
 class Weights:
-    """Checks the parameters. One may hold infinities if it is a mask with -Inf, or starts frozen with Inf."""
+    """Checks the parameters. One may hold infinities if it is a mask with -Inf, or is frozen with Inf."""
 
     def __init__(self, module: nn.Module, device: torch.device, optimizers_hold_them: bool) -> None:
         self._module = module
@@ -171,7 +179,8 @@ class Weights:
 
     def _sort(self, optimizer: Optimizer) -> _Sorted:
         parameters = parameters_of(optimizer) if self._optimizers_hold_them else [each for _, each in self._named()]
-        key = list(map(id, parameters))
+        idle = compress(parameters, map(partial(is_, None), map(_GRADIENT, parameters)))  # These may be offloaded.
+        key = [*map(id, parameters), *map(id, filterfalse(has_values, idle))]
         if (found := self._sorted.get(optimizer)) is None or found.ids != key:
             self._sorted[optimizer] = found = _Sorted(key, [], [], [], SmallTensors(self._device))
             lenient = {id(each) for name, each in self._named() if name in self._lenient} if self._lenient else ()
@@ -201,7 +210,7 @@ class Weights:
         found = nonfinite_kinds(self._named(), self._lenient)
         if step_has_failed:
             self._no_masks = set(found)
-        elif self._are_masks(found):
+        elif found and self._are_masks(found):
             self._new_masks |= found.keys()
             self._lenient |= found.keys()
             self._sorted.clear()
@@ -211,15 +220,10 @@ class Weights:
         return found
 
     def _are_masks(self, found: dict[str, str]) -> bool:
-        """Whether the user's code has written -Inf, as to ban a class. An overflow leaves huge values beside it."""
-        if (
-            not found.keys().isdisjoint(self._no_masks)
-            or set(found.values()) != {"-Inf"}
-            or self.broken_at() is not None
-        ):
+        """Whether the user's code seems to have written these infinities on purpose."""
+        if not found.keys().isdisjoint(self._no_masks) or any(map(_has_unusable_settings, self._updates)):
             return False
-        values = (dense(each).nan_to_num(neginf=0) for name, each in self._named() if name in found)
-        return all(each.square().isfinite().all() for each in values)
+        return all(_looks_intended(each, found[name]) for name, each in self._named() if name in found)
 
     def broken_at(self) -> BrokenAt | None:
         """The last update, if it is shown to be what broke the weights."""

@@ -12,8 +12,8 @@ from torch import nn
 from lightning_nanwatch.replay.packing import is_plain_value
 from lightning_nanwatch.replay.step_function import WHOLE_CONFIG
 from lightning_nanwatch.utils import hydra_run
-from lightning_nanwatch.utils.constructors import NOT_KEPT, arguments_given
 from lightning_nanwatch.utils.files import shown
+from lightning_nanwatch.utils.tensors import has_values
 
 _MAIN = ("__main__", "__mp_main__")
 _ANY_NUMBER_OF = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -57,7 +57,7 @@ def recipe_for(model: nn.Module, hyperparameters: dict[str, Any], fit_config: st
 
 
 def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[str, Any]) -> Recipe:
-    """Take each argument from the hyperparameters, from what was seen of the constructor, or from an attribute."""
+    """Take each argument from the hyperparameters, from Hydra's config or an attribute, or else leave its default."""
     parameters = list(inspect.signature(type(model).__init__).parameters.values())[1:]
     named = {each.name: each.default for each in parameters if each.kind not in _ANY_NUMBER_OF}
     given = {name: value for name, value in hyperparameters.items() if not str(name).startswith("_")}
@@ -66,10 +66,8 @@ def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[st
     if not any(each.kind is inspect.Parameter.VAR_KEYWORD for each in parameters):
         given = {name: value for name, value in given.items() if name in named}
     attributes = vars(model)
-    noted = arguments_given(model)
-    given = {name: value for name, value in noted.items() if value is not NOT_KEPT} | given
     recipe = Recipe()
-    for name in dict.fromkeys([*named, *given, *noted]):
+    for name in dict.fromkeys([*named, *given]):
         default = named.get(name, inspect.Parameter.empty)
         value = given.get(name, attributes.get(name, default))
         written = hydra_run.as_written(value)
@@ -81,13 +79,27 @@ def _arguments(model: nn.Module, hyperparameters: dict[str, Any], parts: dict[st
                 recipe.values[name] = value
             elif value is not default:
                 recipe.missing.add(name)
-        elif name in noted or written is not None:
+        elif written is not None:
             recipe.missing.add(name)
         elif type(value) in (int, float, bool) and value != default:  # Other attributes may hold secrets.
             recipe.values[name] = value
-        elif default is inspect.Parameter.empty:
+        elif default is inspect.Parameter.empty or _doubts_default(model, name, default):
             recipe.missing.add(name)
     return recipe
+
+
+def _doubts_default(model: nn.Module, name: str, default: object) -> bool:
+    """Whether the model holds something else under this argument's name, or has no trace of a default size."""
+    for held in (vars(model), dict(model.named_children())):
+        if name in held:
+            return not (held[name] is default or (type(held[name]) in (int, float, str) and held[name] == default))
+    if type(default) is not int or default < 2:
+        return False
+    tensors = filter(has_values, [*model.parameters(), *model.buffers()])
+    sizes = {size for each in tensors for size in each.shape}
+    for layer in model.modules():
+        sizes |= {len([*layer.children()]), *(each for each in vars(layer).values() if type(each) is int)}
+    return default not in sizes
 
 
 def _describes_an_object(value: object) -> bool:

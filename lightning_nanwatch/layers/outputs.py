@@ -18,11 +18,12 @@ from torch.compiler import is_dynamo_compiling
 from lightning_nanwatch.capture.view import Phase, View
 from lightning_nanwatch.compat.autograd import is_transformed
 from lightning_nanwatch.compat.dispatch import outside_function_modes
-from lightning_nanwatch.compat.dynamo import before_compiling, has_compiled, never_compile
+from lightning_nanwatch.compat.dynamo import before_compiling, has_compiled, never_compile, set_eval_frame
 from lightning_nanwatch.compat.modules import CALL
 from lightning_nanwatch.layers.blocks import plain_name
 from lightning_nanwatch.layers.history import INPUT, OUTPUT, PEAK, Reading
 from lightning_nanwatch.records.internal_errors import Tolerance
+from lightning_nanwatch.utils.patches import room_for_frames
 from lightning_nanwatch.utils.tensors import is_plain, norm_of
 
 _MOST_MODULES = 512  # A larger model is measured only down to the depth that has this many.
@@ -73,14 +74,21 @@ class OutputTap:
         original = getattr(nn.Module, CALL)
         is_on = True
 
+        def measure(name: str, output: object) -> None:
+            compiler = set_eval_frame(None)  # Under `Module.compile`, dynamo may be on and yet have compiled nothing.
+            try:
+                self._measure(name, output)
+            finally:
+                set_eval_frame(compiler)
+
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not is_on or (name := self._names.get(id(module))) is None:
                 return original(module, *args, **kwargs)
             if not self._entries:
-                self._measure(INPUT, args[:1])
+                measure(INPUT, args[:1])
             output = original(module, *args, **kwargs)
             if is_on:
-                self._measure(name, output)
+                measure(name, output)
             return output
 
         def unwrap(*_: object) -> None:
@@ -90,6 +98,8 @@ class OutputTap:
                 setattr(nn.Module, CALL, original)
 
         never_compile(call.__code__)
+        never_compile(measure.__code__)
+        undo.enter_context(room_for_frames())
         undo.enter_context(before_compiling(unwrap))
         undo.callback(unwrap)
         setattr(nn.Module, CALL, call)

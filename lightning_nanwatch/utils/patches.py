@@ -1,8 +1,9 @@
 """Temporary replacements of attributes on live objects, all undone together when a run ends."""
 
+import sys
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -68,6 +69,18 @@ def weak_reference(value: object) -> Callable[[], Any]:
         return lambda: value
 
 
+@contextmanager
+def room_for_frames() -> Iterator[None]:
+    """A call of a module takes at least three frames, and a wrap adds one. A deep recursion must still fit."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(raised := min(before + before // 3 + 50, 2**31 - 1))
+    try:
+        yield
+    finally:
+        if sys.getrecursionlimit() == raised:
+            sys.setrecursionlimit(before)
+
+
 class Patches(ExitStack):
     """An exit stack that also undoes changes to attributes, in reverse order. It keeps no owner alive."""
 
@@ -90,8 +103,15 @@ class Patches(ExitStack):
         self.callback(undo)
 
     def set_on_class(self, owner: type, name: str, value: object) -> None:
-        self.callback(setattr, owner, name, vars(owner)[name])
+        """If other code wraps it in turn, it stays in place, and so must by then only pass its calls on."""
+        before = vars(owner)[name]
         setattr(owner, name, value)
+
+        def undo() -> None:
+            if vars(owner).get(name) is value:
+                setattr(owner, name, before)
+
+        self.callback(undo)
 
     def wrap_on_class(self, owner: type, name: str, around: Callable[..., Any]) -> None:
         """Route a method's calls on every instance through ``around(original, instance, ...)``."""

@@ -36,7 +36,11 @@ def is_plain(tensor: Tensor) -> bool:
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor holds values that the pack can read. The checks leave out every other tensor."""
     if type(tensor) in _PLAIN and tensor.dtype in _ORDINARY:
-        return not tensor.is_meta
+        try:
+            is_offloaded = not tensor.untyped_storage().nbytes() and tensor.numel() > 0  # A read would crash.
+        except RuntimeError:  # A sparse tensor has no storage.
+            is_offloaded = False
+        return not (is_offloaded or tensor.is_meta)
     return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)) and is_readable(tensor)
 
 

@@ -171,7 +171,7 @@ def test_minus_infinity_with_which_a_step_fails_is_no_mask(tmp_path, hook):
 
 def test_minus_infinity_beside_huge_weights_is_no_mask(tmp_path):
     model = Net()
-    model.unused = nn.Parameter(torch.ones(2))
-    overflow = hooks(on_train_batch_end=lambda *_: model.unused.data.copy_(torch.tensor([-torch.inf, -1e38])))
+    model.unused = nn.Parameter(torch.ones(3))
+    overflow = hooks(on_train_batch_end=lambda *_: model.unused.data.copy_(torch.tensor([-torch.inf, -1e38, 2e37])))
     assert fit(tmp_path, model, batches(0), [NanWatch(), overflow]).error
     assert the_alarm(tmp_path).path == "unused"

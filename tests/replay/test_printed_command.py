@@ -4,6 +4,7 @@ import os
 import shlex
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 from torch import nn
 
@@ -72,8 +73,8 @@ model:
     [
         HYDRA.format("hydra.utils.instantiate(cfg.model, outputs=3)"),
         HYDRA.format("models.Configured(cfg.model)"),
-        "fit(models.Wide(7))",
-        "class Own(models.Wide): pass\nfit(Own(7))",
+        "fit(models.Wide())",
+        "class Own(models.Wide): pass\nfit(Own())",
     ],
     ids=["instantiated", "given_a_config", "beside_its_script", "no_main_guard"],
 )
@@ -91,6 +92,18 @@ def test_the_command_works_as_printed(tmp_path, ending):
         (tmp_path / "conf/main.yaml").write_text("\ufeffdefaults: [config, _self_]\r\n")
         options = ["--config", "conf/main.yaml", "--script", "src/train.py"]
         assert run_command(*NANWATCH, "replay", bundle, *options, cwd=tmp_path).stdout.startswith("Reproduced")
+
+
+class Sized(Net):
+    def __init__(self, width=29):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(width))
+
+
+def test_a_default_size_is_trusted_only_if_the_model_shows_it(tmp_path):
+    for name, width in {"nanwatch replay": 29, "replay_bundle": 31}.items():
+        fit(tmp_path / str(width), Sized(width), spoiled(0, 0))
+        assert the_alarm(tmp_path / str(width)).details["Replay"].startswith(name)
 
 
 class Given(Net):

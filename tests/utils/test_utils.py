@@ -94,3 +94,15 @@ def test_a_wrapper_that_a_cache_has_kept_passes_calls_on_and_keeps_nothing_of_th
     held = weakref.ref(around)
     del around
     assert held() is None and [each() for each in cached] == [1, 1]
+
+
+def test_the_users_wrap_around_ours_on_a_class_is_kept():
+    class Owner:
+        def value(self):
+            return 1
+
+    with Patches() as patches:
+        patches.wrap_on_class(Owner, "value", lambda original, owner: original(owner) + 1)
+        ours = Owner.value
+        Owner.value = lambda owner: ours(owner) * 10
+    assert Owner().value() == 10

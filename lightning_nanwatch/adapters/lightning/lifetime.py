@@ -29,8 +29,6 @@ from lightning_nanwatch.job.life import Call, job
 from lightning_nanwatch.job.plan import JobPlan
 from lightning_nanwatch.records.folders import Folders, is_run_folder, new_run
 from lightning_nanwatch.records.internal_errors import InternalErrors
-from lightning_nanwatch.utils.constructors import note_arguments
-from lightning_nanwatch.utils.imports import intercept
 from lightning_nanwatch.utils.patches import Patches
 
 #: This gives the plan of a trainer's callbacks, or None if it has none of the pack's. It must be picklable.
@@ -47,7 +45,6 @@ def install(plan_of: PlanOf) -> None:
             Patches().wrap(
                 import_module(f"{package}.trainer.call"), "_call_and_handle_interrupt", partial(_launch, plan_of)
             )
-            intercept(import_module(package).LightningModule, "__init__", note_arguments)
 
 
 def _early_folders(trainer: Trainer, plan: JobPlan) -> tuple[JobPlan, Folders]:

@@ -28,7 +28,7 @@ from lightning_nanwatch.compat.dynamo import never_compile, place_of_module_call
 from lightning_nanwatch.compat.optimizers import forget_unscaling, mark_stepped, note_no_overflow
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.records.user_code import calling_line
-from lightning_nanwatch.utils.patches import Patches
+from lightning_nanwatch.utils.patches import Patches, room_for_frames
 from lightning_nanwatch.utils.untraced import call_around
 
 _IN_SCRIPT = (Phase.BATCH, Phase.FORWARD)
@@ -94,14 +94,16 @@ class Observer:
                 return original(module, *args, **kwargs)
             return call_around(self._call, original, module, args, kwargs)
 
+        patches.enter_context(room_for_frames())
         patches.set_on_class(nn.Module, "__call__", wraps(original)(call))
         with self._errors.tolerated("hide from torch.compile", "Compiling may take longer."):
             never_compile(call.__code__)
             patches.set(*place_of_module_call(), call)
 
     def _close(self) -> None:
-        """Dynamo's caches may keep this object for good."""
+        """Dynamo's caches or the user's own wrap may keep this object for good, so it only passes calls on."""
         self.passes = None
+        self.is_inside = True
         self.targets.forget()
         self._data.release()
 

@@ -89,8 +89,8 @@ class StepJudge:
             if self._view.loop.style.is_observed and not any(each.shows_damage for each in examined.values()):
                 # A script that has cleaned or cleared such gradients has seen to the failure itself.
                 is_sound |= any(flag.place == "backward" for each in examined.values() for flag in each.flags)
-            # A spoiled buffer may be all that keeps this from being an ordinary overflow.
-            if update.scaler_follows and not table.finite("buffers"):
+            # A spoiled buffer or a new mask may be all that keeps this from being an ordinary overflow.
+            if update.scaler_follows and not table.finite("buffers", "weights"):
                 is_sound |= all(map(_only_overflows, examined.values()))
             return None if is_sound else judge_step(examined, update.scaler_follows), Spoiled.of(examined)
 

@@ -127,6 +127,66 @@ def a_choice_that_is_ruled_out_as_the_training_starts(job):
 
 
 @program
+def a_padded_choice_that_the_optimizers_hook_rules_out(job):
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, 0.01)
+        made.register_step_post_hook(lambda *_: model.choices.data[2:3].fill_(-INF))
+        return made
+
+    model = with_choices(optimizer=optimizer)
+    model.choices.data[3] = torch.finfo().min
+    return job.fit(model, batches(job.rank))
+
+
+@program
+def a_frozen_best_score_that_is_reset_to_infinity(job):
+    model = Net()
+    model.best = nn.Parameter(torch.zeros(1), requires_grad=False)
+    reset = hooks(on_train_epoch_start=lambda *_: model.best.data.fill_(INF))
+    return job.fit(model, batches(job.rank), callbacks=[reset], max_epochs=2)
+
+
+@program(ranks=1)
+def a_frozen_layer_whose_storage_is_freed_between_its_uses(job):
+    model = Net()
+    model.reward = nn.BatchNorm1d(1 << 16).requires_grad_(False)
+    tensors = [model.reward.weight, model.reward.running_mean]
+
+    def resize(size):
+        for each in tensors:
+            each.untyped_storage().resize_(size * each.nbytes)
+            each.data.fill_(size) if size else None
+
+    offload = hooks(on_train_batch_end=lambda *_: resize(0), on_train_end=lambda *_: resize(1))
+    return job.fit(model, batches(job.rank), callbacks=[offload])
+
+
+@program(ranks=1)
+def a_compiled_container_in_which_dynamo_finds_nothing_to_compile(job):
+    torch.compiler.reset()
+    graphs = []
+    model = Net()
+    model.body.compile(backend=lambda graph, _: graphs.append(graph.code) or graph.forward)
+    job.fit(model, batches(job.rank))
+    (job.folder / "graphs.txt").write_text("".join(graphs))
+    return model
+
+
+@program(ranks=1)
+def a_recursion_that_nearly_reaches_pythons_limit(job):
+    class Tree(nn.Module):
+        def forward(self, x, depth):
+            return self(x, depth - 1) if depth else x
+
+    def loss(self, batch, _):
+        return self.tree(self.loss(batch), 205)
+
+    model = Net(loss)
+    model.tree = Tree()
+    return job.fit(model, batches(job.rank))
+
+
+@program
 def a_model_that_is_built_from_its_locals(job):
     class Configured(Net):
         def __init__(self, dropout):
