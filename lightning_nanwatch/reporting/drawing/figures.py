@@ -56,7 +56,7 @@ def new_axes(frame: Frame, height: float, axis: StepAxis) -> Axes:
     whole = frame.top + height + frame.bottom
     figure = Figure((frame.width, whole), facecolor="white")
     figure.set_layout_engine("none")
-    right = max(frame.right, len(f"{axis.last:,}") * frame.text / 220)  # Half of the last label may overhang.
+    right = max(frame.right, len(f"{axis.limits[1]:,.0f}") * frame.text / 220)  # Half of the last label may overhang.
     width = frame.width - frame.left - right
     axes = figure.add_axes((frame.left / frame.width, frame.bottom / whole, width / frame.width, height / whole))
     axes.set_facecolor("white")
