@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from lightning_nanwatch.compat.tensors import version_of, wide_dtype
+from lightning_nanwatch.utils.tensors import total_norm
 
 LENGTH = 1021  # This is a prime, so that no layer's shape lines up with it.
 PROJECTIONS = 4
 
 
 def _fold(gradient: Tensor) -> Tensor:
-    flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1)
+    flat = (torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient).reshape(-1)
     whole = len(flat) // LENGTH * LENGTH
     folded = flat[:whole].view(-1, LENGTH).sum(0, dtype=torch.float32)
     folded[: len(flat) - whole] += flat[whole:]
@@ -36,6 +37,8 @@ class Sketch:
         self.overwritten = False
         self.local: Tensor | None = None
         self.reduced: Tensor | None = None
+        #: This is the norm of the parts that were added up for ``local``, in which they may have cancelled.
+        self.size: Tensor | None = None
 
     def note(self, parameter: Tensor) -> None:
         """Record this rank's own gradient of one parameter, replacing any earlier record of it."""
@@ -69,6 +72,7 @@ class Sketch:
         versions = self._versions
         self._versions = []
         self.overwritten = any(version_of(gradient) > version + 1 for gradient, version in versions)
+        self.size = None if self.is_probe else total_norm(list(self._own.values()), self._device)
         self.local = self._total()
         self.note_all()
         self.reduced = self._total()

@@ -101,7 +101,7 @@ def _has_unusable_settings(optimizer: Optimizer) -> bool:
     """Whether a learning rate is not finite, or an epsilon is 0 in the dtype of its weights."""
     for group in optimizer.param_groups:
         epsilon = group.get("eps")
-        dtypes = {each.dtype for each in group["params"]} if isinstance(epsilon, float) else set()
+        dtypes = {each.dtype for each in group["params"] if each.requires_grad} if isinstance(epsilon, float) else set()
         if not math.isfinite(group.get("lr") or 0) or any(torch.tensor(epsilon, dtype=each) == 0 for each in dtypes):
             return True
     return False

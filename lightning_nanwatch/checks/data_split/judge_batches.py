@@ -7,6 +7,7 @@ import numpy as np
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 from lightning_nanwatch.records.table import Table
+from lightning_nanwatch.utils.batches import OPTIONAL
 
 
 def data_incident(kind: str, summary: str, ranks: list[int], found: str, remedy: str) -> Incident:
@@ -74,6 +75,11 @@ class UnequalSizes:
 
 
 def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
+    entries = (entry for each in structures.values() for entry in each)
+    optional = tuple({entry.removesuffix(OPTIONAL) for entry in entries if entry.endswith(OPTIONAL)})
+    structures = {
+        rank: {entry for entry in each if not entry.startswith(optional)} for rank, each in structures.items()
+    }
     common = set.intersection(*structures.values())
     differences = {rank: ", ".join(sorted(each - common)[:3]) or "no such tensor" for rank, each in structures.items()}
     if not (ranks := odd_ones_out({rank: frozenset(each) for rank, each in structures.items()})):

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_nanwatch.capture.events import BatchStarted, EpochEnded, EpochStarted, EvaluationEnded, on_event
+from lightning_nanwatch.capture.events import (
+    BatchStarted,
+    EpochEnded,
+    EpochStarted,
+    EvaluationEnded,
+    ModelsChanged,
+    on_event,
+)
 from lightning_nanwatch.capture.loop import Data
 from lightning_nanwatch.capture.step import Step
 from lightning_nanwatch.capture.view import View
@@ -42,6 +49,7 @@ class SamplerCheck(Check):
         self._order: list[int] = []
         self._shuffles: list[tuple[object, int]] = []
         self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
+        self._has_new_model = False
         self._workers = 0
         self._stream = ""
         self._hashes: list[Tensor] = []
@@ -56,6 +64,9 @@ class SamplerCheck(Check):
     @on_event
     def _epoch_start(self, event: EpochStarted) -> None:
         self._order = []
+        if self._has_new_model:  # It may well get its batches in the same order as the last one.
+            self._has_new_model = False
+            self._last_epoch = None
         if self.group.progress.passes <= _ORDERED_EPOCHS:
             self._shuffles = list(filter(None, map(sampler_facts.shuffle_epoch, self._loaders.values())))
         if self.group.progress.passes == 1:
@@ -128,6 +139,10 @@ class SamplerCheck(Check):
         self._compare_indices()
         if self.group.progress.passes <= _ORDERED_EPOCHS:
             self._post_order(self._repeats)
+
+    @on_event
+    def _note_model(self, event: ModelsChanged) -> None:
+        self._has_new_model |= event.has_joined
 
     def _repeats(self) -> bool:
         shuffles = self._shuffles

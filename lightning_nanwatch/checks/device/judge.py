@@ -51,10 +51,14 @@ def wrong_ranks(local: np.ndarray, reduced: np.ndarray, size: float, allowed: fl
     return np.flatnonzero(errors > allowed * size + 1e-30).tolist()
 
 
-def judge_reduction(sketches: dict[int, tuple[np.ndarray, np.ndarray]], allowed: float) -> Incident | None:
-    """Judge each rank's full sketches of its local and reduced gradient. No user code may have run between them."""
-    local, reduced = (np.array([each[part] for each in sketches.values()], dtype=np.float64) for part in (0, 1))
-    ranks = wrong_ranks(local, reduced, float(np.sqrt(np.square(local).mean())), allowed)
+def judge_reduction(sketches: dict[int, tuple[np.ndarray, ...]], allowed: float) -> Incident | None:
+    """Judge each rank's full sketches of its local and reduced gradient. No user code may have run between them.
+
+    Each rank also gives the norm of the parts of its local sketch. Rounding errors go with that, even if those cancel.
+    """
+    local, reduced, norms = (np.array(part, dtype=np.float64) for part in zip(*sketches.values(), strict=True))
+    size = np.sqrt(max(np.square(local).mean(), np.square(norms).mean() / max(local.shape[1], 1)))
+    ranks = wrong_ranks(local, reduced, float(size), allowed)
     if not ranks:
         return None
     mean = local.mean(axis=0)

@@ -122,7 +122,8 @@ class ReductionAudit(Check):
         def look() -> tuple[np.ndarray, ...] | None:
             if sketch is None or sketch.local is None or sketch.reduced is None or self._is_lossy:
                 return None
-            return tuple(each.detach().flatten().float().cpu().numpy() for each in (sketch.local, sketch.reduced))
+            parts = (sketch.local, sketch.reduced, torch.zeros(()) if sketch.size is None else sketch.size)
+            return tuple(each.detach().flatten().float().cpu().numpy() for each in parts)
 
         def decide(seen: dict[int, Any]) -> Incident | None:
             is_complete = len(seen) == self.group.world_size and all(seen.values())

@@ -146,3 +146,12 @@ def a_window_too_large_to_keep(job):
 @program(ranks=1)
 def a_step_that_returns_nothing_at_times(job):
     return job.fit(Net(lambda self, batch, index: None if index % 3 == 1 else self.loss(batch)), batches(0))
+
+
+@program
+def a_field_that_only_some_samples_have(job):
+    def extras(count):
+        return [torch.ones(2) if job.rank and index % 3 else None for index in range(count)]
+
+    data = [[x, y, extras(len(x))] for x, y in batches(job.rank)]
+    return job.fit(Net(lambda self, batch, _: self.loss(batch[:2])), data)

@@ -139,3 +139,23 @@ def a_loss_over_features_gathered_from_all_ranks(job):
         return self.loss(batch) + self.all_gather(self(batch[0]), sync_grads=True).var() / 9
 
     return job.fit(Net(loss), batches(job.rank))
+
+
+@program
+def scalars_whose_gradients_add_up_to_zero(job):
+    def loss(self, batch, _):
+        return (torch.stack(list(self.mix)).softmax(0) * batch[0].flatten()[:13]).sum()
+
+    model = Net(loss).requires_grad_(False)
+    model.mix = nn.ParameterList(nn.Parameter(torch.zeros(())) for _ in range(13))
+    return job.fit(model, batches(job.rank))
+
+
+@program
+def a_complex_weight_that_is_used_conjugated(job):
+    model = Net(
+        lambda self, batch, _: self.loss(batch) + (self.phase.conj() * (1 + 2j)).real.mean(),
+        lambda parameters: torch.optim.SGD(parameters, 0.01),
+    )
+    model.phase = nn.Parameter(torch.ones(2000, dtype=torch.complex64))
+    return job.fit(model, batches(job.rank))

@@ -262,3 +262,9 @@ def a_model_under_fsdp2_that_is_evaluated_first(job):
     with torch.no_grad():
         model(torch.ones(2, 6))
     return train(model, optimizer=optimizer, epochs=2)
+
+
+@script
+def two_models_that_each_train_for_one_shuffled_epoch(job):
+    train(wrapped(mlp()), loader_of(shuffle=True))
+    return train(wrapped(mlp()), loader_of(shuffle=True))

@@ -129,11 +129,12 @@ def a_choice_that_is_ruled_out_as_the_training_starts(job):
 @program
 def a_padded_choice_that_the_optimizers_hook_rules_out(job):
     def optimizer(parameters):
-        made = torch.optim.SGD(parameters, 0.01)
+        made = torch.optim.AdamW(parameters, 0.01)
         made.register_step_post_hook(lambda *_: model.choices.data[2:3].fill_(-INF))
         return made
 
     model = with_choices(optimizer=optimizer)
+    model.frozen = nn.Parameter(torch.ones(2).half(), requires_grad=False)
     model.choices.data[3] = torch.finfo().min
     return job.fit(model, batches(job.rank))
 
