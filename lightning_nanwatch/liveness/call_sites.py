@@ -1,11 +1,10 @@
 """Reads from the Python stack what a collective is for, and which lines of the user's code led to it."""
 
-import inspect
 import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -21,6 +20,7 @@ from lightning_nanwatch.liveness.calls import Call
 from lightning_nanwatch.records.purpose import Purpose
 from lightning_nanwatch.records.user_code import FRAMEWORK, distance
 from lightning_nanwatch.utils.fingerprint import text_hash
+from lightning_nanwatch.utils.frames import variables_of
 
 _MOST_LINES = 3
 _OF_OBJECTS = ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list")
@@ -70,7 +70,7 @@ class CallSites:
             if role is _USER:
                 lines.append((code.co_filename, frame.f_lineno))
                 if purpose is None and is_users:
-                    held = _variables(frame)
+                    held = variables_of(frame)
                     strings = _strings(held) | strings
                     variables += [name for name, value in held.items() if tensors and value is tensors[0]]
             elif role is _LINK_TEST:
@@ -161,15 +161,3 @@ def _routine_call(op: str, purpose: Purpose) -> Call:
 def _strings(variables: dict[str, object]) -> dict[str, int]:
     """Only hashes are kept, since a string may be a secret."""
     return {name: text_hash(each[:256]) for name, each in variables.items() if type(each) is str and name[:2] != "__"}
-
-
-def _variables(frame: FrameType) -> dict[str, object]:
-    """Before Python 3.13 a function's frame keeps what is read here, so the user's ``del`` would free nothing."""
-    snapshot = frame.f_locals
-    held = dict(islice(snapshot.items(), 256))
-    code = frame.f_code
-    is_only_ours = type(snapshot) is dict and sys.getrefcount(snapshot) <= 3  # The user's `locals()` is the same dict.
-    if is_only_ours and code.co_flags & inspect.CO_OPTIMIZED:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return held

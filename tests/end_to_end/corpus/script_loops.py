@@ -292,3 +292,15 @@ def a_checkpoint_that_it_loads_again_without_the_prefix(job):
     if model.load_state_dict(state, strict=False).missing_keys:
         model.load_state_dict({key.removeprefix("module."): value for key, value in state.items()})
     return train(model)
+
+
+@script
+def a_loop_that_keeps_its_locals_as_its_config(job):
+    def main(rate):
+        config = locals()
+        model = train(wrapped(mlp()))
+        dist.all_reduce(torch.ones(1))
+        assert config == {"rate": rate}
+        return model
+
+    return main(0.1)
