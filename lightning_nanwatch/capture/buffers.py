@@ -157,7 +157,7 @@ class Buffers:
         self._large = {
             name: known[name] if name in known and known[name].fits(each) else LargeBuffer(each)
             for name, each in named.items()
-            if each.numel() >= LARGE and is_plain(each) and not each.is_inference() and name not in self.statistics
+            if each.numel() >= LARGE and is_plain(each) and name not in self.statistics
         }
 
     def save(self) -> None:

@@ -1,7 +1,8 @@
 """A large buffer is copied and read only in the steps that write it, so that a table or a mask costs nothing.
 
-A tensor's version shows most writes. One through ``.data``, NumPy, a custom kernel or DDP's broadcast does not show. So
-the buffer is compared with its copy now and then, and is treated as written in every step if it has ever differed.
+A tensor's version shows most writes. One through ``.data``, NumPy, a custom kernel or DDP's broadcast does not show,
+and an inference tensor has no version. So the buffer is compared with its copy now and then, and is treated as written
+in every step if it has ever differed.
 """
 
 import torch
@@ -11,6 +12,10 @@ from lightning_nanwatch.compat.tensors import version_of
 
 LARGE = 1 << 16  # A buffer is large from this many values on.
 _COMPARED_EVERY = 64  # Before this step, it is compared at each power of two.
+
+
+def _marks_of(tensor: Tensor) -> tuple[int, int, int]:
+    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else version_of(tensor)
 
 
 class LargeBuffer:
@@ -25,7 +30,7 @@ class LargeBuffer:
         return (self.copy.shape, self.copy.dtype, self.copy.device) == (tensor.shape, tensor.dtype, tensor.device)
 
     def _looks_unchanged(self, tensor: Tensor) -> bool:
-        return (id(tensor), tensor.data_ptr(), version_of(tensor)) == self._marks
+        return _marks_of(tensor) == self._marks
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether it may differ from its copy."""
@@ -36,7 +41,7 @@ class LargeBuffer:
         self.is_copy_new = self.is_written(tensor)
         if self.is_copy_new:
             self.copy.copy_(tensor)
-        self._marks = id(tensor), tensor.data_ptr(), version_of(tensor)
+        self._marks = _marks_of(tensor)
 
     def compare(self, tensor: Tensor) -> Tensor | None:
         """If a comparison is due, return whether it has a hidden write, without waiting for the device."""

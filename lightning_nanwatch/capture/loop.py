@@ -142,6 +142,11 @@ class Data(ABC):
     A batch that comes from several loaders has a path, such as ``"['a']"``, for each one's part.
     """
 
+    #: ``loaders`` has all that the loop trains on. A script shows a loader only when it draws from it.
+    shows_all_loaders = True
+    #: Steps have drawn from several loaders in turn, so the one that this rank follows may not be that of the others.
+    takes_turns = False
+
     @property
     @abstractmethod
     def loaders(self) -> dict[str, Any]:

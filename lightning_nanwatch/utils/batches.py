@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, nn
 
 MAX_DEPTH = 32
-#: In a batch's structure, this ends the path of a field that only some samples have.
-OPTIONAL = ": optional"
 _SCALARS = (str, bytes, int, float, Number)
 _NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module)
 _PLAIN_SCALARS = {str, bytes, int, float, bool}
@@ -241,7 +239,7 @@ def possible_sizes(batch: object) -> set[int]:
 def structure(batch: Any, size: int, path: str = "") -> set[str]:
     """Describe each tensor by its path, dtype and number of axes. Shapes and the lengths of lists are left out."""
     if path and type(batch) in (list, tuple) and len(batch) == size and any(each is None for each in batch):
-        return {f"batch{path}{OPTIONAL}"}
+        return set()  # Only some samples have this field.
     parts = children(batch, skims=True)
     if parts is None:
         if not isinstance(batch, Tensor) or 0 in _shape(batch):

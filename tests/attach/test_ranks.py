@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_nanwatch import read_incidents
 from lightning_nanwatch.reporting.run_status import find_records, read_status
@@ -24,6 +24,21 @@ def test_ranks_that_read_the_same_data(tmp_path):
     incident = the_alarm(tmp_path)
     assert incident.kind == "duplicate_data" and "DistributedSampler" in incident.message
     assert "Trainer" not in incident.message
+
+
+@pytest.mark.parametrize(("count", "steps"), [(320, 12), (320, 1), (48, None)])
+def test_data_that_is_sharded_twice_however_soon_the_loop_ends(tmp_path, count, steps):
+    def script(rank):
+        model = wrapped(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, batch in enumerate(loader_of(Subset(samples(2 * count), range(rank, 2 * count, 2))), 1):
+            train(model, [batch], optimizer)
+            if step == steps:
+                break
+
+    run_script(script, tmp_path)
+    incident = the_alarm(tmp_path)
+    assert incident.kind == "split_mismatch" and "sharded twice" in incident.message
 
 
 def test_a_sampler_whose_epoch_is_never_set(tmp_path):

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -66,11 +67,13 @@ WRITES = {
     "in_place": lambda self, value: self.table.add_(value),
     "through_data": lambda self, value: self.table.data.add_(value),
     "rebound": lambda self, value: setattr(self, "table", self.table + value),
+    "in_inference_mode": torch.inference_mode()(lambda self, value: setattr(self, "table", self.table + value)),
 }
 
 
 @pytest.mark.parametrize(
-    ("how", "since"), [("in_place", 19), ("through_data", 0), ("through_data", 9), ("rebound", 19)]
+    ("how", "since"),
+    [("in_place", 19), ("through_data", 0), ("through_data", 9), ("rebound", 19), ("in_inference_mode", 9)],
 )
 def test_a_skipped_step_leaves_a_large_buffer_as_it_was_however_it_is_written(tmp_path, how, since):
     def loss(self, batch, _):
@@ -83,7 +86,8 @@ def test_a_skipped_step_leaves_a_large_buffer_as_it_was_however_it_is_written(tm
         for own, callbacks in [(data[:20] + data[21:], []), (data, [NanWatch("skip")])]:
             model = Net(loss)
             model.register_buffer("table", torch.zeros(600, 128))
-            outcomes.append(fit(tmp_path, model, own, callbacks).state)
+            strategy = DDPStrategy(broadcast_buffers=how != "in_inference_mode")  # DDP refuses an inference tensor.
+            outcomes.append(fit(tmp_path, model, own, callbacks, strategy=strategy).state)
         return same(*outcomes)
 
     assert all(run_ranks(job))

@@ -86,6 +86,7 @@ class PlainData(Data, Epochs):
     """``take`` says which batch a step has got. The *main* pass is the one by which epochs are counted."""
 
     may_reorder = False
+    shows_all_loaders = False
     batches_per_step = 1
 
     def __init__(self, patches: Patches, is_on: Callable[[], bool] = lambda: True) -> None:
@@ -217,7 +218,10 @@ class PlainData(Data, Epochs):
         """A script that makes an iterator for each batch has no epochs, and one of two loaders sets them."""
         reading.has_fed = True
         main = self.main
-        if main is reading or (main is not None and not main.has_ended and main.loader() is not reading.loader()):
+        if main is reading:
+            return False
+        if main is not None and not main.has_ended and main.loader() is not reading.loader():
+            self.takes_turns = True
             return False
         self.main = reading
         return main is not None and (main.fetched > 1 or _length(main) == 1)

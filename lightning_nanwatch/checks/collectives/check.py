@@ -130,5 +130,5 @@ def _incident(calls: dict[int, Call], what: str, step: int) -> Incident:
         "warning",
         step=step,
         source=difference.source,
-        evidence=replace(evidence, found=f"{what}, so the results of both are wrong"),
+        evidence=replace(evidence, found=f"{what}, so each result mixes the values of both"),
     )

@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -23,9 +24,19 @@ def local_values(name: str, metric: "Metric | MetricCollection") -> dict[str, Te
         return {}
     for each in parts:
         make_local(each)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _without_warnings():
         return _scalars(name, local.compute())
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """``catch_warnings`` would make Python forget which warnings it has shown, and show the user's again."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore_all := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        filters.remove(ignore_all)
 
 
 def _scalars(name: str, result: object) -> dict[str, Tensor]:

@@ -42,8 +42,8 @@ class BatchCheck(Check):
         self._shard_ranks = self.group.shard_ranks()
         self._duplicates = judge_batches.DuplicateRanks(self._shard_ranks)
         self._sizes = judge_batches.UnequalSizes(self.group.world_size)
+        self._structures = judge_batches.UnlikeStructures()
         self._steps = 0
-        self._mismatches = 0
         self._tiny_steps = 0
         self._has_logged_split = False
         self._knows_sizes: bool | None = None
@@ -65,7 +65,8 @@ class BatchCheck(Check):
         turn = self._steps % _PERIOD // _SAMPLED  # Several loaders take turns.
         if self.group.world_size > 1 and batch is not None and turn < max(len(loaders), 1):
             row["data"] = batch_hash(batch, self.group.device, [*loaders, ""][turn])
-            row["structure"] = text_hash("".join(sorted(self._structure(step))))
+            if not self._structures.is_settled:
+                row["structure"] = text_hash("".join(sorted(self._structure(step))))
             random = step.micro_batches[-1].random
             if random is not None and (used := random.hashes_of_used(self.group.device)):
                 row["random"] = used[self._steps % len(used)]  # The generators take turns in the one column.
@@ -108,8 +109,7 @@ class BatchCheck(Check):
         return bool(self._knows_sizes)
 
     def _judge_structure(self, step: Step, table: Table) -> Iterator[Finding]:
-        self._mismatches = self._mismatches + 1 if not table.agrees("structure") else 0
-        if self._mismatches == 2:  # A single mismatch may be an empty sample or an optional field.
+        if self._structures.judge(table):
             look = partial(self._structure, step)
             yield from findings(self.group.agree("the batches' structure", look, judge_batches.structure_mismatch))
 

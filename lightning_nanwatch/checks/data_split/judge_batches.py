@@ -7,7 +7,6 @@ import numpy as np
 from lightning_nanwatch.records.evidence import Evidence
 from lightning_nanwatch.records.incident import Incident, by_rank, name_ranks, odd_ones_out
 from lightning_nanwatch.records.table import Table
-from lightning_nanwatch.utils.batches import OPTIONAL
 
 
 def data_incident(kind: str, summary: str, ranks: list[int], found: str, remedy: str) -> Incident:
@@ -74,12 +73,28 @@ class UnequalSizes:
         return data_incident("batch_mismatch", "Batch sizes are far apart", ranks, found, remedy)
 
 
+class UnlikeStructures:
+    """Fires once, if the ranks' first batches differ in structure while each rank's own are all alike.
+
+    A structure that changes from batch to batch comes from the samples, as with an optional field or several tasks.
+    """
+
+    STEPS = 6
+
+    def __init__(self) -> None:
+        self.is_settled = False
+        self._seen: list[list[float]] = []
+
+    def judge(self, table: Table) -> bool:
+        if self.is_settled:
+            return False
+        self._seen.append(table["structure"].tolist())
+        is_suspect = not table.agrees("structure") and self._seen[-1] == self._seen[0]
+        self.is_settled = not is_suspect or len(self._seen) == self.STEPS
+        return is_suspect and self.is_settled
+
+
 def structure_mismatch(structures: dict[int, set[str]]) -> Incident | None:
-    entries = (entry for each in structures.values() for entry in each)
-    optional = tuple({entry.removesuffix(OPTIONAL) for entry in entries if entry.endswith(OPTIONAL)})
-    structures = {
-        rank: {entry for entry in each if not entry.startswith(optional)} for rank, each in structures.items()
-    }
     common = set.intersection(*structures.values())
     differences = {rank: ", ".join(sorted(each - common)[:3]) or "no such tensor" for rank, each in structures.items()}
     if not (ranks := odd_ones_out({rank: frozenset(each) for rank, each in structures.items()})):

@@ -87,6 +87,8 @@ class LabelCheck(Check):
         self._numbers = {}
         for path, (indices, column) in numbers.items():
             self._labels.setdefault(path, []).extend(zip(indices, column.read(), strict=False))
+        if self.loop.get(Data).takes_turns:
+            self._labels = {}
         if passes > 1:
             self._post(lambda: {path: list(each) for path, each in self._labels.items()})
 

@@ -50,13 +50,17 @@ def has_torchs_sampler(loader: DataLoader) -> bool:
     return bool(loader.batch_size) and type(loader.sampler).__module__.startswith("torch.")
 
 
-def shuffle_epoch(loader: object) -> tuple[object, int] | None:
-    """Return the seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order."""
+def shuffle_epoch(loader: object) -> tuple[object, int, tuple[int, ...]] | None:
+    """Return the seed and epoch of a sampler that shuffles and depends on ``set_epoch`` for a new order.
+
+    The hashes of a few rows come with them, since another dataset may well be read in the same order.
+    """
     for part in parts_of(loader):
         epoch = getattr(part, "epoch", getattr(part, "_epoch", None))
         shuffles = getattr(part, "shuffle", not isinstance(part, IterableDataset)) is True
         if hasattr(part, "set_epoch") and epoch is not None and shuffles:
-            return getattr(part, "seed", None), int(epoch)
+            rows = _row_hashes(loader.dataset) if isinstance(loader, DataLoader) else ()
+            return getattr(part, "seed", None), int(epoch), rows
     return None
 
 
@@ -134,14 +138,18 @@ def _stored_row(dataset: Any, index: int, depth: int = 3) -> list[Any]:
     return row or [store[index * len(store) // len(dataset)] for store in stores if len(store) > len(dataset)]
 
 
-def _contents(dataset: Any) -> Contents:
-    length = len(dataset)
-    plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
-    hashes: tuple[int, ...] = ()
+def _row_hashes(dataset: Any) -> tuple[int, ...]:
+    if isinstance(dataset, IterableDataset):
+        return ()
     with suppress(Exception):  # A dataset may store anything. Rows that cannot be read are not compared.
-        rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, length - 1, _ROWS)]
-        hashes = tuple(map(_row_hash, rows)) if all(rows) else ()
-    return Contents(length, hashes, text_hash(repr(plain)))
+        rows = [_stored_row(dataset, int(index)) for index in np.linspace(0, len(dataset) - 1, _ROWS)]
+        return tuple(map(_row_hash, rows)) if all(rows) else ()
+    return ()
+
+
+def _contents(dataset: Any) -> Contents:
+    plain = {k: v for k, v in getattr(dataset, "__dict__", {}).items() if isinstance(v, (str, int, os.PathLike, range))}
+    return Contents(len(dataset), _row_hashes(dataset), text_hash(repr(plain)))
 
 
 def split_of(loader: object, epochs: Epochs) -> Split | None:

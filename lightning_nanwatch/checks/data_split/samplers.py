@@ -13,6 +13,7 @@ from lightning_nanwatch.capture.events import (
     EpochEnded,
     EpochStarted,
     EvaluationEnded,
+    FindingsDue,
     ModelsChanged,
     on_event,
 )
@@ -31,6 +32,7 @@ from lightning_nanwatch.records.table import Table
 from lightning_nanwatch.utils.fingerprint import batch_hash
 
 _OVERLAP_STEP = 500  # An epoch that is still going at this step has its indices compared then.
+_HELD_STEPS = 8  # A script has this long to show that its ranks have only begun with different loaders.
 _ORDER = 32  # Two epochs' orders are compared by this many indices.
 _ORDERED_EPOCHS = 3
 
@@ -39,17 +41,19 @@ class SamplerCheck(Check):
     """Reports ``split_mismatch``, ``repeated_order``, and ``duplicate_data`` in indices or between workers."""
 
     requires = (View, Data, Epochs)
-    switches = ("workers_repeat",)
+    switches = ("workers_repeat", "takes_turns")
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._data = self.loop.get(Data)
         self._steps = 0
         self._drawn: dict[str, list[int]] = {}
         self._sizes: dict[str, int] = {}
         self._order: list[int] = []
-        self._shuffles: list[tuple[object, int]] = []
-        self._last_epoch: tuple[list[tuple[object, int]], list[int]] | None = None
+        self._shuffles: list[object] = []
+        self._last_epoch: tuple[list[object], list[int]] | None = None
         self._has_new_model = False
+        self._held: Incident | None = None
         self._workers = 0
         self._stream = ""
         self._hashes: list[Tensor] = []
@@ -59,7 +63,7 @@ class SamplerCheck(Check):
 
     @property
     def _loaders(self) -> dict[str, Any]:
-        return self.loop.get(Data).loaders
+        return self._data.loaders
 
     @on_event
     def _epoch_start(self, event: EpochStarted) -> None:
@@ -87,6 +91,7 @@ class SamplerCheck(Check):
 
     @override
     def measure(self, step: Step, row: Row) -> None:
+        row["takes_turns"] = self._data.takes_turns
         if len(self._hashes) >= self._workers + 2:
             values = torch.stack(self._hashes).tolist()  # This host sync happens once in a run.
             row["workers_repeat"] = judge_samplers.workers_repeat(values, self._workers)
@@ -99,9 +104,22 @@ class SamplerCheck(Check):
         if table.high("workers_repeat"):
             yield from findings(judge_samplers.duplicate_workers(table["workers_repeat"].nonzero()[0].tolist()))
         if self._steps == 1 and self.group.world_size > 1:
-            yield from findings(self.group.agree("the samplers", self._splits, self._judge_splits))
+            self._held = self.group.agree("the samplers", self._splits, self._judge_splits)
+        if self._held is not None:
+            # Ranks that seem to disagree about one loader may each have drawn from another of several.
+            may_be_mixture = self._held.kind == "split_mismatch" and not self._data.shows_all_loaders
+            if may_be_mixture and table.high("takes_turns"):
+                self._held = None
+            elif not may_be_mixture or self._steps >= _HELD_STEPS or table.high("last"):
+                yield from self._release(FindingsDue())
         if self._steps == _OVERLAP_STEP:
             self._compare_indices()
+
+    @on_event
+    def _release(self, event: FindingsDue) -> Iterator[Finding]:
+        held = self._held
+        self._held = None
+        yield from findings(held)
 
     def _compare_indices(self) -> None:
         """Post the indices that this rank has drawn. This happens once, in the first epoch or at its end."""
@@ -112,6 +130,8 @@ class SamplerCheck(Check):
 
     def _splits(self) -> dict[str, tuple[Split, list[int]]]:
         """Return each loader's sampler settings, and the indices that it has drawn so far."""
+        if self._data.takes_turns:
+            return {}
         splits = {path: sampler_facts.split_of(loader, self.loop.get(Epochs)) for path, loader in self._loaders.items()}
         return {
             path: (

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nanwatch import NanWatch, RankCurves
+from lightning_nanwatch.checks.curves.metrics import local_values
 from lightning_nanwatch.records.incident_log import read_incidents
 from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, spoiled
 from tests.support.ranks import launch, run_ranks
@@ -134,3 +136,19 @@ def test_with_no_logger_and_beside_another(tmp_path, csv):
     (log,) = (tmp_path / "nanwatch").rglob("incidents.jsonl")
     assert len(curve(log.parent, "rank_1", "nanwatch/train_loss")) == 6
     assert len(read_incidents(tmp_path / "nanwatch" / "incidents.jsonl")) == 1
+
+
+def test_a_metrics_warnings_are_hidden_and_the_users_are_not_shown_again():
+    class Wary(MeanMetric):
+        def compute(self):
+            warnings.warn("the metric's", stacklevel=1)
+            return super().compute()
+
+    metric = Wary()
+    metric.update(2.0)
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("the user's", stacklevel=1)
+            assert local_values("mean", metric) == {"mean": 2}
+    assert [str(each.message) for each in shown] == ["the user's"]

@@ -1,6 +1,8 @@
 """The pure judges of batches."""
 
-from lightning_nanwatch.checks.data_split.judge_batches import UnequalSizes
+import random
+
+from lightning_nanwatch.checks.data_split.judge_batches import UnequalSizes, UnlikeStructures
 from lightning_nanwatch.checks.data_split.judge_samplers import Contents, Split, judge_splits
 from lightning_nanwatch.records.table import Table
 
@@ -22,3 +24,16 @@ def test_a_dataset_whose_rows_one_rank_cannot_read_is_not_taken_for_a_duplicate(
 
     assert judge_splits({0: reads_all((1, 2)), 1: reads_all((1, 2))}).kind == "duplicate_data"
     assert judge_splits({0: reads_all((1, 2)), 1: reads_all(())}) is None
+
+
+def test_structures_are_reported_only_if_they_go_with_the_rank():
+    def firing_steps(structures):
+        judge = UnlikeStructures()
+        return [step for step, each in enumerate(structures) if judge.judge(Table.of(structure=each))]
+
+    assert firing_steps([[1, 1, 2]] * 20) == [5]
+    assert firing_steps([[1, 1]] * 20) == []
+    draw = random.Random(0)
+    for world in [2, 3, 64] * 30:
+        share = draw.random()
+        assert firing_steps([[draw.random() < share for _ in range(world)] for _ in range(50)]) == []

@@ -155,3 +155,10 @@ def a_field_that_only_some_samples_have(job):
 
     data = [[x, y, extras(len(x))] for x, y in batches(job.rank)]
     return job.fit(Net(lambda self, batch, _: self.loss(batch[:2])), data)
+
+
+@program
+def a_key_that_only_some_batches_have(job):
+    extra = [{"depth": torch.ones(8)} if (step + job.rank) % 2 else {} for step in range(8)]
+    data = [{"x": x, "y": y, **more} for (x, y), more in zip(batches(job.rank, 8), extra, strict=True)]
+    return job.fit(Net(lambda self, batch, _: self.loss((batch["x"], batch["y"]))), data)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.end_to_end.corpus.harness import script
@@ -304,3 +304,25 @@ def a_loop_that_keeps_its_locals_as_its_config(job):
         return model
 
     return main(0.1)
+
+
+def shard(seed, count=96):
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, x[:, :3].argmax(1), torch.ones(count))
+
+
+@script
+def ranks_that_each_begin_with_another_of_two_corpora(job):
+    def passes(loader):
+        for epoch in range(3):
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    streams = [passes(loader_of(shard(seed), shuffle=True)) for seed in range(2)]
+    return train(wrapped(mlp()), (next(streams[(step + job.rank) % 2]) for step in range(36)))
+
+
+@script
+def shards_of_one_length_that_are_each_read_once(job):
+    loaders = (loader_of(shard(seed), shuffle=True) for seed in range(3))
+    return train(wrapped(mlp()), itertools.chain.from_iterable(loaders))

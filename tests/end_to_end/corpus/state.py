@@ -4,6 +4,7 @@ import copy
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torchmetrics import MeanMetric
 
@@ -266,3 +267,17 @@ def a_head_that_is_replaced_for_a_new_task(job):
         trainer.strategy.setup_optimizers(trainer)
 
     return job.fit(Net(), batches(0), callbacks=[hooks(on_train_epoch_start=new_head)], max_epochs=3)
+
+
+@program
+def a_large_feature_bank_that_is_rebuilt_in_inference_mode(job):
+    @torch.inference_mode()
+    def rebuild(trainer, module, *_):
+        module.bank = module.bank + 1
+
+    model = Net(norm=nn.Identity)
+    model.register_buffer("bank", torch.zeros(1024, 64))
+    strategy = DDPStrategy(broadcast_buffers=False)
+    return job.fit(
+        model, batches(job.rank), callbacks=[hooks(on_train_epoch_end=rebuild)], max_epochs=2, strategy=strategy
+    )
