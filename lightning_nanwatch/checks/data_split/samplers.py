@@ -106,14 +106,21 @@ class SamplerCheck(Check):
         if self._steps == 1 and self.group.world_size > 1:
             self._held = self.group.agree("the samplers", self._splits, self._judge_splits)
         if self._held is not None:
-            # Ranks that seem to disagree about one loader may each have drawn from another of several.
-            may_be_mixture = self._held.kind == "split_mismatch" and not self._data.shows_all_loaders
-            if may_be_mixture and table.high("takes_turns"):
+            if not self._may_wait(self._held.kind):
+                yield from self._release(FindingsDue())
+            elif table.high("takes_turns"):
                 self._held = None
-            elif not may_be_mixture or self._steps >= _HELD_STEPS or table.high("last"):
+            elif self._steps >= _HELD_STEPS or table.high("last"):
                 yield from self._release(FindingsDue())
         if self._steps == _OVERLAP_STEP:
             self._compare_indices()
+
+    def _may_wait(self, kind: str) -> bool:
+        """Ranks that seem to disagree about one loader may each have drawn from another of several.
+
+        A fatal kind does not wait, because it must stop the run before its first update.
+        """
+        return kind == "split_mismatch" and not self._data.shows_all_loaders and kind not in self.context.options.fatal
 
     @on_event
     def _release(self, event: FindingsDue) -> Iterator[Finding]:
