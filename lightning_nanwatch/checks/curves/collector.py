@@ -66,8 +66,8 @@ class CurveCollector(Check):
 
         values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
         self.columns = (*values, *(f"has {name}" for name in values))
-        self._training = Tracked(names, model)
-        self._evaluation = Tracked(names, model)
+        self._training = Tracked(names, model, self.group.device)
+        self._evaluation = Tracked(names, model, self.group.device)
         self._losses = Means()
         self._logged_losses: dict[str, Tensor] = {}
         self._weight = 1

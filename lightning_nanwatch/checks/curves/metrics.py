@@ -1,14 +1,20 @@
 """Computes this rank's own result of a torchmetrics ``Metric``, without changing the user's object."""
 
 import copy
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.compat.metrics import is_metric, make_local
+from lightning_nanwatch.utils.batches import tensors_of
+from lightning_nanwatch.utils.random_state import random_state_kept
 
 if TYPE_CHECKING:
     from torchmetrics import Metric, MetricCollection
@@ -16,16 +22,45 @@ if TYPE_CHECKING:
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
-def local_values(name: str, metric: "Metric | MetricCollection") -> dict[str, Tensor]:
-    """Compute a copy of the metric with syncing off. The result is empty if the metric has had no update."""
-    local = copy.deepcopy(metric, {id(g): g for m in metric.modules() if (g := getattr(m, "process_group", None))})
-    parts = [each for each in local.modules() if is_metric(each)]
-    if not any(each.update_called for each in parts):
+class _NeedsPeers(BaseException):
+    """It is not an ``Exception``, so that the metric's code cannot swallow it."""
+
+
+def local_values(name: str, metric: "Metric | MetricCollection", device: torch.device) -> dict[str, Tensor]:
+    """Compute a copy of the metric with syncing off, and leave the random state as it is.
+
+    The result is empty if the metric has had no update, or if its ``compute`` makes a collective of its own.
+    """
+    if not any(each.update_called for each in metric.modules() if is_metric(each)):
         return {}
-    for each in parts:
-        make_local(each)
-    with _without_warnings():
-        return _scalars(name, local.compute())
+    with random_state_kept(device), _without_warnings(), _without_collectives():
+        return _scalars(name, _local_copy(metric).compute())
+    return {}
+
+
+def _local_copy(metric: "Metric | MetricCollection") -> "Metric | MetricCollection":
+    ready: dict[int, object] = {}  # ``deepcopy`` refuses process groups, and tensors that are part of a graph.
+    for part in filter(is_metric, metric.modules()):
+        ready[id(part.process_group)] = part.process_group
+        ready |= {id(each): each.detach().clone() for _, each in tensors_of(vars(part)) if not each.is_leaf}
+    local = copy.deepcopy(metric, ready)
+    for part in filter(is_metric, local.modules()):
+        make_local(part)
+    return local
+
+
+@contextmanager
+def _without_collectives() -> Iterator[None]:
+    """End the block before it makes a collective, which the other ranks may never meet."""
+    thread = threading.get_ident()
+
+    def refuse(*_: object) -> None:
+        if threading.get_ident() == thread:
+            raise _NeedsPeers
+
+    has_peers = dist.is_initialized() and dist.get_world_size() > 1
+    with suppress(_NeedsPeers), collective_tap.before_each(refuse) if has_peers else nullcontext():
+        yield
 
 
 @contextmanager

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Tracked:
     """Tracks either training or evaluation. A name is a key of ``self.log``, or the attribute path of a metric."""
 
-    def __init__(self, names: Sequence[str], module: nn.Module) -> None:
+    def __init__(self, names: Sequence[str], module: nn.Module, device: torch.device) -> None:
+        self._device = device
         self.names = frozenset(names)
         self._metrics: dict[str, Metric | MetricCollection] = {}
         self._recent: dict[str, list[Tensor]] = {}
@@ -50,7 +51,8 @@ class Tracked:
 
     def _metric_values(self) -> dict[str, Tensor]:
         fresh = {n: metric for n, metric in self._metrics.items() if _update_count(metric) != self._updates.get(n)}
-        return {key: value for name, metric in fresh.items() for key, value in local_values(name, metric).items()}
+        results = (local_values(name, metric, self._device) for name, metric in fresh.items())
+        return {key: value for each in results for key, value in each.items()}
 
     def step_values(self, with_metrics: bool) -> dict[str, Tensor]:
         """Return the mean of what was logged since the last call, and each metric's value so far."""

@@ -1,21 +1,25 @@
 """What TensorBoard is given, read back with its own loader."""
 
 import math
+import random
 import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from tensorboard.plugins.text.text_plugin import text_array_to_html
 from tensorboard.util.tensor_util import make_ndarray
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MeanSquaredError
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nanwatch import NanWatch, RankCurves
 from lightning_nanwatch.checks.curves.metrics import local_values
 from lightning_nanwatch.records.incident_log import read_incidents
-from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, spoiled
+from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, same, spoiled
 from tests.support.ranks import launch, run_ranks
 
 
@@ -150,5 +154,41 @@ def test_a_metrics_warnings_are_hidden_and_the_users_are_not_shown_again():
         warnings.simplefilter("default")
         for _ in range(3):
             warnings.warn("the user's", stacklevel=1)
-            assert local_values("mean", metric) == {"mean": 2}
+            assert local_values("mean", metric, metric.device) == {"mean": 2}
     assert [str(each.message) for each in shown] == ["the user's"]
+
+
+class Sampled(MeanMetric):
+    def compute(self):
+        return super().compute() + 0 * (torch.rand(()) + random.random() + np.random.rand())
+
+
+class Reduced(MeanMetric):
+    def compute(self):
+        dist.all_reduce(mean := super().compute())
+        return mean
+
+
+def test_tracked_metrics_leave_the_run_as_it_is_whatever_they_do(tmp_path):
+    def loss(self, batch, _):
+        value = self.loss(batch)
+        self.sampled.update(2.0)
+        self.error(value, torch.zeros(()))  # The metric keeps this result, with its graph.
+        if self.global_rank == 0:
+            self.reduced.update(1.0)
+        return value
+
+    def job(rank):
+        outcomes = []
+        for callbacks in ([], [NanWatch(track=["sampled", "error", "reduced"])]):
+            seed_everything(0)
+            model = Net(loss, dropout=0.5)
+            model.sampled, model.error, model.reduced = Sampled(), MeanSquaredError(), Reduced()
+            state = fit(tmp_path, model, batches(rank), callbacks, log_every_n_steps=2).state
+            outcomes.append((state, (torch.rand(()).item(), random.random(), np.random.rand())))
+        return same(outcomes[0][0], outcomes[1][0]) and outcomes[0][1] == outcomes[1][1]
+
+    assert all(run_ranks(job))
+    assert set(curve(tmp_path, "rank_1", "nanwatch/logged/sampled").values()) == {2}
+    assert len(curve(tmp_path, "rank_1", "nanwatch/logged/error")) == 3
+    assert "nanwatch/logged/reduced" not in events(tmp_path, "rank_0").Tags()["scalars"]
