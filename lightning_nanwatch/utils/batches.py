@@ -80,11 +80,24 @@ def label(node: object, key: object) -> str:
     return f"[{key!r}]" if isinstance(node, (list, tuple, Mapping)) else f".{key}"
 
 
+def _sequence_like(node: Any, values: list[Any]) -> Any:
+    """A subclass's constructor is not called, since it may take any arguments."""
+    if type(node) in (list, tuple, torch.Size) or hasattr(node, "n_fields"):  # Such a tuple is defined in C.
+        return type(node)(values)
+    duplicate: Any
+    if isinstance(node, list):
+        duplicate = copy.copy(node)
+        list.__setitem__(duplicate, slice(None), values)
+    else:
+        duplicate = tuple.__new__(type(node), values)
+        getattr(duplicate, "__dict__", {}).update(getattr(node, "__dict__", {}))
+    return duplicate
+
+
 def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
     """A container like ``node`` that holds ``parts``."""
     if isinstance(node, (list, tuple)):
-        values = [value for _, value in parts]
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+        return _sequence_like(node, [value for _, value in parts])
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return dict(parts)
     duplicate = copy.copy(node)
@@ -284,7 +297,7 @@ def select(batch: Any, positions: list[int], size: int, time_first: bool = False
     """
     parts = children(batch)
     if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):
-        return type(batch)(batch[position] for position in positions)
+        return _sequence_like(batch, [batch[position] for position in positions])
     if parts is not None:
         return rebuild(batch, [(key, select(child, positions, size, time_first)) for key, child in parts])
     if not isinstance(batch, (Tensor, np.ndarray)) or size not in batch.shape[:2]:

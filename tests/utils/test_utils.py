@@ -106,3 +106,22 @@ def test_the_users_wrap_around_ours_on_a_class_is_kept():
         ours = Owner.value
         Owner.value = lambda owner: ours(owner) * 10
     assert Owner().value() == 10
+
+
+class Couple(tuple):
+    def __new__(cls, x, y):
+        return super().__new__(cls, (x, y))
+
+
+class Ragged(list):
+    def __init__(self, items, pad):
+        super().__init__(items)
+        self.pad = pad
+
+
+def test_a_sequence_is_rebuilt_whatever_its_constructor_takes():
+    one = torch.ones(2, 1)
+    batch = [Couple(one, one), Ragged([one], 7), one.max(1), torch.nn.utils.rnn.pack_sequence([one])]
+    twin = map_tensors(batch, lambda _, tensor: tensor * 2)
+    assert list(map(type, twin)) == list(map(type, batch)) and twin[1].pad == 7
+    assert [each[0].sum() for each in twin] == [4] * 4 and [each[0].sum() for each in batch] == [2] * 4
