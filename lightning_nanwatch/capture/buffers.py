@@ -187,6 +187,10 @@ class Buffers:
         on_device = [each.to(self._device, non_blocking=True) for each in flags.values()]
         return torch.stack(on_device).float() if flags else None
 
+    def has_old_copy(self, name: str) -> bool:
+        """Whether this is a large buffer that the step has not copied, so that its copy may lack a hidden write."""
+        return name in self._large and not self._large[name].is_copy_new
+
     def note_comparison(self, flags: Sequence[float]) -> None:
         for large, flag in zip(self._compared, flags, strict=True):
             large.note_comparison(bool(flag))

@@ -53,6 +53,7 @@ def describe_buffers(view: View, is_within_epoch: bool) -> dict[str, Buffer]:
             current.get(name, copy).shape != copy.shape or view.buffers.may_be_infinite(name),
         )
         for (name, copy), old, new in zip(saved.items(), before, now, strict=True)
+        if old == new or not view.buffers.has_old_copy(name)
     }
 
 

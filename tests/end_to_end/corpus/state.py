@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -281,3 +282,15 @@ def a_large_feature_bank_that_is_rebuilt_in_inference_mode(job):
     return job.fit(
         model, batches(job.rank), callbacks=[hooks(on_train_epoch_end=rebuild)], max_epochs=2, strategy=strategy
     )
+
+
+@program
+def large_prototypes_that_rank_0_moves_and_broadcasts(job):
+    def move(trainer, module):
+        if job.rank == 0:
+            module.prototypes.add_(1)
+        dist.broadcast(module.prototypes, 0)
+
+    model = Net(norm=nn.Identity)
+    model.register_buffer("prototypes", torch.zeros(1024, 64))
+    return job.fit(model, batches(job.rank, 18), callbacks=[hooks(on_train_epoch_start=move)], max_epochs=2)
