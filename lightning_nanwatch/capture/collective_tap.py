@@ -14,7 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_nanwatch.compat.distributed import COLLECTIVES, functional_collectives
+from lightning_nanwatch.compat.distributed import (
+    COLLECTIVES,
+    TRANSFERS,
+    collectives_made,
+    functional_collectives,
+    set_collectives_made,
+)
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.untraced import untraced
 
@@ -45,18 +51,34 @@ def _wrapped(name: str) -> Callable[..., Any]:
 
     @torch.compiler.disable(recursive=False)
     @wraps(original)
-    def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         observe(group, args)
         return original(group, *args, **kwargs)
 
-    return method
+    @untraced
+    def keep_count(group: dist.ProcessGroup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in COLLECTIVES:
+            observe(group, args)
+        before = collectives_made(group)
+        try:
+            return original(group, *args, **kwargs)
+        finally:
+            if collectives_made(group) > before:
+                set_collectives_made(group, before + TRANSFERS[name])
+
+    @torch.compiler.disable(recursive=False)
+    @wraps(original)
+    def transfer(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        return keep_count(group, args, kwargs)
+
+    return transfer if name in TRANSFERS else collective
 
 
 @contextmanager
 def before_each(function: _Hook) -> Iterator[None]:
     """Call ``function`` before every collective, with the process group and the method's name and arguments."""
     if not _hooks:
-        for name in COLLECTIVES.keys() & vars(dist.ProcessGroup):
+        for name in {*COLLECTIVES, *TRANSFERS} & vars(dist.ProcessGroup).keys():
             _wrapped_methods.set_on_class(dist.ProcessGroup, name, _wrapped(name))
     _hooks.append(function)
     try:

@@ -25,6 +25,8 @@ COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "gather": ("gather", 1),
     "scatter": ("scatter", 0),
 }
+#: gloo counts each transfer between two ranks as a collective. This has the collectives that these methods stand for.
+TRANSFERS = {"send": 0, "recv": 0, "recv_anysource": 0, "monitored_barrier": 1}
 #: DDP broadcasts buffers with this function of ``torch.distributed``.
 BROADCAST_BUFFERS = "_broadcast_coalesced"
 #: This method of DDP calls it.
@@ -33,6 +35,8 @@ SYNC_BUFFERS = "_distributed_broadcast_coalesced"
 SET_DEFAULT_GROUP = "_update_default_pg"
 #: This method of DDP refuses ``nn.SyncBatchNorm`` on the CPU, and does nothing else.
 REFUSE_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"
+
+_miscounted: dict[str, int] = {}  # The keys are names, so that no process group is kept alive.
 
 comm_hooks: Callable[[Any], list[Any]] = attrgetter("_comm_hooks")
 is_in_join: Callable[[Any], bool] = attrgetter("_join_config.enable")
@@ -78,9 +82,28 @@ def timeout_of(group: Any) -> float | None:
 def collectives_made(group: Any) -> int:
     """How many collectives this rank has begun in a process group, or 0 if the backend does not count them."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return int(group._get_sequence_number_for_group()) - _miscounted.get(group.group_name, 0)
     except (AttributeError, RuntimeError):
         return 0
+
+
+def set_collectives_made(group: Any, count: int) -> None:
+    """Correct what ``collectives_made`` says, after transfers that were counted on some ranks only."""
+    name = group.group_name
+    _miscounted[name] = _miscounted.get(name, 0) + collectives_made(group) - count
+
+
+def count_afresh() -> None:
+    """All ranks are at one point, so give them one count in each group of gloo's, whatever they have sent before."""
+    with suppress(AttributeError, RuntimeError):
+        for group in process_groups():
+            if all(each.name() == "gloo" for each in _backends(group)):
+                set_collectives_made(group, 1)  # 0 would say that the backend does not count.
+
+
+def forget_counts() -> None:
+    """The process groups are gone, and new ones may get their names."""
+    _miscounted.clear()
 
 
 def functional_collectives() -> ModuleType:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
-from lightning_nanwatch.compat.distributed import SET_DEFAULT_GROUP
+from lightning_nanwatch.compat.distributed import SET_DEFAULT_GROUP, count_afresh, forget_counts
 from lightning_nanwatch.job import verdict
 from lightning_nanwatch.job.monitor import Monitor
 from lightning_nanwatch.job.plan import JobPlan
@@ -115,6 +115,8 @@ class Job:
             self._share(monitor)
         if earlier is not None:
             self._hand_over(earlier, monitor)
+        if is_shared and not is_nested:
+            count_afresh()
         self._start(monitor, plan)
         monitor.record.write_now()
         if call is not None:
@@ -207,6 +209,7 @@ class Job:
             self._end_open_loop(sys.exc_info()[1])
             if not self._is_in_a_shared_loop():
                 self._leave(may_meet_again=True)
+            forget_counts()
         original(group)
 
     def _end_open_loop(self, error: BaseException | None) -> None:

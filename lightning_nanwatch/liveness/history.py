@@ -37,6 +37,7 @@ _HEAD = struct.Struct(f"qqq{len(Place._fields)}q")  # A slot begins with the ent
 _UNKNOWN = -1
 _STORED: dict[Any, int] = {None: _UNKNOWN}
 _PLACE = attrgetter(*Place._fields)
+_STRETCH = attrgetter("position", "backward_passes", "evaluations", "evaluation_batches")
 _MOST_INDICES = 64
 _BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
 
@@ -45,6 +46,14 @@ class LastBatch(NamedTuple):
     step: int
     batch_idx: int | None
     indices: list[int]
+
+
+class Noted(NamedTuple):
+    turn: int
+    step: int
+    call: Call
+    #: The calls of one stretch have no new batch and no backward pass between them.
+    stretch: Hashable = None
 
 
 class History:
@@ -71,7 +80,7 @@ class History:
         self._encoded: dict[Hashable, bytes] = {}
         self._uses_store = False
         self._noting = group.errors.tolerated("note a collective")
-        self._unusual: deque[tuple[int, int, Call]] = deque(maxlen=256)
+        self._unusual: deque[Noted] = deque(maxlen=256)
         patches.wrap(dist, BROADCAST_BUFFERS, self._broadcast_buffers)
         patches.enter_context(collective_tap.before_each(self._before_collective))
         group.heartbeat.tasks.append(self.share)
@@ -163,10 +172,10 @@ class History:
         if self._uses_store:
             self._group.channel.put_latest(f"last call/{self._group.rank}", slot)
         if not (is_routine or call.is_in_cpp) and group is dist.group.WORLD:
-            self._unusual.append((turn, step, call))
+            self._unusual.append(Noted(turn, step, call, _STRETCH(progress)))
 
-    def take_unusual(self) -> list[tuple[int, int, Call]]:
-        """The turn, the step and the call of the latest collectives among all ranks, without the routine ones."""
+    def take_unusual(self) -> list[Noted]:
+        """The latest collectives among all ranks, without the routine ones."""
         calls = list(self._unusual)
         self._unusual.clear()
         return calls

@@ -14,6 +14,7 @@ from lightning_nanwatch import NanWatch, NanWatchError, guard
 from lightning_nanwatch.capture.large_buffers import LargeBuffer
 from lightning_nanwatch.checks.collectives.check import crossed_calls, packed
 from lightning_nanwatch.liveness.calls import Call
+from lightning_nanwatch.liveness.history import Noted
 from lightning_nanwatch.utils import batches as batch_tools
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
 from tests.support.models import NAN, Net, alarms, batches, fit, hooks, same, spoiled, the_alarm
@@ -154,7 +155,7 @@ def test_one_rank_with_crossed_calls_is_found_among_many_that_each_hold_their_ow
     def posted(rank):
         keys = [2, 1] if rank == 77 else [1, 2]
         calls = [Call("all_reduce", lines=(("train.py", 3),), strings={"device": rank, "key": key}) for key in keys]
-        return packed([(turn, 0, call) for turn, call in enumerate(calls)])
+        return packed([Noted(turn, 0, call) for turn, call in enumerate(calls)])
 
     posts = {rank: posted(rank) for rank in range(300)}
     assert crossed_calls(posts).ranks == [77]

@@ -197,6 +197,52 @@ def test_crossed_calls_are_a_warning_and_calls_that_are_meant_to_meet_are_quiet(
         )
 
 
+def send_to_rank_0(rank):
+    if rank:
+        dist.send(torch.ones(1), 0)
+    else:
+        dist.recv(torch.ones(1), 1)
+        dist.recv(torch.ones(1))
+
+
+def test_transfers_between_two_ranks_do_not_shift_the_turns(tmp_path):
+    def after_a_batch(*_):
+        dist.monitored_barrier()
+        dist.all_reduce(torch.ones(1))
+        send_to_rank_0(dist.get_rank())
+        dist.all_gather([torch.ones(2) for _ in range(3)], torch.ones(2))
+        dist.all_reduce(torch.ones(3))
+
+    def job(rank):
+        dist.init_process_group("gloo")
+        dist.monitored_barrier()
+        fit(tmp_path / "quiet", Net(), batches(rank), [NanWatch(), hooks(on_train_batch_end=after_a_batch)])
+        crossing = hooks(on_train_batch_end=after_a_batch, on_train_epoch_end=lambda *_: two_lines(rank))
+        fit(tmp_path / "crossed", Net(), batches(rank), [NanWatch(), crossing])
+
+    run_ranks(job, 3)
+    assert not alarms(tmp_path / "quiet")
+    incident = the_alarm(tmp_path / "crossed")
+    assert incident.ranks == [1] and "(first)" in incident.details["Calls"]
+
+
+def test_two_batches_may_make_their_calls_in_either_order(tmp_path):
+    def count(trainer, module, outputs, batch, index, *_):
+        source = ["web", "books"][(index + trainer.global_rank) % 2]
+        dist.all_reduce(torch.tensor(float(len(source))))
+        if source == "web":
+            dist.all_reduce(torch.ones(1))
+        else:
+            dist.all_reduce(torch.zeros(1))
+
+    def job(rank):
+        callbacks = [NanWatch(), hooks(on_train_batch_end=count, on_validation_batch_end=count)]
+        fit(tmp_path, Validated(), batches(rank), callbacks, batches(rank, 4), accumulate_grad_batches=2)
+
+    run_ranks(job)
+    assert not alarms(tmp_path)
+
+
 def test_an_extra_call_that_meets_one_like_it_is_named():
     extra, usual = (Call("all_reduce", "float32[1]", lines=(("train.py", line),)) for line in (1, 2))
     last = Call("barrier", lines=(("train.py", 3),))

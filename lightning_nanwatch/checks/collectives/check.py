@@ -5,20 +5,21 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from lightning_nanwatch.capture.events import EpochStarted, EvaluationEnded, LoopEnded, TableArrived, on_event
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.liveness.alignment import Difference, any_conflict
 from lightning_nanwatch.liveness.calls import Call, swapped
-from lightning_nanwatch.liveness.history import History
+from lightning_nanwatch.liveness.history import History, Noted
 from lightning_nanwatch.records.incident import Incident, odd_ones_out
 
 _FIRST_STEPS = (1, 3, 10)
 _PERIOD = 200
 _MOST_READ = 8
 
-Posted = list[tuple[int, int, Call]]  # Each call has its turn and its step.
+Posted = list[Noted]
 
 
 class CrossedCalls(Check):
@@ -63,13 +64,13 @@ def packed(calls: Posted) -> bytes:
     A variable that has one value in all of them is left out. It cannot tell calls apart, and may hold the rank.
     """
     values: dict[str, set[int]] = {}
-    for name, value in (each for _, _, call in calls for each in call.strings.items()):
+    for name, value in (each for noted in calls for each in noted.call.strings.items()):
         values.setdefault(name, set()).add(value)
     alike: dict[Hashable, Call] = {}
     shared = []
-    for turn, step, call in calls:
+    for turn, step, call, stretch in calls:
         call = replace(call, strings={name: each for name, each in call.strings.items() if len(values[name]) > 1})
-        shared.append((turn, step, alike.setdefault((_identity(call), call.variables), call)))
+        shared.append((turn, step, alike.setdefault((_identity(call), call.variables), call), stretch))
     return pickle.dumps(shared)
 
 
@@ -85,19 +86,20 @@ def crossed_calls(posted: dict[int, bytes]) -> Incident | None:
 
 
 def _crossed(posted: dict[int, Posted]) -> Incident | None:
-    by_step: dict[int, dict[int, dict[int, Call]]] = {}
-    step_of: dict[int, int] = {}
+    """Only calls of one stretch are taken for swapped. Two batches may well take two branches in either order."""
+    turns: dict[int, dict[int, Call]] = {}
+    stretch_of: dict[int, tuple[int, Hashable]] = {}
     for rank, own in posted.items():
-        for turn, step, call in own:
-            turns = by_step.setdefault(step_of.setdefault(turn, step), {})
+        for turn, step, call, stretch in own:
             turns.setdefault(turn, {})[rank] = call
-    for step, turns in sorted(by_step.items()):
-        if found := _in_one_step([calls for _, calls in sorted(turns.items())], step):
+            stretch_of.setdefault(turn, (step, stretch))
+    for (step, _), together in groupby(sorted(turns), stretch_of.__getitem__):
+        if found := _in_one_stretch([turns[turn] for turn in together], step):
             return found
     return None
 
 
-def _in_one_step(turns: list[dict[int, Call]], step: int) -> Incident | None:
+def _in_one_stretch(turns: list[dict[int, Call]], step: int) -> Incident | None:
     differing = [calls for calls in turns if len(set(map(_identity, calls.values()))) > 1]
     for calls in differing:
         first = next(iter(calls))
