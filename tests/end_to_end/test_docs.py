@@ -104,7 +104,7 @@ def test_shell_examples(line, after_the_demo):
     elif "--" in words:
         options = run_in(after_the_demo, [words[0], "--help"]).output
         assert all(word in options for word in words[: words.index("--")] if word.startswith("--"))
-    elif re.search("torchrun|srun|all_gpus|--soak", line):
+    elif re.search("torchrun|srun|all_gpus|cuda:|--soak", line):
         options = run_in(after_the_demo, [words[0], "--help"]).output
         assert all(word in options for word in words if word.startswith("--"))
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
