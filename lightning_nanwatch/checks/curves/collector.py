@@ -337,3 +337,7 @@ class CurveCollector(Check):
         if missing and error is None and self.loop.stage == "fit":
             text = f"`track` names {missing[:20]}, which this run neither logged nor has as a metric."
             self.group.errors.warn_once("track", text)
+        for name, cause in (self._training.errors | self._evaluation.errors).items():
+            if cause is not None:
+                text = f"The metric {name!r} has no curve, because it cannot be computed for one rank ({cause})."
+                self.group.errors.warn_once("tracked metric", text)

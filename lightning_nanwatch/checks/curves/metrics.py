@@ -1,18 +1,18 @@
 """Computes this rank's own result of a torchmetrics ``Metric``, without changing the user's object."""
 
 import copy
-import threading
+import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.compat.metrics import is_metric, make_local
+from lightning_nanwatch.replay.replay_mode import ReplayMode
 from lightning_nanwatch.utils.batches import tensors_of
 from lightning_nanwatch.utils.random_state import random_state_kept
 
@@ -22,20 +22,19 @@ if TYPE_CHECKING:
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
-class _NeedsPeers(BaseException):
-    """It is not an ``Exception``, so that the metric's code cannot swallow it."""
-
-
 def local_values(name: str, metric: "Metric | MetricCollection", device: torch.device) -> dict[str, Tensor]:
     """Compute a copy of the metric with syncing off, and leave the random state as it is.
 
-    The result is empty if the metric has had no update, or if its ``compute`` makes a collective of its own.
+    The result is empty if the metric has had no update. This raises whatever the copy or its ``compute`` raises.
     """
-    if not any(each.update_called for each in metric.modules() if is_metric(each)):
+    parts = list(filter(is_metric, metric.modules()))
+    if not any(each.update_called for each in parts):
         return {}
-    with random_state_kept(device), _without_warnings(), _without_collectives():
-        return _scalars(name, _local_copy(metric).compute())
-    return {}
+    is_stock = all(type(each).__module__.startswith("torchmetrics.") for each in parts)
+    with random_state_kept(device), _without_warnings():
+        local = _local_copy(metric)
+        with nullcontext() if is_stock or not dist.is_initialized() else _without_peers():
+            return _scalars(name, local.compute())
 
 
 def _local_copy(metric: "Metric | MetricCollection") -> "Metric | MetricCollection":
@@ -50,17 +49,13 @@ def _local_copy(metric: "Metric | MetricCollection") -> "Metric | MetricCollecti
 
 
 @contextmanager
-def _without_collectives() -> Iterator[None]:
-    """End the block before it makes a collective, which the other ranks may never meet."""
-    thread = threading.get_ident()
-
-    def refuse(*_: object) -> None:
-        if threading.get_ident() == thread:
-            raise _NeedsPeers
-
-    has_peers = dist.is_initialized() and dist.get_world_size() > 1
-    with suppress(_NeedsPeers), collective_tap.before_each(refuse) if has_peers else nullcontext():
+def _without_peers() -> Iterator[None]:
+    """Let nothing in the block reach the other ranks, which may never meet it."""
+    mode = ReplayMode(lambda _: None, math.inf, widen=False, is_cut=False, shared=[])
+    with mode.running():
         yield
+    if mode.saw_collective and dist.get_world_size() > 1:
+        raise RuntimeError("its compute communicates with other ranks, so one rank has no value of its own")
 
 
 @contextmanager

@@ -26,6 +26,8 @@ class Tracked:
         self._means = Means()
         self._results: dict[str, float] = {}
         self.found: set[str] = set()
+        #: This has the first error of each metric that could never be computed, and None for the others.
+        self.errors: dict[str, str | None] = {}
         for name in names:
             with suppress(AttributeError):
                 if is_metric(metric := module.get_submodule(name)) or is_collection(metric):
@@ -51,8 +53,14 @@ class Tracked:
 
     def _metric_values(self) -> dict[str, Tensor]:
         fresh = {n: metric for n, metric in self._metrics.items() if _update_count(metric) != self._updates.get(n)}
-        results = (local_values(name, metric, self._device) for name, metric in fresh.items())
-        return {key: value for each in results for key, value in each.items()}
+        values: dict[str, Tensor] = {}
+        for name, metric in fresh.items():
+            try:
+                values |= local_values(name, metric, self._device)
+                self.errors[name] = None
+            except Exception as error:  # A metric may need more samples than this rank has seen so far.
+                self.errors.setdefault(name, f"{type(error).__name__}: {error}")
+        return values
 
     def step_values(self, with_metrics: bool) -> dict[str, Tensor]:
         """Return the mean of what was logged since the last call, and each metric's value so far."""

@@ -13,6 +13,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from tensorboard.plugins.text.text_plugin import text_array_to_html
 from tensorboard.util.tensor_util import make_ndarray
+from torch.distributed._functional_collectives import all_reduce
 from torchmetrics import MeanMetric, MeanSquaredError
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -169,26 +170,46 @@ class Reduced(MeanMetric):
         return mean
 
 
+class Sent(MeanMetric):
+    def compute(self):
+        dist.send(mean := super().compute(), 1)
+        return all_reduce(mean, "sum", dist.group.WORLD)
+
+
+class Late(MeanMetric):
+    def compute(self):
+        if self.update_count < 4:
+            raise ValueError("too few samples")
+        return super().compute()
+
+
 def test_tracked_metrics_leave_the_run_as_it_is_whatever_they_do(tmp_path):
     def loss(self, batch, _):
         value = self.loss(batch)
         self.sampled.update(2.0)
+        self.late.update(3.0)
         self.error(value, torch.zeros(()))  # The metric keeps this result, with its graph.
         if self.global_rank == 0:
             self.reduced.update(1.0)
+            self.sent.update(1.0)
         return value
 
     def job(rank):
         outcomes = []
-        for callbacks in ([], [NanWatch(track=["sampled", "error", "reduced"])]):
+        for callbacks in ([], [NanWatch(track=["sampled", "error", "reduced", "sent", "late"])]):
             seed_everything(0)
             model = Net(loss, dropout=0.5)
             model.sampled, model.error, model.reduced = Sampled(), MeanSquaredError(), Reduced()
+            model.sent, model.late = Sent(), Late()
             state = fit(tmp_path, model, batches(rank), callbacks, log_every_n_steps=2).state
             outcomes.append((state, (torch.rand(()).item(), random.random(), np.random.rand())))
         return same(outcomes[0][0], outcomes[1][0]) and outcomes[0][1] == outcomes[1][1]
 
-    assert all(run_ranks(job))
+    exits = launch(job)
+    assert all(each.value for each in exits)
+    assert exits[0].output.count("has no curve") == 1 and "communicates with other ranks" in exits[0].output
+    assert "has no curve" not in exits[1].output
+    assert curve(tmp_path, "rank_1", "nanwatch/logged/late") == {3: 3, 5: 3}
     assert set(curve(tmp_path, "rank_1", "nanwatch/logged/sampled").values()) == {2}
     assert len(curve(tmp_path, "rank_1", "nanwatch/logged/error")) == 3
     assert "nanwatch/logged/reduced" not in events(tmp_path, "rank_0").Tags()["scalars"]
