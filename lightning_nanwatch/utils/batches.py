@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -71,7 +73,9 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(node):
         return [(each.name, getattr(node, each.name, None)) for each in dataclasses.fields(node)]
     attributes = getattr(node, "__dict__", {})
-    if attributes and (hasattr(node, "to") or any(isinstance(value, Tensor) for value in attributes.values())):
+    if attributes and (
+        inspect.getattr_static(node, "to", None) or any(isinstance(value, Tensor) for value in attributes.values())
+    ):
         return list(attributes.items())
     return None
 
@@ -94,22 +98,29 @@ def _sequence_like(node: Any, values: list[Any]) -> Any:
     return duplicate
 
 
+def _mapping_like(node: Mapping[Any, Any], parts: list[tuple[Any, Any]]) -> Any:
+    """One that cannot be written to becomes a dict."""
+    if type(node) is not dict and isinstance(node, MutableMapping):
+        with suppress(Exception):
+            duplicate = copy.copy(node)
+            for name, held in getattr(duplicate, "__dict__", {}).items():
+                if type(held) is dict:  # Otherwise a wrapper's copy would write into the original's dict.
+                    vars(duplicate)[name] = dict(held)
+            for key, value in parts:
+                duplicate[key] = value
+            return duplicate
+    return dict(parts)
+
+
 def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
     """A container like ``node`` that holds ``parts``."""
     if isinstance(node, (list, tuple)):
         return _sequence_like(node, [value for _, value in parts])
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return dict(parts)
+    if isinstance(node, Mapping):
+        return _mapping_like(node, parts)
     duplicate = copy.copy(node)
-    if isinstance(duplicate, MutableMapping):
-        for name, held in getattr(duplicate, "__dict__", {}).items():
-            if type(held) is dict:  # Otherwise a wrapper's copy would write into the original's dict.
-                vars(duplicate)[name] = dict(held)
-        for key, value in parts:
-            duplicate[key] = value
-    else:
-        for key, value in parts:
-            object.__setattr__(duplicate, key, value)
+    for key, value in parts:
+        object.__setattr__(duplicate, key, value)
     return duplicate
 
 
@@ -230,8 +241,8 @@ def batch_size(batch: Any, drawn: int | None = None) -> int:
     is_flat = not drawn and type(batch) in (list, tuple) and len(batch) <= 3 and set(map(type, batch)) == {Tensor}
     if is_flat and len(lengths := {_shape(each)[:1] for each in batch}) == 1 and (length := lengths.pop()):
         return length[0]  # This is the same for a loader that does not batch.
-    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
-        return graphs
+    if inspect.getattr_static(batch, "num_graphs", None) is not None and isinstance(batch.num_graphs, int):
+        return batch.num_graphs
     sizes = _sizes(batch, top=True)
     if drawn and (drawn in sizes or any(drawn in _shape(leaf)[:2] for _, leaf in leaves(batch, skims=True))):
         return drawn

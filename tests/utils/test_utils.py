@@ -125,3 +125,17 @@ def test_a_sequence_is_rebuilt_whatever_its_constructor_takes():
     twin = map_tensors(batch, lambda _, tensor: tensor * 2)
     assert list(map(type, twin)) == list(map(type, batch)) and twin[1].pad == 7
     assert [each[0].sum() for each in twin] == [4] * 4 and [each[0].sum() for each in batch] == [2] * 4
+
+
+def test_a_dict_may_be_frozen_or_show_its_keys_as_attributes():
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    class ReadOnly(dict):
+        def __setitem__(self, key, value):
+            raise TypeError("frozen")
+
+    for kind in (Dotted, ReadOnly):
+        batch = kind(x=torch.ones(5, 2))
+        assert batch_size(batch) == 5
+        assert map_tensors(batch, lambda _, tensor: tensor * 2)["x"].sum() == 20 and batch["x"].sum() == 10
