@@ -18,8 +18,8 @@ from lightning_nanwatch.compat.distributed import (
     COLLECTIVES,
     TRANSFERS,
     collectives_made,
+    discount_transfer,
     functional_collectives,
-    set_collectives_made,
 )
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.untraced import untraced
@@ -63,8 +63,7 @@ def _wrapped(name: str) -> Callable[..., Any]:
         try:
             return original(group, *args, **kwargs)
         finally:
-            if collectives_made(group) > before:
-                set_collectives_made(group, before + TRANSFERS[name])
+            discount_transfer(group, name, before)
 
     @torch.compiler.disable(recursive=False)
     @wraps(original)

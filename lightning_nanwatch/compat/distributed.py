@@ -1,5 +1,6 @@
 """Process groups, their store, and ``DistributedDataParallel``."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -25,8 +26,8 @@ COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "gather": ("gather", 1),
     "scatter": ("scatter", 0),
 }
-#: gloo counts each transfer between two ranks as a collective. This has the collectives that these methods stand for.
-TRANSFERS = {"send": 0, "recv": 0, "recv_anysource": 0, "monitored_barrier": 1}
+#: gloo counts each transfer between two ranks as a collective. These methods make such transfers.
+TRANSFERS = ("send", "recv", "recv_anysource", "monitored_barrier")
 #: DDP broadcasts buffers with this function of ``torch.distributed``.
 BROADCAST_BUFFERS = "_broadcast_coalesced"
 #: This method of DDP calls it.
@@ -37,6 +38,7 @@ SET_DEFAULT_GROUP = "_update_default_pg"
 REFUSE_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"
 
 _miscounted: dict[str, int] = {}  # The keys are names, so that no process group is kept alive.
+_inexact: set[str] = set()
 
 comm_hooks: Callable[[Any], list[Any]] = attrgetter("_comm_hooks")
 is_in_join: Callable[[Any], bool] = attrgetter("_join_config.enable")
@@ -87,10 +89,23 @@ def collectives_made(group: Any) -> int:
         return 0
 
 
-def set_collectives_made(group: Any, count: int) -> None:
-    """Correct what ``collectives_made`` says, after transfers that were counted on some ranks only."""
-    name = group.group_name
-    _miscounted[name] = _miscounted.get(name, 0) + collectives_made(group) - count
+def _take_off(group: Any, count: int) -> None:
+    _miscounted[group.group_name] = _miscounted.get(group.group_name, 0) + count
+
+
+def discount_transfer(group: Any, method: str, before: int) -> None:
+    """Correct the count of collectives after this method of ``TRANSFERS``. It was ``before`` when the method began."""
+    if (counted := collectives_made(group) - before) <= 0:
+        return
+    if threading.current_thread() is not threading.main_thread():  # The count may have been read in between.
+        _inexact.add(group.group_name)
+    else:
+        _take_off(group, counted - 1 if method in COLLECTIVES else 1)
+
+
+def has_exact_count(group: Any) -> bool:
+    """Whether ``collectives_made`` can be compared with that of other ranks."""
+    return not _inexact or getattr(group, "group_name", None) not in _inexact
 
 
 def count_afresh() -> None:
@@ -98,12 +113,13 @@ def count_afresh() -> None:
     with suppress(AttributeError, RuntimeError):
         for group in process_groups():
             if all(each.name() == "gloo" for each in _backends(group)):
-                set_collectives_made(group, 1)  # 0 would say that the backend does not count.
+                _take_off(group, collectives_made(group) - 1)  # 0 would say that the backend does not count.
 
 
 def forget_counts() -> None:
     """The process groups are gone, and new ones may get their names."""
     _miscounted.clear()
+    _inexact.clear()
 
 
 def functional_collectives() -> ModuleType:

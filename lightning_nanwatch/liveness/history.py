@@ -22,7 +22,13 @@ from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.events import BackwardStarted, BatchStarted, RunStarted, on_event
 from lightning_nanwatch.capture.loop import LoggedValues, Loop
 from lightning_nanwatch.comm.rank_group import RankGroup
-from lightning_nanwatch.compat.distributed import BROADCAST_BUFFERS, COLLECTIVES, collectives_made, timeout_of
+from lightning_nanwatch.compat.distributed import (
+    BROADCAST_BUFFERS,
+    COLLECTIVES,
+    collectives_made,
+    has_exact_count,
+    timeout_of,
+)
 from lightning_nanwatch.liveness.alignment import Entry
 from lightning_nanwatch.liveness.call_sites import CallSites, PurposeReader
 from lightning_nanwatch.liveness.calls import BUFFERS, GRADIENTS, Call
@@ -37,7 +43,6 @@ _HEAD = struct.Struct(f"qqq{len(Place._fields)}q")  # A slot begins with the ent
 _UNKNOWN = -1
 _STORED: dict[Any, int] = {None: _UNKNOWN}
 _PLACE = attrgetter(*Place._fields)
-_STRETCH = attrgetter("position", "backward_passes", "evaluations", "evaluation_batches")
 _MOST_INDICES = 64
 _BACKWARD = Call("all_reduce", purpose=GRADIENTS, is_in_cpp=True)
 
@@ -52,7 +57,7 @@ class Noted(NamedTuple):
     turn: int
     step: int
     call: Call
-    #: The calls of one stretch have no new batch and no backward pass between them.
+    #: The calls of one stretch have no fetch, no change of phase and no backward pass between them.
     stretch: Hashable = None
 
 
@@ -172,11 +177,11 @@ class History:
         if self._uses_store:
             self._group.channel.put_latest(f"last call/{self._group.rank}", slot)
         if not (is_routine or call.is_in_cpp) and group is dist.group.WORLD:
-            self._unusual.append(Noted(turn, step, call, _STRETCH(progress)))
+            self._unusual.append(Noted(turn, step, call, (progress.moves, progress.backward_passes)))
 
     def take_unusual(self) -> list[Noted]:
         """The latest collectives among all ranks, without the routine ones."""
-        calls = list(self._unusual)
+        calls = list(self._unusual) if has_exact_count(dist.group.WORLD) else []
         self._unusual.clear()
         return calls
 

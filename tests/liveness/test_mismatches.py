@@ -2,6 +2,7 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -224,6 +225,19 @@ def test_transfers_between_two_ranks_do_not_shift_the_turns(tmp_path):
     assert not alarms(tmp_path / "quiet")
     incident = the_alarm(tmp_path / "crossed")
     assert incident.ranks == [1] and "(first)" in incident.details["Calls"]
+
+
+def test_transfers_of_another_thread_draw_no_warning(tmp_path):
+    def after_a_batch(trainer, *_):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(send_to_rank_0, trainer.global_rank).result()
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(3))
+
+    run_ranks(
+        lambda rank: fit(tmp_path, Net(), batches(rank), [NanWatch(), hooks(on_train_batch_end=after_a_batch)]), 3
+    )
+    assert not alarms(tmp_path)
 
 
 def test_two_batches_may_make_their_calls_in_either_order(tmp_path):

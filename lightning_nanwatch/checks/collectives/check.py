@@ -67,10 +67,12 @@ def packed(calls: Posted) -> bytes:
     for name, value in (each for noted in calls for each in noted.call.strings.items()):
         values.setdefault(name, set()).add(value)
     alike: dict[Hashable, Call] = {}
+    stretches: dict[Hashable, int] = {}  # The ranks' own names for them may differ.
     shared = []
     for turn, step, call, stretch in calls:
         call = replace(call, strings={name: each for name, each in call.strings.items() if len(values[name]) > 1})
-        shared.append((turn, step, alike.setdefault((_identity(call), call.variables), call), stretch))
+        call = alike.setdefault((_identity(call), call.variables), call)
+        shared.append((turn, step, call, stretches.setdefault(stretch, len(stretches))))
     return pickle.dumps(shared)
 
 

@@ -326,3 +326,15 @@ def ranks_that_each_begin_with_another_of_two_corpora(job):
 def shards_of_one_length_that_are_each_read_once(job):
     loaders = (loader_of(shard(seed), shuffle=True) for seed in range(3))
     return train(wrapped(mlp()), itertools.chain.from_iterable(loaders))
+
+
+@script
+def a_validation_in_which_each_batch_takes_one_of_two_branches(job):
+    model = train(wrapped(mlp()), loader_of())
+    with torch.no_grad():
+        for index, (x, _, _) in enumerate(loader_of()):
+            if (index + job.rank) % 2:
+                dist.all_reduce(model(x).sum())
+            else:
+                dist.all_reduce(model(x).sum() * 0)
+    return train(model, loader_of())
