@@ -52,7 +52,8 @@ def _local_copy(metric: "Metric | MetricCollection") -> "Metric | MetricCollecti
 def _without_peers() -> Iterator[None]:
     """Let nothing in the block reach the other ranks, which may never meet it."""
     mode = ReplayMode(lambda _: None, math.inf, widen=False, is_cut=False, shared=[])
-    with mode.running():
+    # Dynamo would never again compile a function that it has met in this mode.
+    with torch.compiler.set_stance("force_eager"), mode.running():
         yield
     if mode.saw_collective and dist.get_world_size() > 1:
         raise RuntimeError("its compute communicates with other ranks, so one rank has no value of its own")

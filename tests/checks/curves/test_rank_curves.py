@@ -213,3 +213,21 @@ def test_tracked_metrics_leave_the_run_as_it_is_whatever_they_do(tmp_path):
     assert set(curve(tmp_path, "rank_1", "nanwatch/logged/sampled").values()) == {2}
     assert len(curve(tmp_path, "rank_1", "nanwatch/logged/error")) == 3
     assert "nanwatch/logged/reduced" not in events(tmp_path, "rank_0").Tags()["scalars"]
+
+
+def test_a_function_that_a_tracked_metric_calls_is_still_compiled_for_the_user():
+    def job(_):
+        dist.init_process_group("gloo")
+        graphs = []
+        double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+
+        class Doubled(MeanMetric):
+            def compute(self):
+                return double(super().compute())
+
+        metric = Doubled()
+        metric.update(2.0)
+        assert local_values("mean", metric, metric.device) == {"mean": 4} and not graphs
+        assert metric.compute() == 4 and len(graphs) == 1
+
+    run_ranks(job)
