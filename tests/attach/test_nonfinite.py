@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatchError
+from tests.support.marks import on_recent_torch
 from tests.support.models import NAN, alarms, curve, finite, same, state_of, the_alarm
 from tests.support.records import line_of
 from tests.support.scripts import launch_script, loader_of, loss_of, mlp, run_script, samples, train, wrapped
@@ -94,6 +95,7 @@ def logarithm(model, batch):
     return -(scores.softmax(1)[:, 0] * batch[2]).log().mean()
 
 
+@on_recent_torch
 def test_a_nan_in_the_scripts_loss_gets_its_op_its_lines_and_its_sample(tmp_path):
     incident = stopped(tmp_path, loss=logarithm, weight={BAD: 0})
     assert (incident.origin, incident.cause, records_of(incident)) == ("loss", "computation", [(1, 2, BAD)])

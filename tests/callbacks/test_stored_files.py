@@ -7,6 +7,7 @@ import torch
 import lightning_nanwatch as nanwatch
 from lightning_nanwatch import NanWatch
 from lightning_nanwatch.cli import main
+from tests.support.marks import on_recent_lightning
 from tests.support.models import Net, alarms, fit, spoiled
 from tests.support.ranks import ROOT, launch
 
@@ -21,6 +22,7 @@ def test_pickled_callbacks_keep_their_options_and_guard_a_run(tmp_path):
         assert [(each.kind, each.action) for each in alarms(tmp_path / str(index))] == [("nonfinite", "skip")]
 
 
+@on_recent_lightning
 def test_a_saved_config_resumes_its_checkpoint(tmp_path):
     arguments = ["--config", STORED / "config.yaml", "--ckpt_path", STORED / "digits.ckpt", "--trainer.max_epochs", 2]
     arguments += ["--trainer.default_root_dir", tmp_path]

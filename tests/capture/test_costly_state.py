@@ -17,6 +17,7 @@ from lightning_nanwatch.liveness.calls import Call
 from lightning_nanwatch.liveness.history import Noted
 from lightning_nanwatch.utils import batches as batch_tools
 from lightning_nanwatch.utils.fingerprint import tensor_hash, tensor_hashes
+from tests.support.marks import on_recent_torch
 from tests.support.models import NAN, Net, alarms, batches, fit, hooks, same, spoiled, the_alarm
 from tests.support.ranks import run_ranks
 
@@ -52,6 +53,7 @@ def test_an_idle_buffer_is_read_only_now_and_then_and_a_sparse_embedding_never_w
     assert (table.steps, rows.steps) == ({0, 2, 6, 14, 30}, set())
 
 
+@on_recent_torch
 def test_ddps_broadcast_does_not_count_as_a_write(tmp_path):
     def job(rank):
         model, copies = Net(), []

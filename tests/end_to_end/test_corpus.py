@@ -1,6 +1,7 @@
 """Every program of the corpus, bare and watched. The programs of one file share their processes."""
 
 import contextlib
+import sys
 
 import pytest
 from torch.utils.data import DataLoader
@@ -19,6 +20,7 @@ from tests.end_to_end.corpus import (  # noqa: F401
     warnings,
 )
 from tests.end_to_end.corpus.harness import PROGRAMS, compare
+from tests.support.marks import on_recent_torch
 from tests.support.models import Net, Ready, batches, spoiled
 
 
@@ -38,8 +40,11 @@ def differences_of(tmp_path_factory):
 
 
 def marks_of(program):
-    """The programs of these two files take the longest."""
-    return [pytest.mark.slow] * program.__module__.endswith((".losses", ".script_models"))
+    is_long = program.__module__.endswith((".losses", ".script_models"))
+    marks = [pytest.mark.slow] * is_long + [on_recent_torch] * ("complex" in program.__name__)
+    if "its_locals" in program.__name__ and sys.version_info < (3, 11):
+        marks.append(pytest.mark.skip(reason="the profiler that counts calls refills locals()"))
+    return marks
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(each)) for name, each in PROGRAMS.items()])

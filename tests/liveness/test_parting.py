@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import NanWatch, read_incidents
+from tests.support.marks import on_recent_lightning
 from tests.support.models import Net, Ready, Validated, alarms, batches, fit, loader, the_alarm
 from tests.support.own_loop import guarded
 from tests.support.ranks import as_script, launch, run_ranks
@@ -94,6 +95,7 @@ class Manual(Net):
         self.optimizers().zero_grad()
 
 
+@on_recent_lightning
 def test_a_backward_pass_too_many(tmp_path):
     launch(lambda rank: fit(tmp_path, Manual(), batches(rank), [NanWatch(hang_timeout=2)]), timeout=40)
     assert the_alarm(tmp_path).details["Found"] == "Backward passes in one batch: 1 on rank 0; 2 on rank 1"

@@ -19,6 +19,7 @@ from lightning_nanwatch import NanWatch, replay_bundle
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.records.bundle import Bundle
 from tests.support.accelerators import on
+from tests.support.marks import on_recent_torch
 from tests.support.models import NAN, Net, alarms, fit, make_trainer, same, the_alarm
 from tests.support.ranks import ROOT, launch, run_ranks
 from tests.support.records import OnRecords, in_order, line_of, named, records
@@ -145,6 +146,7 @@ class Sharded(OnRecords):
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@on_recent_torch
 def test_fsdp2_names_a_fault_in_backward_and_the_reruns_change_nothing(tmp_path, world):
     def job(rank):
         data = in_order(records(144, x={49: ZERO}), rank, world)

@@ -15,6 +15,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch.utils.data import SequentialSampler
 
+from tests.support.marks import IS_OLD_LIGHTNING
 from tests.support.models import Net, batches, loader, make_trainer
 from tests.support.ranks import ROOT
 
@@ -100,6 +101,8 @@ def trainer(tmp_path_factory):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_installed_lightning_has(trainer, path):
     owner, _, name = path.rpartition(".")
+    if name == "_broadcast_sigterm_tensor" and IS_OLD_LIGHTNING:
+        pytest.skip("older releases of Lightning make no such broadcast")
     assert hasattr(attrgetter(owner)(trainer) if owner else trainer, name), f"Lightning no longer has {path}"
 
 

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_nanwatch import NanWatchError, guard, replay_bundle
 from lightning_nanwatch.adapters.pytorch.loop import device_of
 from lightning_nanwatch.compat import fsdp
+from tests.support.marks import IS_OLD_TORCH
 from tests.support.models import NAN, alarms, curve, events, finite, same, state_of, the_alarm
 from tests.support.ranks import launch, run_python, run_ranks
 from tests.support.records import in_order, line_of, named, records
@@ -153,6 +154,8 @@ def test_a_stop_raises_on_every_rank(runs):
 def test_a_bad_step_gets_its_rank_sample_and_line(runs, name):
     incident = the_alarm(runs.folder / name)
     assert (incident.ranks, incident.step) == ([len(runs.states) - 1], runs.failed_step)
+    if runs.style == "fsdp2" and IS_OLD_TORCH:
+        pytest.skip("older releases of FSDP2 cannot be rerun")
     assert (named(incident), incident.cause) == ([(37, "scan_37.npy")], "computation")
     assert incident.source == line_of("the division", __file__)
 
