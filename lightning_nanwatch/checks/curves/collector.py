@@ -66,8 +66,9 @@ class CurveCollector(Check):
 
         values = [*(f"logged/{name}" for name in names), *(["returned"] if self._manual else [])]
         self.columns = (*values, *(f"has {name}" for name in values))
-        self._training = Tracked(names, model, self.group.device)
-        self._evaluation = Tracked(names, model, self.group.device)
+        may_rerun = context.reruns(has_failed=False)
+        self._training = Tracked(names, model, self.group.device, may_rerun)
+        self._evaluation = Tracked(names, model, self.group.device, may_rerun)
         self._losses = Means()
         self._logged_losses: dict[str, Tensor] = {}
         self._weight = 1

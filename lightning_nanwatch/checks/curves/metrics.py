@@ -22,19 +22,33 @@ if TYPE_CHECKING:
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
-def local_values(name: str, metric: "Metric | MetricCollection", device: torch.device) -> dict[str, Tensor]:
+def local_values(
+    name: str, metric: "Metric | MetricCollection", device: torch.device, may_rerun: bool = False
+) -> dict[str, Tensor]:
     """Compute a copy of the metric with syncing off, and leave the random state as it is.
 
+    A ``compute`` of the user's own may do anything. Unless ``may_rerun``, such a metric gives its states instead.
     The result is empty if the metric has had no update. This raises whatever the copy or its ``compute`` raises.
     """
-    parts = list(filter(is_metric, metric.modules()))
-    if not any(each.update_called for each in parts):
+    parts = {path: each for path, each in metric.named_modules() if is_metric(each)}
+    if not any(each.update_called for each in parts.values()):
         return {}
-    is_stock = all(type(each).__module__.startswith("torchmetrics.") for each in parts)
+    is_stock = all(type(each).compute.__module__.startswith("torchmetrics.") for each in [metric, *parts.values()])
+    if not (is_stock or may_rerun):
+        return _states(name, parts)
     with random_state_kept(device), _without_warnings():
         local = _local_copy(metric)
         with nullcontext() if is_stock or not dist.is_initialized() else _without_peers():
             return _scalars(name, local.compute())
+
+
+def _states(name: str, parts: "dict[str, Metric]") -> dict[str, Tensor]:
+    values: dict[str, Tensor] = {}
+    for path, part in parts.items():
+        values |= _scalars(f"{name}/{path}" if path else name, part.metric_state)
+    if not values:
+        raise ValueError('its states are too large to draw, and its own compute is run only under diagnose="always"')
+    return {key: each.clone() for key, each in values.items()}
 
 
 def _local_copy(metric: "Metric | MetricCollection") -> "Metric | MetricCollection":

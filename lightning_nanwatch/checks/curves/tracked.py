@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Tracked:
     """Tracks either training or evaluation. A name is a key of ``self.log``, or the attribute path of a metric."""
 
-    def __init__(self, names: Sequence[str], module: nn.Module, device: torch.device) -> None:
+    def __init__(self, names: Sequence[str], module: nn.Module, device: torch.device, may_rerun: bool) -> None:
+        self._may_rerun = may_rerun
         self._device = device
         self.names = frozenset(names)
         self._metrics: dict[str, Metric | MetricCollection] = {}
@@ -56,7 +57,7 @@ class Tracked:
         values: dict[str, Tensor] = {}
         for name, metric in fresh.items():
             try:
-                values |= local_values(name, metric, self._device)
+                values |= local_values(name, metric, self._device, self._may_rerun)
                 self.errors[name] = None
             except Exception as error:  # A metric may need more samples than this rank has seen so far.
                 self.errors.setdefault(name, f"{type(error).__name__}: {error}")

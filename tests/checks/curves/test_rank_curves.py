@@ -155,7 +155,7 @@ def test_a_metrics_warnings_are_hidden_and_the_users_are_not_shown_again():
         warnings.simplefilter("default")
         for _ in range(3):
             warnings.warn("the user's", stacklevel=1)
-            assert local_values("mean", metric, metric.device) == {"mean": 2}
+            assert local_values("mean", metric, metric.device, may_rerun=True) == {"mean": 2}
     assert [str(each.message) for each in shown] == ["the user's"]
 
 
@@ -196,7 +196,7 @@ def test_tracked_metrics_leave_the_run_as_it_is_whatever_they_do(tmp_path):
 
     def job(rank):
         outcomes = []
-        for callbacks in ([], [NanWatch(track=["sampled", "error", "reduced", "sent", "late"])]):
+        for callbacks in ([], [NanWatch(track=["sampled", "error", "reduced", "sent", "late"], diagnose="always")]):
             seed_everything(0)
             model = Net(loss, dropout=0.5)
             model.sampled, model.error, model.reduced = Sampled(), MeanSquaredError(), Reduced()
@@ -227,7 +227,32 @@ def test_a_function_that_a_tracked_metric_calls_is_still_compiled_for_the_user()
 
         metric = Doubled()
         metric.update(2.0)
-        assert local_values("mean", metric, metric.device) == {"mean": 4} and not graphs
+        assert local_values("mean", metric, metric.device, may_rerun=True) == {"mean": 4} and not graphs
         assert metric.compute() == 4 and len(graphs) == 1
 
     run_ranks(job)
+
+
+def test_the_users_own_compute_is_not_run_and_its_states_are_drawn(tmp_path):
+    class Counted(MeanMetric):
+        def compute(self):
+            (tmp_path / "computed").touch()
+
+    class Halved(MeanMetric):
+        def update(self, value):
+            super().update(value / 2)
+
+    def loss(self, batch, _):
+        self.counted.update(self.global_rank + 1.0)
+        self.halved.update(self.global_rank + 1.0)
+        return self.loss(batch)
+
+    def job(rank):
+        model = Net(loss)
+        model.counted, model.halved = Counted(), Halved()
+        fit(tmp_path, model, batches(rank), [NanWatch(track=["counted", "halved"])], log_every_n_steps=3)
+
+    run_ranks(job)
+    assert not (tmp_path / "computed").exists()
+    assert curve(tmp_path, "rank_1", "nanwatch/logged/counted/mean_value_epoch") == {5: 12}
+    assert curve(tmp_path, "rank_1", "nanwatch/logged/halved") == {2: 1, 5: 1}
