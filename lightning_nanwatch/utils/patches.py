@@ -93,12 +93,18 @@ class Patches(ExitStack):
 
         def undo() -> None:
             attributes = getattr(find_owner(), "__dict__", {})
-            if attributes.get(name, _ABSENT) is not find_value():
-                return  # Other code has changed the attribute since, and that change is kept.
-            if before is _ABSENT:
+            ours = find_value()
+            if attributes.get(name, _ABSENT) is not ours:  # Other code has changed it since, and that change is kept.
+                if isinstance(ours, _Wrapper):
+                    vars(ours)["gives_way_to"] = before
+                return
+            earlier = before
+            while isinstance(earlier, _Wrapper) and "gives_way_to" in vars(earlier):  # It was undone while covered.
+                earlier = vars(earlier)["gives_way_to"]
+            if earlier is _ABSENT:
                 del attributes[name]
             else:
-                attributes[name] = before
+                attributes[name] = earlier
 
         self.callback(undo)
 

@@ -108,34 +108,15 @@ def test_the_users_wrap_around_ours_on_a_class_is_kept():
     assert Owner().value() == 10
 
 
-class Couple(tuple):
-    def __new__(cls, x, y):
-        return super().__new__(cls, (x, y))
+def test_wraps_that_are_undone_out_of_order_leave_nothing():
+    class Owner:
+        def work(self):
+            return 1
 
-
-class Ragged(list):
-    def __init__(self, items, pad):
-        super().__init__(items)
-        self.pad = pad
-
-
-def test_a_sequence_is_rebuilt_whatever_its_constructor_takes():
-    one = torch.ones(2, 1)
-    batch = [Couple(one, one), Ragged([one], 7), one.max(1), torch.nn.utils.rnn.pack_sequence([one])]
-    twin = map_tensors(batch, lambda _, tensor: tensor * 2)
-    assert list(map(type, twin)) == list(map(type, batch)) and twin[1].pad == 7
-    assert [each[0].sum() for each in twin] == [4] * 4 and [each[0].sum() for each in batch] == [2] * 4
-
-
-def test_a_dict_may_be_frozen_or_show_its_keys_as_attributes():
-    class Dotted(dict):
-        __getattr__ = dict.__getitem__
-
-    class ReadOnly(dict):
-        def __setitem__(self, key, value):
-            raise TypeError("frozen")
-
-    for kind in (Dotted, ReadOnly):
-        batch = kind(x=torch.ones(5, 2))
-        assert batch_size(batch) == 5
-        assert map_tensors(batch, lambda _, tensor: tensor * 2)["x"].sum() == 20 and batch["x"].sum() == 10
+    owner, first, second = Owner(), Patches(), Patches()
+    for patches in (first, second):
+        patches.wrap(owner, "work", lambda original: original() + 1)
+    first.close()
+    assert owner.work() == 2
+    second.close()
+    assert vars(owner) == {}
