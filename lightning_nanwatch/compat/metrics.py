@@ -7,6 +7,8 @@ import sys
 from types import CodeType
 from typing import TYPE_CHECKING, TypeGuard
 
+from torch import Tensor
+
 if TYPE_CHECKING:
     from torchmetrics import Metric, MetricCollection
 
@@ -39,3 +41,20 @@ def make_local(metric: "Metric") -> None:
 
 def is_summed(metric: "Metric", state: str) -> bool:
     return metric._reductions[state] is sys.modules["torchmetrics.utilities.data"].dim_zero_sum
+
+
+class SavedMetric:
+    """A copy of a metric's state, with which what has been added to it can be taken back."""
+
+    def __init__(self, metric: "Metric") -> None:
+        self._metric = metric
+        self._count = metric.update_count
+        # A list only grows, so its length says what it held.
+        states = metric.metric_state.items()
+        self._states = {name: each.clone() if isinstance(each, Tensor) else len(each) for name, each in states}
+
+    def restore(self) -> None:
+        metric = self._metric
+        for name, saved in self._states.items():
+            setattr(metric, name, saved.clone() if isinstance(saved, Tensor) else getattr(metric, name)[:saved])
+        rewind(metric, self._count)

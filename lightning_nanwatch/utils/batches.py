@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from lightning_nanwatch.utils.containers import own_dict, rebuild, stored
 
 MAX_DEPTH = 32
 _SCALARS = (str, bytes, int, float, Number)
@@ -30,13 +31,13 @@ class UnreadableBatchError(ValueError):
 
 def _ends(node: Any, count: int) -> list[Any]:
     """The first and last items of a list, or the first values of a mapping."""
-    if isinstance(node, Mapping):
+    if isinstance(node, dict):
         return list(islice(node.values(), 2 * count))
     return list(node) if len(node) <= 2 * count else [*node[:count], *node[-count:]]
 
 
 def _may_hold_arrays(node: Any, depth: int = 0) -> bool:
-    if not isinstance(node, (list, tuple, dict)):
+    if not isinstance(node := stored(node), (list, tuple, dict)):
         return not (node is None or isinstance(node, _SCALARS))
     items = _ends(node, _LONG_MAPPING // 2 if isinstance(node, dict) and len(node) <= _LONG_MAPPING else 2)
     is_flat = _PLAIN_SCALARS.issuperset(map(type, items))
@@ -60,7 +61,10 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
     """
     if type(node) in (list, tuple) and 0 < len(node) <= _LONG_LIST and type(node[0]) is Tensor:
         return list(enumerate(node))  # This is the usual batch.
-    if node is None or isinstance(node, _NO_CONTAINERS) or (skims and _is_bulk(node)):
+    if node is None or isinstance(node, _NO_CONTAINERS):
+        return None
+    node = stored(node)
+    if skims and _is_bulk(node):
         return None
     if isinstance(node, (list, tuple)):
         if node and isinstance(node[0], _SCALARS):
@@ -68,11 +72,11 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
             if _PLAIN_SCALARS.issuperset(map(type, first)) or all(isinstance(item, _SCALARS) for item in first):
                 return None
         return list(enumerate(node))
-    if isinstance(node, Mapping):
+    if isinstance(node, dict):
         return list(node.items())
     if dataclasses.is_dataclass(node):
         return [(each.name, getattr(node, each.name, None)) for each in dataclasses.fields(node)]
-    attributes = getattr(node, "__dict__", {})
+    attributes = own_dict(node)
     if attributes and (
         inspect.getattr_static(node, "to", None) or any(isinstance(value, Tensor) for value in attributes.values())
     ):
@@ -82,46 +86,6 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
 
 def label(node: object, key: object) -> str:
     return f"[{key!r}]" if isinstance(node, (list, tuple, Mapping)) else f".{key}"
-
-
-def _sequence_like(node: Any, values: list[Any]) -> Any:
-    """A subclass's constructor is not called, since it may take any arguments."""
-    if type(node) in (list, tuple, torch.Size) or hasattr(node, "n_fields"):  # Such a tuple is defined in C.
-        return type(node)(values)
-    duplicate: Any
-    if isinstance(node, list):
-        duplicate = copy.copy(node)
-        list.__setitem__(duplicate, slice(None), values)
-    else:
-        duplicate = tuple.__new__(type(node), values)
-        getattr(duplicate, "__dict__", {}).update(getattr(node, "__dict__", {}))
-    return duplicate
-
-
-def _mapping_like(node: Mapping[Any, Any], parts: list[tuple[Any, Any]]) -> Any:
-    """One that cannot be written to becomes a dict."""
-    if type(node) is not dict and isinstance(node, MutableMapping):
-        with suppress(Exception):
-            duplicate = copy.copy(node)
-            for name, held in getattr(duplicate, "__dict__", {}).items():
-                if type(held) is dict:  # Otherwise a wrapper's copy would write into the original's dict.
-                    vars(duplicate)[name] = dict(held)
-            for key, value in parts:
-                duplicate[key] = value
-            return duplicate
-    return dict(parts)
-
-
-def rebuild(node: Any, parts: list[tuple[Any, Any]]) -> Any:
-    """A container like ``node`` that holds ``parts``."""
-    if isinstance(node, (list, tuple)):
-        return _sequence_like(node, [value for _, value in parts])
-    if isinstance(node, Mapping):
-        return _mapping_like(node, parts)
-    duplicate = copy.copy(node)
-    for key, value in parts:
-        object.__setattr__(duplicate, key, value)
-    return duplicate
 
 
 def leaves(batch: object, path: str = "", depth: int = 0, skims: bool = False) -> list[tuple[str, Any]]:
@@ -173,7 +137,7 @@ def some_of(leaf: Any, most: int = 4096) -> list[Any]:
     >>> some_of([[1, 2, 3, 4], {"a": 5}], most=4)
     [1, 3, 5]
     """
-    if not isinstance(leaf, (list, tuple, dict)):
+    if not isinstance(leaf := stored(leaf), (list, tuple, dict)):
         return [leaf]
     items = list(islice(leaf.values(), most)) if isinstance(leaf, dict) else leaf
     if not _PLAIN_SCALARS.issuperset(map(type, _ends(items, 2))):
@@ -198,7 +162,7 @@ def _shape(leaf: object) -> tuple[int, ...]:
 def _kind(node: object) -> object:
     if isinstance(node, (Tensor, np.ndarray)):
         return node.dtype, node.ndim
-    return frozenset(node) if isinstance(node, Mapping) else type(node)
+    return frozenset(stored(node)) if isinstance(node, Mapping) else type(node)
 
 
 def _uniform(node: Any) -> bool:
@@ -308,7 +272,7 @@ def select(batch: Any, positions: list[int], size: int, time_first: bool = False
     """
     parts = children(batch)
     if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):
-        return _sequence_like(batch, [batch[position] for position in positions])
+        return rebuild(batch, [(position, stored(batch)[position]) for position in positions])
     if parts is not None:
         return rebuild(batch, [(key, select(child, positions, size, time_first)) for key, child in parts])
     if not isinstance(batch, (Tensor, np.ndarray)) or size not in batch.shape[:2]:

@@ -14,10 +14,10 @@ from lightning_nanwatch.adapters.lightning.loggers import destinations, folders_
 from lightning_nanwatch.adapters.lightning.step_function import callbacks_of
 from lightning_nanwatch.capture.events import EvaluationEnded, EvaluationStarted, on_event
 from lightning_nanwatch.capture.loop import LoggedValues
+from lightning_nanwatch.compat.metrics import SavedMetric
 from lightning_nanwatch.engine.capabilities import Dashboards, Metrics
 from lightning_nanwatch.records.folders import Folders, in_log_folder, is_run_folder
 from lightning_nanwatch.reporting.delivery import Destination
-from lightning_nanwatch.utils.metric_state import SavedMetric
 from lightning_nanwatch.utils.patches import Patches
 
 #: A trainer keeps its folder from `fit` to `test`, as it keeps the version of its logger.

@@ -25,14 +25,13 @@ from lightning_nanwatch.capture.optimizers import find_optimizers
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
 from lightning_nanwatch.compat.fsdp import compute_device, is_data_parallel_only, shards_of
-from lightning_nanwatch.compat.metrics import is_metric
+from lightning_nanwatch.compat.metrics import SavedMetric, is_metric
 from lightning_nanwatch.compat.optimizers import loss_scale
 from lightning_nanwatch.engine.capabilities import Dashboards, Metrics, ModelCalls
 from lightning_nanwatch.records.folders import Folders
 from lightning_nanwatch.records.internal_errors import InternalErrors
 from lightning_nanwatch.replay.step_function import StepFunction
 from lightning_nanwatch.reporting.delivery import Destination
-from lightning_nanwatch.utils.metric_state import SavedMetric
 from lightning_nanwatch.utils.tensors import is_sharded
 
 _EVERY_STEP = 200  # By default each of this many first steps is drawn.

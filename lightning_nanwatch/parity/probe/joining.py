@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_nanwatch.parity.probe.trace import CannotCompare
 from lightning_nanwatch.utils import batches
+from lightning_nanwatch.utils.containers import rebuild
 from lightning_nanwatch.utils.random_state import random_state_kept
 
 
@@ -175,7 +176,7 @@ def _concatenated(parts: list[Any], sizes: list[int]) -> Any:
         return type(first)(item for part in parts for item in part)
     if (keys := batches.children(first)) is not None:
         inner = [dict(batches.children(each) or ()) for each in parts]
-        return batches.rebuild(first, [(key, _concatenated([each[key] for each in inner], sizes)) for key, _ in keys])
+        return rebuild(first, [(key, _concatenated([each[key] for each in inner], sizes)) for key, _ in keys])
     if not isinstance(first, (Tensor, np.ndarray)) or sizes[0] not in first.shape[:2]:
         return first
     axis = first.shape.index(sizes[0])
