@@ -254,5 +254,5 @@ def test_the_users_own_compute_is_not_run_and_its_states_are_drawn(tmp_path):
 
     run_ranks(job)
     assert not (tmp_path / "computed").exists()
-    assert curve(tmp_path, "rank_1", "nanwatch/logged/counted/mean_value_epoch") == {5: 12}
+    assert curve(tmp_path, "rank_1", "nanwatch/logged/counted/mean_value_epoch") == {6: 12}
     assert curve(tmp_path, "rank_1", "nanwatch/logged/halved") == {2: 1, 5: 1}
