@@ -72,6 +72,8 @@ def _saved_names(kind: type) -> list[tuple[str, str, str | None]]:
 
 def is_transformed() -> bool:
     """Whether ops are being traced, batched or intercepted, so that they are not those of an ordinary step."""
-    is_traced = torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag
+    fx = torch.fx._symbolic_trace
+    is_fx_tracing = getattr(fx, "is_fx_symbolic_tracing", None) or fx.is_fx_tracing  # Recent releases warn in this one.
+    is_traced = torch._C._is_tracing() or is_fx_tracing()
     is_intercepted = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
     return bool(is_traced or is_intercepted or torch.compiler.is_compiling())

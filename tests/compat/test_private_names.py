@@ -53,7 +53,7 @@ PATHS = """
     torch.distributed.distributed_c10d._update_default_pg
     torch.distributed.distributed_c10d._world.pg_names
     torch.distributed.utils._to_kwargs
-    torch.fx._symbolic_trace._is_fx_tracing_flag
+    torch.fx._symbolic_trace
     torch.multiprocessing.spawn:_wrap
     torch.nn.Module._wrapped_call_impl
     torch.nn.modules.batchnorm._BatchNorm
