@@ -63,14 +63,22 @@ def _backends(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
 
+def _can_group_calls(backend: Any) -> bool:
+    return hasattr(backend, "_group_start") or getattr(backend, "supports_coalescing", False)
+
+
 @contextmanager
 def nccl_group_call() -> Iterator[None]:
     """Have NCCL take the calls in the block together. Aborts that it takes one by one can wait for each other."""
     with ExitStack() as stack:
         with suppress(AttributeError, RuntimeError, StopIteration):  # Other backends have no such call.
-            backend = next(each for each in _backends(dist.group.WORLD) if hasattr(each, "_group_start"))
-            backend._group_start()
-            stack.callback(backend._group_end)
+            backend = next(filter(_can_group_calls, _backends(dist.group.WORLD)))
+            if hasattr(backend, "_group_start"):
+                backend._group_start()
+                stack.callback(backend._group_end)
+            else:  # From 2.16 on, torch's own abort does this.
+                backend._start_coalescing()
+                stack.callback(backend._end_coalescing)
         yield
 
 

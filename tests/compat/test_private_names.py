@@ -135,8 +135,8 @@ PATHS = """
 #: Older releases lack these. The package does without them, or does not rerun steps under FSDP2.
 RECENT = {"_fsdp_param_groups", "_reset_iter_state", "_wrap_tensor_autograd"}
 NAMES = {name for path in PATHS for name in re.split("[.:]", path) if name.startswith("_")}
-OF_NCCL = {"_group_start", "_group_end"}  # Only a build with NCCL has these.
-NAMES |= OF_NCCL
+OF_NCCL = [{"_group_start", "_group_end"}, {"_start_coalescing", "_end_coalescing"}]  # A build with NCCL has a pair.
+NAMES = NAMES.union(*OF_NCCL)
 OF_PYTHON = {"_make", "_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace"}
 OF_PYTHON |= {"_normal_accessor", "_target", "_frozen_importlib", "_frozen_importlib_external"}
 OF_STORED_CALLBACKS = {"_own_parts", "_resumed", "_guard"}
@@ -249,7 +249,7 @@ def own_names():
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build with NCCL")
 def test_nccl_can_take_calls_together():
-    assert OF_NCCL.issubset(dir(dist.ProcessGroupNCCL))
+    assert any(each.issubset(dir(dist.ProcessGroupNCCL)) for each in OF_NCCL)
 
 
 def test_the_list_is_what_compat_uses():

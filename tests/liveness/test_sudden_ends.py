@@ -78,15 +78,16 @@ def test_a_silent_rank_is_reported_soon_and_nothing_is_ended(tmp_path, guilty, h
     assert [each.severity for each in read_incidents(tmp_path) if each.kind == "hang"] == ["note"]
 
 
-def test_all_groups_are_aborted_in_one_call_of_nccl_and_in_one_order():
+@pytest.mark.parametrize(("start", "end"), [("_group_start", "_group_end"), ("_start_coalescing", "_end_coalescing")])
+def test_all_groups_are_aborted_in_one_call_of_nccl_and_in_one_order(start, end):
     def job(_):
         dist.init_process_group("gloo")
         names = [dist.group.WORLD.group_name, dist.new_group().group_name, dist.new_group().group_name]
-        nccl = mock.Mock(["_group_start", "_group_end", "abort"])
+        nccl = mock.Mock([start, end, "abort", "supports_coalescing"])
         mock.patch.object(distributed, "_backends", return_value=[nccl]).start()
         dist.ProcessGroup.abort = lambda group: nccl.abort(group.group_name)
         abort_collectives()
         aborts = [mock.call.abort(name) for name in reversed(names)]
-        return nccl.mock_calls == [mock.call._group_start(), *aborts, mock.call._group_end()]
+        return nccl.mock_calls == [getattr(mock.call, start)(), *aborts, getattr(mock.call, end)()]
 
     assert run_ranks(job) == [True, True]
