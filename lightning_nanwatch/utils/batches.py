@@ -7,17 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import islice
 from numbers import Number
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.utils.containers import own_dict, rebuild, stored
+from lightning_nanwatch.utils.containers import attributes_of, own_dict, rebuild, stored
 
 MAX_DEPTH = 32
 _SCALARS = (str, bytes, int, float, Number)
-_NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module)
+_NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module, PurePath)
 _PLAIN_SCALARS = {str, bytes, int, float, bool}
 _LONG_LIST = 16
 _LONG_MAPPING = 64
@@ -76,7 +77,7 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
         return list(node.items())
     if dataclasses.is_dataclass(node):
         return [(each.name, getattr(node, each.name, None)) for each in dataclasses.fields(node)]
-    attributes = own_dict(node)
+    attributes = attributes_of(node) if hasattr(type(node), "__slots__") else own_dict(node)
     if attributes and (
         inspect.getattr_static(node, "to", None) or any(isinstance(value, Tensor) for value in attributes.values())
     ):

@@ -40,6 +40,11 @@ class Graph:
         self.x = x
 
 
+class SlottedGraph:
+    __slots__ = ("x",)
+    __init__ = Graph.__init__
+
+
 @pytest.mark.parametrize(
     ("base", "items", "path"),
     [
@@ -50,6 +55,7 @@ class Graph:
         (UserDict, lambda x: {"x": x}, "['x']"),
         (Wrapped, lambda x: OrderedDict(x=x), "['x']"),
         (Graph, lambda x: x, ".x"),
+        (SlottedGraph, lambda x: x, ".x"),
     ],
 )
 def test_no_method_of_a_container_is_called(base, items, path):
