@@ -27,6 +27,7 @@ from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
 _DEFAULT = 600.0  # This and the next three are in seconds.
+_CLOSING = 30.0  # Once every rank has finished, the pack has this many seconds more to write its results.
 _DIAGNOSIS = 300.0  # A run that is replaying a failed step gets this much longer.
 _HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat busy for this long.
 _MENTION_ARRIVALS = 30.0
@@ -184,7 +185,9 @@ class Watchdog:
         alive = [each.progress for each in ranks.values() if each.state == "alive"]
         waiting = [each.progress for each in ranks.values() if each.state == "alive" and each.is_waiting]
         timeout = max((each.timeout for each in waiting), default=0.0) or self.timeout
-        time_left = max((self._time_left(each, timeout) for each in alive if not group.heartbeat.lost), default=0.0)
+        phases = {each.progress.phase for each in ranks.values() if not each.progress.finished}
+        allowed = timeout + _CLOSING * (phases == {"end of run"})
+        time_left = max((self._time_left(each, allowed) for each in alive if not group.heartbeat.lost), default=0.0)
         self._next_look = time.monotonic() + min(time_left, timeout / 2) - 4 * group.heartbeat.interval
         is_stalled = any(each.progress.should_move or each.progress.is_waiting for each in ranks.values())
         if group.progress.moves != moves or time_left > 0 or not is_stalled:

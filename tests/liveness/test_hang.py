@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_nanwatch import HangWatchdog, NanWatch, read_incidents
+from lightning_nanwatch.checks.curves.collector import CurveCollector
 from lightning_nanwatch.liveness import sigterm, watchdog
 from lightning_nanwatch.utils.processes import is_running
 from tests.support.marks import slow
@@ -159,6 +160,16 @@ def test_waiting_for_a_rank_that_is_still_moving_is_no_hang(tmp_path):
     run_ranks(
         lambda rank: fit(tmp_path, Slow(), batches(rank), [NanWatch(hang_timeout=1)], val=batches(0, 1 + 16 * rank))
     )
+    assert not alarms(tmp_path)
+
+
+def test_the_packs_own_work_at_the_end_is_no_hang(tmp_path):
+    def job(rank):
+        close = CurveCollector.close
+        CurveCollector.close = lambda *args: time.sleep(5 * (rank == 0)) or close(*args)
+        fit(tmp_path, Net(), batches(rank), [NanWatch(hang_timeout=2)])
+
+    run_ranks(job)
     assert not alarms(tmp_path)
 
 
