@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanwatch.utils.batches import Opaque
+
 _VALUES_PER_BLOCK = 1 << 14
 
 
-class Packed:
+class Packed(Opaque):
     """The location in a block of one tensor's values, which are stored as float32."""
 
     __slots__ = ("block", "shape", "start")

@@ -16,9 +16,16 @@ from torch import Tensor, nn
 
 from lightning_nanwatch.utils.containers import attributes_of, own_dict, rebuild, stored
 
+
+class Opaque:
+    """A value of the pack's own that stands in a batch, and is never opened as a container."""
+
+    __slots__ = ()
+
+
 MAX_DEPTH = 32
 _SCALARS = (str, bytes, int, float, Number)
-_NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module, PurePath)
+_NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module, PurePath, Opaque)
 _PLAIN_SCALARS = {str, bytes, int, float, bool}
 _LONG_LIST = 16
 _LONG_MAPPING = 64
