@@ -26,7 +26,7 @@ from lightning_nanwatch.records.progress import Progress
 from lightning_nanwatch.reporting.responder import Responder
 from lightning_nanwatch.utils.patches import Patches
 
-_DEFAULT = 600.0  # This and the next three are in seconds.
+_DEFAULT = 600.0  # This and the next four are in seconds.
 _CLOSING = 30.0  # Once every rank has finished, the pack has this many seconds more to write its results.
 _DIAGNOSIS = 300.0  # A run that is replaying a failed step gets this much longer.
 _HEARTBEAT_BUSY = 15.0  # A report may keep a live heartbeat busy for this long.
