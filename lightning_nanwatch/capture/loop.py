@@ -169,6 +169,13 @@ class Framework(ABC):
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
         """Whether the loop has had SIGTERM, or has its handler for it among these functions of the stack."""
 
+    @abstractmethod
+    def keep_sigterm_local(self) -> None:
+        """The run has failed, so from now on the handler must not wait for the other ranks.
+
+        A launcher sends the signal as soon as one of them has exited, while this rank may still be reporting.
+        """
+
 
 class LoggedValues(ABC):
     """The capability to show the values that the user's code logs."""

@@ -34,7 +34,7 @@ from lightning_nanwatch.capture.events import (
     UpdateQueued,
     WeightsNeeded,
 )
-from lightning_nanwatch.capture.loop import Loop
+from lightning_nanwatch.capture.loop import Framework, Loop
 from lightning_nanwatch.capture.recorder import Recorder
 from lightning_nanwatch.capture.step import MicroBatch, Step
 from lightning_nanwatch.capture.update import Action, Decision, Update
@@ -133,6 +133,9 @@ class Session:
     def fail(self, error: BaseException) -> NanWatchError | None:
         """End a run that has raised. Return the stop that another rank has ordered, if that is the reason."""
         stop = None
+        if (framework := self._loop.find(Framework)) is not None:
+            with self.group.errors.tolerated("prepare for SIGTERM"):
+                framework.keep_sigterm_local()
         try:
             if not is_device_error(error):  # After one of those, NCCL leaves too little time.
                 self.events.emit(UpdateQueued())

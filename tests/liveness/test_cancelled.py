@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 from lightning_nanwatch import NanWatch, read_incidents
 from lightning_nanwatch.liveness import stalled_sigterm
 from lightning_nanwatch.liveness.sigterm_trap import SigtermTrap
-from tests.support.models import Net, alarms, batches, fit, hooks, status, the_alarm
+from tests.support.models import OWN, Net, alarms, batches, fit, hooks, loader, make_trainer, spoiled, status, the_alarm
 from tests.support.own_loop import guarded
 from tests.support.ranks import launch, run_ranks
 from tests.support.records import line_of
@@ -72,6 +73,52 @@ def test_a_run_that_moves_gets_no_report(tmp_path):
 
     assert -signal.SIGTERM in [each.code for each in launch(job)]
     assert not any("SIGTERM" in each.summary for each in alarms(tmp_path))
+
+
+def test_a_rank_that_is_slow_to_exit_after_a_stop_takes_its_launchers_sigterm_quietly(tmp_path):
+    def linger():
+        deadline = time.monotonic() + 20
+        while not (tmp_path / "got").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def delay_exit(trainer, _):
+        if trainer.is_global_zero:
+            multiprocessing.util.Finalize(None, linger, exitpriority=0)
+
+    def job(_):
+        for name in ("MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK", "NODE_RANK"):
+            del os.environ[name]
+        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "got").touch())
+        callbacks = [NanWatch(), hooks(on_train_start=delay_exit)]
+        fit(tmp_path, Net(), spoiled(0, 0), callbacks, devices=2, strategy="ddp_fork")
+
+    (launcher,) = launch(job, 1)
+    assert "NanWatchError" in launcher.error
+    assert "Traceback" not in launcher.output
+    assert (tmp_path / "got").exists()
+    assert status(tmp_path)["state"] == "stopped"
+
+
+@pytest.mark.parametrize("error", ["NanWatchError", "ZeroDivisionError"])
+def test_sigterm_does_not_replace_the_error_of_a_run_that_has_failed(tmp_path, error):
+    def job(rank):
+        def cancel(trainer, *_):
+            if rank == 0:
+                signal.raise_signal(signal.SIGTERM)
+                print("noted", trainer.received_sigterm, flush=True)
+
+        def loss(net, batch, index):
+            return net.loss(batch) * (1 / (3 - index) if error == "ZeroDivisionError" else 1)
+
+        callbacks = [NanWatch(), hooks(on_exception=cancel)]
+        try:
+            make_trainer(tmp_path, callbacks, **OWN).fit(Net(loss), loader(spoiled(rank, 1)))
+        except Exception as raised:
+            return type(raised).__name__, signal.getsignal(signal.SIGTERM)
+
+    exits = launch(job, timeout=40)
+    assert [each.value for each in exits] == [(error, signal.SIG_DFL)] * 2
+    assert "noted True" in exits[0].output
 
 
 def test_the_trap_keeps_a_handler_that_was_set_meanwhile_and_is_not_inherited():

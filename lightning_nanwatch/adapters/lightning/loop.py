@@ -1,5 +1,6 @@
 """A ``Trainer`` as the ``Loop`` that the engine needs."""
 
+import signal
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
@@ -107,6 +108,19 @@ class TrainerLoop(Loop, Schedules, Framework):
 
     def got_sigterm(self, functions: Iterable[str] = ()) -> bool:
         return self._trainer.received_sigterm or "_sigterm_notifier_fn" in functions
+
+    def keep_sigterm_local(self) -> None:
+        """Lightning puts back the program's own handler at its teardown, which a spawned rank never comes to."""
+        connector = self._trainer._signal_connector
+        launcher = self._trainer.strategy.launcher
+
+        def note_without_broadcast(number: int, _: object) -> None:
+            if launcher is not None and not connector.received_sigterm:
+                launcher.kill(number)
+            connector.received_sigterm = True
+
+        handlers = getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", [])
+        handlers[:] = [note_without_broadcast if each == connector._sigterm_notifier_fn else each for each in handlers]
 
 
 def _placement(trainer: Trainer, is_connected: bool) -> Placement:

@@ -12,7 +12,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch.utils.data import SequentialSampler
 
 from tests.support.marks import IS_OLD_LIGHTNING
@@ -74,7 +73,7 @@ PATHS = [
     "proxy._on_before_step",
     "proxy._optimizer",
     "sampler.dataset._sampler_list",
-    "signals._sigterm_notifier_fn",
+    "_signal_connector._sigterm_notifier_fn",
 ]
 NAMES = {name for path in PATHS for name in path.split(".") if name.startswith("_")}
 PACKAGE = ROOT / "lightning_nanwatch"
@@ -84,7 +83,7 @@ PACKAGE = ROOT / "lightning_nanwatch"
 def trainer(tmp_path_factory):
     trainer = make_trainer(tmp_path_factory.mktemp("names"), [], logger=False)
     trainer.fit(Net(), loader(batches(0, 1)))
-    trainer.ddp, trainer.signals, trainer.proxy = DDPStrategy(), _SignalConnector, trainer.lightning_module.optimizers()
+    trainer.ddp, trainer.proxy = DDPStrategy(), trainer.lightning_module.optimizers()
     trainer.result = _ResultMetric(_Metadata("training_step", "loss"), is_tensor=True)
     trainer.fabric_model, trainer.fabric_wrappers = Fabric(accelerator="cpu").setup(Net()), wrappers
     trainer.sampler = DistributedSamplerWrapper(SequentialSampler([0]), num_replicas=1, rank=0)
