@@ -14,13 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_nanwatch.compat.distributed import (
-    COLLECTIVES,
-    TRANSFERS,
-    collectives_made,
-    discount_transfer,
-    functional_collectives,
-)
+from lightning_nanwatch.compat.collective_counts import TRANSFERS, collectives_made, discount_transfer
+from lightning_nanwatch.compat.distributed import COLLECTIVES, functional_collectives
 from lightning_nanwatch.utils.patches import Patches
 from lightning_nanwatch.utils.untraced import untraced
 

@@ -31,9 +31,9 @@ from lightning_nanwatch.capture.step import Norms
 from lightning_nanwatch.capture.weights import gradients_of, with_gradients
 from lightning_nanwatch.comm.rank_group import RankGroup
 from lightning_nanwatch.compat.autograd import accumulation_hooks, at_end_of_backward, backward_pass_id, gradient_hooks
+from lightning_nanwatch.compat.collective_counts import collectives_made
 from lightning_nanwatch.compat.distributed import (
     bucketed_parameters,
-    collectives_made,
     comm_hook_name,
     comm_hooks,
     has_unusual_reducer,

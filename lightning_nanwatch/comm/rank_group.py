@@ -24,7 +24,8 @@ from lightning_nanwatch.comm.mailbox import Mailbox
 from lightning_nanwatch.comm.peer_liveness import PeerLiveness
 from lightning_nanwatch.comm.side_files import SideFiles
 from lightning_nanwatch.comm.transfers import abort_collectives
-from lightning_nanwatch.compat.distributed import collectives_made, default_store, timeout_of
+from lightning_nanwatch.compat.collective_counts import collectives_made
+from lightning_nanwatch.compat.distributed import default_store, timeout_of
 from lightning_nanwatch.records.incident import NanWatchError
 from lightning_nanwatch.records.internal_errors import InternalErrors, RankLostError
 from lightning_nanwatch.records.progress import Progress

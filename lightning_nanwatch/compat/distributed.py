@@ -1,6 +1,5 @@
 """Process groups, their store, and ``DistributedDataParallel``."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -26,8 +25,6 @@ COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "gather": ("gather", 1),
     "scatter": ("scatter", 0),
 }
-#: gloo counts each transfer between two ranks as a collective. These methods make such transfers.
-TRANSFERS = ("send", "recv", "recv_anysource", "monitored_barrier")
 #: DDP broadcasts buffers with this function of ``torch.distributed``.
 BROADCAST_BUFFERS = "_broadcast_coalesced"
 #: This method of DDP calls it.
@@ -36,9 +33,6 @@ SYNC_BUFFERS = "_distributed_broadcast_coalesced"
 SET_DEFAULT_GROUP = "_update_default_pg"
 #: This method of DDP refuses ``nn.SyncBatchNorm`` on the CPU, and does nothing else.
 REFUSE_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"
-
-_miscounted: dict[str, int] = {}  # The keys are names, so that no process group is kept alive.
-_inexact: set[str] = set()
 
 comm_hooks: Callable[[Any], list[Any]] = attrgetter("_comm_hooks")
 is_in_join: Callable[[Any], bool] = attrgetter("_join_config.enable")
@@ -59,7 +53,7 @@ def process_groups() -> list[dist.ProcessGroup]:
     return sorted(names, key=names.__getitem__, reverse=True)
 
 
-def _backends(group: Any) -> list[Any]:
+def backends(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
 
@@ -72,7 +66,7 @@ def nccl_group_call() -> Iterator[None]:
     """Have NCCL take the calls in the block together. Aborts that it takes one by one can wait for each other."""
     with ExitStack() as stack:
         with suppress(AttributeError, RuntimeError, StopIteration):  # Other backends have no such call.
-            backend = next(filter(_can_group_calls, _backends(dist.group.WORLD)))
+            backend = next(filter(_can_group_calls, backends(dist.group.WORLD)))
             if hasattr(backend, "_group_start"):
                 backend._group_start()
                 stack.callback(backend._group_end)
@@ -85,49 +79,8 @@ def nccl_group_call() -> Iterator[None]:
 def timeout_of(group: Any) -> float | None:
     """The seconds after which a collective fails in this process group, if its backend says so."""
     with suppress(AttributeError, RuntimeError, ValueError):
-        return min(each.options._timeout for each in _backends(group)).total_seconds()
+        return min(each.options._timeout for each in backends(group)).total_seconds()
     return None
-
-
-def collectives_made(group: Any) -> int:
-    """How many collectives this rank has begun in a process group, or 0 if the backend does not count them."""
-    try:
-        return int(group._get_sequence_number_for_group()) - _miscounted.get(group.group_name, 0)
-    except (AttributeError, RuntimeError):
-        return 0
-
-
-def _take_off(group: Any, count: int) -> None:
-    _miscounted[group.group_name] = _miscounted.get(group.group_name, 0) + count
-
-
-def discount_transfer(group: Any, method: str, before: int) -> None:
-    """Correct the count of collectives after this method of ``TRANSFERS``. It was ``before`` when the method began."""
-    if (counted := collectives_made(group) - before) <= 0:
-        return
-    if threading.current_thread() is not threading.main_thread():  # The count may have been read in between.
-        _inexact.add(group.group_name)
-    else:
-        _take_off(group, counted - 1 if method in COLLECTIVES else 1)
-
-
-def has_exact_count(group: Any) -> bool:
-    """Whether ``collectives_made`` can be compared with that of other ranks."""
-    return not _inexact or getattr(group, "group_name", None) not in _inexact
-
-
-def count_afresh() -> None:
-    """All ranks are at one point, so give them one count in each group of gloo's, whatever they have sent before."""
-    with suppress(AttributeError, RuntimeError):
-        for group in process_groups():
-            if all(each.name() == "gloo" for each in _backends(group)):
-                _take_off(group, collectives_made(group) - 1)  # 0 would say that the backend does not count.
-
-
-def forget_counts() -> None:
-    """The process groups are gone, and new ones may get their names."""
-    _miscounted.clear()
-    _inexact.clear()
 
 
 def functional_collectives() -> ModuleType:

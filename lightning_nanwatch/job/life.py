@@ -19,7 +19,8 @@ import torch.distributed as dist
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.channel import can_reach_ranks
 from lightning_nanwatch.comm.rank_group import Placement
-from lightning_nanwatch.compat.distributed import SET_DEFAULT_GROUP, count_afresh, forget_counts
+from lightning_nanwatch.compat.collective_counts import count_afresh, forget_counts
+from lightning_nanwatch.compat.distributed import SET_DEFAULT_GROUP
 from lightning_nanwatch.job import verdict
 from lightning_nanwatch.job.monitor import Monitor
 from lightning_nanwatch.job.plan import JobPlan

@@ -22,13 +22,8 @@ from lightning_nanwatch.capture import collective_tap
 from lightning_nanwatch.capture.events import BackwardStarted, BatchStarted, RunStarted, on_event
 from lightning_nanwatch.capture.loop import LoggedValues, Loop
 from lightning_nanwatch.comm.rank_group import RankGroup
-from lightning_nanwatch.compat.distributed import (
-    BROADCAST_BUFFERS,
-    COLLECTIVES,
-    collectives_made,
-    has_exact_count,
-    timeout_of,
-)
+from lightning_nanwatch.compat.collective_counts import collectives_made, has_exact_count
+from lightning_nanwatch.compat.distributed import BROADCAST_BUFFERS, COLLECTIVES, timeout_of
 from lightning_nanwatch.liveness.alignment import Entry
 from lightning_nanwatch.liveness.call_sites import CallSites, PurposeReader
 from lightning_nanwatch.liveness.calls import BUFFERS, GRADIENTS, Call

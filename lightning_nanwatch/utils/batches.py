@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.utils.containers import attributes_of, own_dict, rebuild, stored
+from lightning_nanwatch.utils.containers import ENDLESS, PLAIN_SCALARS, attributes_of, own_dict, rebuild, stored
 
 
 class Opaque:
@@ -26,10 +26,8 @@ class Opaque:
 MAX_DEPTH = 32
 _SCALARS = (str, bytes, int, float, Number)
 _NO_CONTAINERS = (Tensor, np.ndarray, *_SCALARS, type, nn.Module, PurePath, Opaque)
-_PLAIN_SCALARS = {str, bytes, int, float, bool}
 _LONG_LIST = 16
 _LONG_MAPPING = 64
-_ENDLESS = 1024
 
 
 class UnreadableBatchError(ValueError):
@@ -48,7 +46,7 @@ def _may_hold_arrays(node: Any, depth: int = 0) -> bool:
     if not isinstance(node := stored(node), (list, tuple, dict)):
         return not (node is None or isinstance(node, _SCALARS))
     items = _ends(node, _LONG_MAPPING // 2 if isinstance(node, dict) and len(node) <= _LONG_MAPPING else 2)
-    is_flat = _PLAIN_SCALARS.issuperset(map(type, items))
+    is_flat = PLAIN_SCALARS.issuperset(map(type, items))
     return not is_flat and (depth > 4 or any(_may_hold_arrays(each, depth + 1) for each in items))
 
 
@@ -58,7 +56,7 @@ def _is_bulk(node: object) -> bool:
         _LONG_MAPPING if isinstance(node, dict) else _LONG_LIST
     ):
         return False
-    return len(node) > _ENDLESS or not _may_hold_arrays(node)
+    return len(node) > ENDLESS or not _may_hold_arrays(node)
 
 
 def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
@@ -77,7 +75,7 @@ def children(node: Any, skims: bool = False) -> list[tuple[Any, Any]] | None:
     if isinstance(node, (list, tuple)):
         if node and isinstance(node[0], _SCALARS):
             first = node[:64]
-            if _PLAIN_SCALARS.issuperset(map(type, first)) or all(isinstance(item, _SCALARS) for item in first):
+            if PLAIN_SCALARS.issuperset(map(type, first)) or all(isinstance(item, _SCALARS) for item in first):
                 return None
         return list(enumerate(node))
     if isinstance(node, dict):
@@ -148,7 +146,7 @@ def some_of(leaf: Any, most: int = 4096) -> list[Any]:
     if not isinstance(leaf := stored(leaf), (list, tuple, dict)):
         return [leaf]
     items = list(islice(leaf.values(), most)) if isinstance(leaf, dict) else leaf
-    if not _PLAIN_SCALARS.issuperset(map(type, _ends(items, 2))):
+    if not PLAIN_SCALARS.issuperset(map(type, _ends(items, 2))):
         items = items[:: -(-len(items) // min(most, 64))]
         return [value for each in items for value in some_of(each, most // len(items))] if most > 1 else []
     return list(items[:: -(-len(items) // most) or 1])
@@ -280,7 +278,8 @@ def select(batch: Any, positions: list[int], size: int, time_first: bool = False
     """
     parts = children(batch)
     if holds_samples(batch, size) or (parts is None and isinstance(batch, (list, tuple)) and len(batch) == size):
-        return rebuild(batch, [(position, stored(batch)[position]) for position in positions])
+        items = stored(batch)
+        return rebuild(batch, [(position, items[position]) for position in positions])
     if parts is not None:
         return rebuild(batch, [(key, select(child, positions, size, time_first)) for key, child in parts])
     if not isinstance(batch, (Tensor, np.ndarray)) or size not in batch.shape[:2]:

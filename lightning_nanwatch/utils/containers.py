@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PLAIN_SCALARS = frozenset({str, bytes, int, float, bool})
+ENDLESS = 1024  # A container with more items than this is neither searched nor copied at each step.
+_SCALARS = PLAIN_SCALARS | {type(None)}
 _BUILT_IN = (list, tuple, dict)
-_SCALARS = {str, bytes, int, float, bool, type(None)}
 _KNOWN_BASES = (object, list, dict, OrderedDict, defaultdict, SimpleNamespace)
-_LONG = 1024
 
 
 def _slots(node: object) -> dict[str, MemberDescriptorType]:
@@ -83,7 +84,7 @@ def _set_attributes(duplicate: Any, original: object, changed: dict[str, Any]) -
     """Short lists, dicts and sets are copied, so that a rerun does not write to those of the original."""
     slots = _slots(original)
     for name, value in (attributes_of(original) | changed).items():
-        if name not in changed and type(value) in (list, dict, set) and len(value) <= _LONG:
+        if name not in changed and type(value) in (list, dict, set) and len(value) <= ENDLESS:
             value = value.copy()
         if name not in slots:
             own_dict(duplicate)[name] = value

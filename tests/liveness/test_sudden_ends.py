@@ -84,7 +84,7 @@ def test_all_groups_are_aborted_in_one_call_of_nccl_and_in_one_order(start, end)
         dist.init_process_group("gloo")
         names = [dist.group.WORLD.group_name, dist.new_group().group_name, dist.new_group().group_name]
         nccl = mock.Mock([start, end, "abort", "supports_coalescing"])
-        mock.patch.object(distributed, "_backends", return_value=[nccl]).start()
+        mock.patch.object(distributed, "backends", return_value=[nccl]).start()
         dist.ProcessGroup.abort = lambda group: nccl.abort(group.group_name)
         abort_collectives()
         aborts = [mock.call.abort(name) for name in reversed(names)]

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 _MOST_VALUES = 32  # A metric with more values than this, such as one for each class, is not drawn.
 
 
+def has_stock_compute(metric: "Metric | MetricCollection") -> bool:
+    parts = [metric, *filter(is_metric, metric.modules())]
+    return all(type(each).compute.__module__.startswith("torchmetrics.") for each in parts)
+
+
 def local_values(
     name: str, metric: "Metric | MetricCollection", device: torch.device, may_rerun: bool = False
 ) -> dict[str, Tensor]:
@@ -33,7 +38,7 @@ def local_values(
     parts = {path: each for path, each in metric.named_modules() if is_metric(each)}
     if not any(each.update_called for each in parts.values()):
         return {}
-    is_stock = all(type(each).compute.__module__.startswith("torchmetrics.") for each in [metric, *parts.values()])
+    is_stock = has_stock_compute(metric)
     if not (is_stock or may_rerun):
         return _states(name, parts)
     with random_state_kept(device), _without_warnings():

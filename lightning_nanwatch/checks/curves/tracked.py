@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nanwatch.checks.curves.metrics import Means, local_values
+from lightning_nanwatch.checks.curves.metrics import Means, has_stock_compute, local_values
 from lightning_nanwatch.compat.metrics import is_collection, is_metric
 
 if TYPE_CHECKING:
@@ -52,10 +52,12 @@ class Tracked:
         """Note each metric's update count, so that the metrics which only another loop updates are left out."""
         self._updates = {name: _update_count(metric) for name, metric in self._metrics.items()}
 
-    def _metric_values(self) -> dict[str, Tensor]:
+    def _metric_values(self, with_states: bool) -> dict[str, Tensor]:
         fresh = {n: metric for n, metric in self._metrics.items() if _update_count(metric) != self._updates.get(n)}
         values: dict[str, Tensor] = {}
         for name, metric in fresh.items():
+            if not (with_states or self._may_rerun or has_stock_compute(metric)):
+                continue
             try:
                 values |= local_values(name, metric, self._device, self._may_rerun)
                 self.errors[name] = None
@@ -68,11 +70,11 @@ class Tracked:
         recent = self._recent
         self._recent = {}
         values = {name: torch.stack([v.to(each[0].device) for v in each]).mean() for name, each in recent.items()}
-        return values | (self._metric_values() if with_metrics else {})
+        return values | (self._metric_values(with_states=False) if with_metrics else {})
 
     def read_metrics(self) -> None:
         """Read the metrics. Call this before the user or Lightning resets them."""
-        self._results = {name: float(value) for name, value in self._metric_values().items()}
+        self._results = {name: float(value) for name, value in self._metric_values(with_states=True).items()}
 
     def take(self) -> dict[str, float]:
         """Return the results for a whole pass over the data, and reset them."""

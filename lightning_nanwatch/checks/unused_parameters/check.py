@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_nanwatch.capture.events import BackwardEnded, BackwardStarted, Failed, on_event
 from lightning_nanwatch.checks.unused_parameters.judge import Missing, unused_parameters
-from lightning_nanwatch.compat.distributed import collectives_made
+from lightning_nanwatch.compat.collective_counts import collectives_made
 from lightning_nanwatch.engine.check import Check
 from lightning_nanwatch.engine.context import Context
 from lightning_nanwatch.liveness import peers

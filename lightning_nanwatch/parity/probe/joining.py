@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_nanwatch.parity.probe.trace import CannotCompare
 from lightning_nanwatch.utils import batches
-from lightning_nanwatch.utils.containers import rebuild
+from lightning_nanwatch.utils.containers import rebuild, stored
 from lightning_nanwatch.utils.random_state import random_state_kept
 
 
@@ -173,7 +173,7 @@ def _concatenated(parts: list[Any], sizes: list[int]) -> Any:
     first = parts[0]
     is_list = isinstance(first, (list, tuple)) and batches.children(first) is None and len(first) == sizes[0]
     if is_list or batches.holds_samples(first, sizes[0]):
-        return type(first)(item for part in parts for item in part)
+        return rebuild(first, list(enumerate(item for part in parts for item in stored(part))))
     if (keys := batches.children(first)) is not None:
         inner = [dict(batches.children(each) or ()) for each in parts]
         return rebuild(first, [(key, _concatenated([each[key] for each in inner], sizes)) for key, _ in keys])
