@@ -166,7 +166,7 @@ class RecordKeeper:
                     folders.incidents.mkdir(parents=True, exist_ok=True)
                 if folders.incidents.is_dir():
                     with suppress(FileNotFoundError):  # The program may have removed the folder just now.
-                        run_record.write(path, state, reason, self._all_rows(path))
+                        run_record.write(path, state, reason, self._all_rows(path), folders.way_to_curves())
                         self.path = path
         finally:
             self._lock.release()

@@ -4,6 +4,7 @@ import os
 import re
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,14 @@ class Folders:
             return replace(self, is_asked_for=self.is_asked_for or is_asked_for)
         incidents = Path(dirpath).expanduser().absolute()
         return Folders(incidents, str(incidents) if self.curves == str(self.incidents) else self.curves)
+
+    def way_to_curves(self) -> str | None:
+        """The relative path from the incidents to local curves that lie neither with them nor just above."""
+        if "://" not in self.curves:
+            with suppress(ValueError):  # Windows has no such path between drives.
+                way = os.path.relpath(os.path.realpath(self.curves), os.path.realpath(self.incidents))
+                return None if way in (os.curdir, os.pardir) else way
+        return None
 
 
 def in_log_folder(folder: str, has_curves: bool) -> Folders:

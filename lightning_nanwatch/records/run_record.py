@@ -41,15 +41,16 @@ class RunRecord:
     time: str
     reason: str | None  # This says why the run was stopped, or has failed.
     ranks: list[RankRow]
+    curves: str | None = None  # If the curves lie apart, this leads from the record's folder to theirs.
 
 
-def write(path: Path, state: str, reason: str | None, rows: Iterable[str]) -> None:
+def write(path: Path, state: str, reason: str | None, rows: Iterable[str], curves: str | None = None) -> None:
     """Write a record from rows that are JSON already.
 
     It is written over the old one in one call. A scratch file would cost a shared disk more, and would trip up a
     program that copies or removes the folder at that moment.
     """
-    head = json.dumps({"schema": SCHEMA, "state": state, "time": utc_now(), "reason": reason})
+    head = json.dumps({"schema": SCHEMA, "state": state, "time": utc_now(), "reason": reason, "curves": curves})
     text = head.removesuffix("}") + ', "ranks": [\n' + ",\n".join(rows) + "\n]}\n"
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
         file.write(text.encode().ljust(os.fstat(file.fileno()).st_size))
@@ -64,7 +65,7 @@ def read(path: Path) -> RunRecord:
     try:
         values = json.loads(path.read_bytes())
         rows = [_row(row) for row in values["ranks"]]
-        return RunRecord(values["state"], values["time"], values["reason"], rows)
+        return RunRecord(values["state"], values["time"], values["reason"], rows, values.get("curves"))
     except (TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError("it is not a run's record") from error
 

@@ -47,7 +47,7 @@ def _section(run: SavedRun) -> dict[str, Any]:
         "rows": others[:_ROWS],
         "rows_left_out": len(others[_ROWS:]),
         "records": failed_records(run.incidents),
-        "panels": Panels(curves, run.incidents) if curves else None,
+        "panels": Panels(curves, run.incidents_on_curves) if curves else None,
     }
 
 

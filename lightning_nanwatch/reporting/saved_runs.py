@@ -4,6 +4,7 @@ import os
 import re
 import zipfile
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 
 from lightning_nanwatch.records import run_record
@@ -14,6 +15,7 @@ from lightning_nanwatch.reporting.run_status import RunStatus, find_records, rea
 
 SHARED_RUN = "all_ranks"
 CURVE_RUN = re.compile(r"rank_[0-9]+|band_(min|median|max)")
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10}\.[0-9]+)\.")
 
 
 @dataclass
@@ -24,6 +26,11 @@ class SavedRun:
     problems: list[str] = field(default_factory=list)  # A sentence for each thing that could not be read.
     bundles: dict[str, Path] = field(default_factory=dict)  # The bundles that look complete, by name.
     status: RunStatus | None = None  # A run of an earlier release has none.
+    curves_began: str = ""  # This UTC time is known if the curves lie apart. The log may also hold earlier runs then.
+
+    @property
+    def incidents_on_curves(self) -> list[Incident]:
+        return [each for each in self.incidents if str(each.time) >= self.curves_began]
 
 
 def find_runs(path: Path) -> list[SavedRun]:
@@ -65,9 +72,19 @@ def _read(folder: Path, log: Path | None = None) -> SavedRun:
             run.status = read_status(record)
         except (OSError, ValueError) as error:
             run.problems.append(f"{record} cannot be read ({error}).")
+    if run.status is not None and isinstance(way := run.status.record.curves, str):
+        _follow(run, Path(os.path.realpath(folder / way)))
     if log is not None:
         _read_incidents(run, log)
     return run
+
+
+def _follow(run: SavedRun, curves: Path) -> None:
+    """Give the run the curves that its record names, if they are still there."""
+    names = (_EVENT_FILE.match(each.name) for each in curves.glob(f"{SHARED_RUN}/*"))
+    if seconds := [float(name[1]) for name in names if name]:
+        run.folder = curves
+        run.curves_began = datetime.fromtimestamp(min(seconds), timezone.utc).isoformat(timespec="milliseconds")
 
 
 def _read_incidents(run: SavedRun, log: Path) -> None:

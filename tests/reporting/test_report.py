@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -15,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from lightning_nanwatch import NanWatch
 from lightning_nanwatch.cli import main
 from lightning_nanwatch.records.bundle import Bundle
 from lightning_nanwatch.records.incident import Incident
@@ -22,7 +24,9 @@ from lightning_nanwatch.reporting.drawing import charts, figures, heat_maps
 from lightning_nanwatch.reporting.drawing.rank_distances import FAR, departure
 from lightning_nanwatch.reporting.incident_file import append
 from lightning_nanwatch.reporting.loss_history import LossHistory
+from lightning_nanwatch.reporting.saved_runs import find_runs
 from tests.support.models import INF, NAN, Net, fit, spoiled
+from tests.support.ranks import run_ranks
 
 SAMPLE = {"rank": 1, "position": 2, "index": 77}
 
@@ -127,6 +131,24 @@ def test_page_of_a_real_run(tmp_path):
     fit(tmp_path, Net(), spoiled(0, guilty=0), log_every_n_steps=1)
     page = page_of(tmp_path)
     assert "Training stopped." in page and "rank 0: NaN at step 3" in page
+
+
+def test_a_dirpath_apart_from_the_curves_is_one_run_even_after_a_move(tmp_path):
+    def job(rank):
+        for name, step in [("first", 1), ("second", 4)]:
+            watch = NanWatch(dirpath=tmp_path / "job" / "incidents")
+            fit(tmp_path / "job" / name, Net(), spoiled(rank, 0, step), [watch])
+
+    run_ranks(job, 1)
+    moved = (tmp_path / "job").rename(tmp_path / "moved")
+    latest, earlier = find_runs(moved)
+    assert (latest.folder, earlier.folder, earlier.incidents) == (moved / "second", moved / "first", [])
+    assert [each.step for each in latest.incidents] == [1, 4]
+    assert [each.step for each in latest.incidents_on_curves] == [4]
+    assert main(["report", str(moved / "incidents"), "--html"]) == 0
+    assert "<svg" in (moved / "incidents" / "report.html").read_text()
+    shutil.rmtree(moved / "second")
+    assert [each.folder for each in find_runs(moved / "incidents")] == [moved / "incidents"]
 
 
 def test_users_text_stays_text(tmp_path):

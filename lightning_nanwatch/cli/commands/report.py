@@ -92,6 +92,8 @@ def _print_text(runs: list[SavedRun], logdir: Path) -> None:
 def _default_page(logdir: Path, runs: list[SavedRun]) -> Path:
     if len(runs) == 1 and runs[0].log is not None:
         return runs[0].log.with_name("report.html")
+    if len(runs) == 1 and runs[0].curves_began and runs[0].status is not None:
+        return runs[0].status.folder / "report.html"
     folder = runs[0].folder if len(runs) == 1 else logdir
     return folder / "nanwatch" / "report.html"
 
