@@ -7,10 +7,11 @@ READY := $(VENV)/.ready
 
 setup: $(READY)
 
+# pip would compile on one core. Some packages have files for a newer Python, which fail to compile and do no harm.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch -e ".[dev]"
-	$(BIN)/python -m compileall -q lightning_nanwatch
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib lightning_nanwatch tests || true
 	touch $@
 
 demo: $(READY)

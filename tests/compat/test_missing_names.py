@@ -23,6 +23,7 @@ from tests.support.ranks import launch
         "torch.distributed.distributed_c10d._get_default_store",
     ],
 )
+@pytest.mark.slow
 def test_a_nan_is_still_stopped_with_at_most_one_warning(tmp_path, name):
     def job(rank):
         del os.environ["NANWATCH_STRICT"]

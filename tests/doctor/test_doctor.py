@@ -89,6 +89,7 @@ def test_each_bad_device_is_named(tmp_path):
     assert report["links"]["collectives"]["ranks"] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_copies_and_collectives_are_judged_apart(tmp_path):
     report = examine(tmp_path, "spoil(dist, 'recv', 0, zeros); spoil(dist, 'all_reduce', 1, scrambled)")
     assert named(report) == [("link_fault", "zeros", [0]), ("link_fault", "scrambled", [1])]

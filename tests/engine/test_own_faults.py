@@ -75,6 +75,7 @@ def fail():
         (1, "on_validation_epoch_end", lambda: os.kill(os.getpid(), signal.SIGKILL), None),
     ],
 )
+@pytest.mark.slow
 def test_one_rank_ending_hangs_no_other_and_keeps_earlier_incidents(tmp_path, guilty, hook, deed, shows):
     def job(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -90,6 +91,7 @@ def test_one_rank_ending_hangs_no_other_and_keeps_earlier_incidents(tmp_path, gu
     )
 
 
+@pytest.mark.slow
 def test_a_fault_at_every_step_stays_within_the_limits(tmp_path):
     def job(rank):
         reporter.MAX_LINES = 30

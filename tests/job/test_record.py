@@ -84,6 +84,7 @@ def test_a_stop_and_an_exception(tmp_path, world):
     assert incident.devices[0]["pid"] == stop["ranks"][0]["pid"]
 
 
+@pytest.mark.slow
 def test_a_stuck_run_shows_its_line_and_is_lost_after_sigkill_with_its_curves_whole(tmp_path):
     class Blocking(Ready):
         def __getitem__(self, index):

@@ -163,6 +163,7 @@ def test_waiting_for_a_rank_that_is_still_moving_is_no_hang(tmp_path):
     assert not alarms(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_packs_own_work_at_the_end_is_no_hang(tmp_path):
     def job(rank):
         close = CurveCollector.close

@@ -99,6 +99,7 @@ class Optional(Validated):
 
 
 @pytest.mark.parametrize(("world", "nodes"), [(2, 1), (3, 1), (2, 2)])
+@pytest.mark.slow
 def test_a_synced_layer_in_a_branch(tmp_path, world, nodes):
     options = {"strategy": "ddp_find_unused_parameters_true"}
     incident = parted(

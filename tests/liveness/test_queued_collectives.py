@@ -42,6 +42,7 @@ def test_the_rank_that_makes_an_extra_collective_or_leaves_one_out_is_named(tmp_
     assert branching(tmp_path, queued, 3, makes_it).ranks == [1]
 
 
+@pytest.mark.slow
 def test_of_two_groups_of_one_size_the_one_with_the_extra_call_is_named(tmp_path):
     incident = branching(tmp_path, True, 4, [1, 3])
     assert (incident.ranks, "ranks 1, 3: all_reduce of float32[1]" in incident.message) == ([1, 3], True)
@@ -49,6 +50,7 @@ def test_of_two_groups_of_one_size_the_one_with_the_extra_call_is_named(tmp_path
 
 
 @pytest.mark.parametrize(("world", "stuck"), [(2, [0]), (3, [1, 2])])
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_in_its_own_code_is_named_while_the_others_run_ahead(tmp_path, world, stuck):
     def job(rank):
         def loss(self, batch, batch_idx):

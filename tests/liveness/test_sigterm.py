@@ -34,6 +34,7 @@ def terminated(how):
     return hooks(on_train_batch_end=end)
 
 
+@pytest.mark.slow
 def test_a_rank_goes_on_waiting_for_a_slow_checkpoint(tmp_path):
     class Slow(TorchCheckpointIO):
         def save_checkpoint(self, *args, **kwargs):

@@ -58,6 +58,7 @@ def holding_the_gil(seconds):
         pytest.param(0, frozen, silence._SECONDS, 21, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_silent_rank_is_reported_soon_and_nothing_is_ended(tmp_path, guilty, how, patience, pause):
     def job(rank):
         silence._SECONDS = patience

@@ -6,6 +6,7 @@ import pkgutil
 from contextlib import suppress
 
 import lightning.pytorch  # noqa: F401
+import numpy as np
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
@@ -14,8 +15,8 @@ import torch.distributed.optim
 import torch.utils.tensorboard
 
 import lightning_nanwatch.checks
-import lightning_nanwatch.reporting.drawing.heat_maps
 import tests.support.models  # noqa: F401
+from lightning_nanwatch.reporting.loss_history import LossHistory
 
 for check in pkgutil.iter_modules(lightning_nanwatch.checks.__path__, "lightning_nanwatch.checks."):
     importlib.import_module(check.name)
@@ -23,4 +24,10 @@ with suppress(ImportError):
     importlib.import_module("omegaconf")  # Lightning imports it in each run, if it is installed.
 
 torch.set_num_threads(1)
+
+# The first picture loads fonts and codecs, which every run would otherwise do again.
+losses = LossHistory()
+losses.add(0, np.ones(2))
+losses.painter()()
+
 gc.freeze()  # Otherwise each rank's first full collection goes through all of this, and copies its pages.

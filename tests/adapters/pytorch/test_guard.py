@@ -186,6 +186,7 @@ def test_accumulating_without_no_sync_gives_one_point_for_each_update(tmp_path):
     assert list(curve(tmp_path, "rank_1", "nanwatch/train_loss").values()) == pytest.approx(means)
 
 
+@pytest.mark.slow
 def test_it_imports_no_lightning(tmp_path):
     script = """
 import sys, torch

@@ -34,6 +34,7 @@ def test_sentinel_targets_in_half_a_percent_of_the_records_are_reported(tmp_path
     assert found and {index for each in found for index, _ in named(each)} <= set(MISSING)
 
 
+@pytest.mark.slow
 def test_their_steps_go_on_being_skipped(tmp_path):
     def job(rank):
         change = lambda y: y.index_fill_(0, torch.tensor(MISSING), -999)  # noqa: E731

@@ -18,6 +18,7 @@ def holds_finite_weights(path):
 
 
 @pytest.mark.parametrize("policy", ["raise", "warn", "rollback"])
+@pytest.mark.slow
 def test_rank_0_alone_never_replaces_a_good_file_with_a_bad_one(tmp_path, policy):
     def save(trainer, module, outputs, batch, batch_idx):
         if not trainer.is_global_zero:
