@@ -254,4 +254,5 @@ class Monitor:
             self._closing.set()
             self._thread.join(BRIEF_WAIT)
             group.heartbeat.stop()
+            group.mailbox.unsubscribe_all()
             self._patches.close()

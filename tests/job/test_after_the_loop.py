@@ -4,12 +4,13 @@ import gc
 import threading
 import time
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_nanwatch import NanWatch
+from lightning_nanwatch import NanWatch, NanWatchError
 from tests.support.accelerators import on
 from tests.support.models import (
     OWN,
@@ -21,6 +22,7 @@ from tests.support.models import (
     hooks,
     loader,
     make_trainer,
+    spoiled,
     status,
     the_alarm,
 )
@@ -147,6 +149,39 @@ def test_nothing_is_kept_alive_and_a_new_process_group_can_follow(tmp_path):
 
     assert run_ranks(job) == [([True] * 3, [])] * 2
     assert not alarms(tmp_path)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("loop", ["trainer", "guard"])
+def test_nothing_is_kept_alive_after_a_run_that_has_raised(tmp_path, loop, world):
+    def run(rank, error, folder, references):
+        def end(*_):
+            if error is not None:
+                raise error
+
+        data = spoiled(rank, 0) if error is None else batches(rank, 3)
+        references.append(weakref.ref(data[-1][0]))
+        if loop == "trainer":
+            references.append(weakref.ref(model := Net()))
+            watch = NanWatch(on_incident=lambda _: model, track=["loss"])
+            make_trainer(folder, [watch, hooks(on_train_epoch_end=end)], **OWN).fit(model, loader(data))
+        else:
+            with guarded(folder) as (model, train):
+                references.append(weakref.ref(model.module))
+                list(map(train, data))
+                end()
+
+    def job(rank):
+        alive = {}
+        for error in (KeyError, SystemExit, torch.OutOfMemoryError, None):
+            references = []
+            with suppress(error or NanWatchError):
+                run(rank, error, tmp_path / getattr(error, "__name__", "stop"), references)
+            gc.collect()
+            alive[error] = [type(each()).__name__ for each in references if each() is not None]
+        return {error: names for error, names in alive.items() if names}
+
+    assert run_ranks(job, world) == [{}] * world
 
 
 @pytest.mark.slow
