@@ -25,6 +25,7 @@ class Destination:
     #: once, and gets its steps in order.
     patience = 0.05
     interval = 0.0  # Points are collected for this many seconds, and then sent together.
+    is_given_up = False  # The run has ended without waiting any longer, so no further point should be sent.
 
     def log(self, points: Points) -> None:
         raise NotImplementedError
@@ -77,6 +78,7 @@ class Delivery:
         if done.wait(_LAST_WAIT):
             self._thread.join()
         else:
+            self._destination.is_given_up = True
             self._errors.warn_once(
                 "slow", f"{self._destination.name} is slow, so it may lack the last per-rank curves."
             )

@@ -52,6 +52,8 @@ class _Any(Destination):
     @override
     def log(self, points: Points) -> None:
         for step, values in points:
+            if self.is_given_up:
+                return
             self._logger.log_metrics(metrics=values, step=step)
 
 

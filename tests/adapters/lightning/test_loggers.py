@@ -9,6 +9,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
 from lightning_nanwatch import NanWatch, RankCurves, read_incidents
+from lightning_nanwatch.reporting import delivery
 from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, hooks, spoiled
 from tests.support.ranks import launch, run_ranks
 
@@ -131,6 +132,21 @@ def test_any_logger_gets_the_curves_and_none_holds_up_training(tmp_path):
     assert first.output.count("could not write to Own") == 1 and len(list(tmp_path.glob("nanwatch/run_*"))) == 2
     with open(tmp_path / "table" / "metrics.csv") as file:
         assert sum(bool(row[KEY]) for row in csv.DictReader(file)) == 6
+
+
+def test_a_logger_that_is_too_slow_for_the_runs_end_gets_no_further_points(tmp_path):
+    def job(rank):
+        delivery._LAST_WAIT = 0.2
+        free = threading.Event()
+        train(tmp_path, rank, stuck := Own(free.wait))
+        free.set()
+        for thread in threading.enumerate():
+            if thread.name == "nanwatch-logger":
+                thread.join()
+        return [step for step, row in stuck.rows if "nanwatch/train_loss/rank_0" in row]
+
+    (only,) = launch(job, 1)
+    assert only.value == [0] and only.output.count("Own is slow") == 1
 
 
 def test_without_a_logger_a_healthy_run_leaves_nothing_unless_it_is_asked_to(tmp_path):
