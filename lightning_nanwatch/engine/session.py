@@ -133,9 +133,7 @@ class Session:
     def fail(self, error: BaseException) -> NanWatchError | None:
         """End a run that has raised. Return the stop that another rank has ordered, if that is the reason."""
         stop = None
-        if (framework := self._loop.find(Framework)) is not None:
-            with self.group.errors.tolerated("prepare for SIGTERM"):
-                framework.keep_sigterm_local()
+        self._keep_sigterm_local()
         try:
             if not is_device_error(error):  # After one of those, NCCL leaves too little time.
                 self.events.emit(UpdateQueued())
@@ -144,6 +142,11 @@ class Session:
         finally:
             self._close(stop or error)
         return stop
+
+    def _keep_sigterm_local(self) -> None:
+        if (framework := self._loop.find(Framework)) is not None:
+            with self.group.errors.tolerated("prepare for SIGTERM"):
+                framework.keep_sigterm_local()
 
     def open(self, connect: Callable[[], None]) -> None:
         """Turn the checks on. This is collective, and must be followed by ``finish`` or ``fail``."""
@@ -168,6 +171,7 @@ class Session:
         self._engine = Engine(self.context, self._checks, self.recorder if loop.stage == "fit" else None)
         self.events.respond = self._respond
         self._responder.stop_on_pending = self._engine.stop_on_pending
+        self._while_running(self._responder.before_stop, self._keep_sigterm_local)
         self._while_running(self._responder.sinks, lambda incident: self.events.emit(IncidentWritten(incident)))
         self._while_running(group.heartbeat.tasks, partial(self.events.emit, HeartbeatCame()))
         if group.world_size > 1:

@@ -76,7 +76,7 @@ class Ending:
     def _cause(self) -> Incident | None:
         told = self._responder.told
         own_stop = told if told is not None and told.action == "raise" else None
-        return self._group.heartbeat.stop_incident or own_stop or self._open_warning()
+        return self._group.heartbeat.stop_incident or self._responder.unraised_stop or own_stop or self._open_warning()
 
 
 def _is_a_failure(incident: Incident) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_nanwatch.comm import shutdown
 from lightning_nanwatch.comm.rank_group import RankGroup
@@ -44,6 +44,9 @@ class Responder:
         self.pending_stop: Incident | None = None
         #: With a single rank nothing has to wait for an exchange, so this is called after every post.
         self.stop_on_pending: Callable[[], None] = lambda: None
+        self.unraised_stop: Incident | None = None  # A signal's handler may end the run while this is being recorded.
+        #: These are called once a stop is certain, and the pack will make no further collective.
+        self.before_stop: list[Callable[[], None]] = []
         group.heartbeat.record = self._record_posted
         group.heartbeat.tasks.append(self._show_old_notes)
 
@@ -124,10 +127,22 @@ class Responder:
         if self._group.is_alone:
             (self.abort if incident.action == "raise" else self.tell)(incident)
             return
+        if incident.action == "raise":
+            self._stop(incident, key)
         if self.reporter is not None:
             self.reporter.record(incident, key)
-        if incident.action == "raise":
-            raise NanWatchError(incident)
+
+    def _stop(self, incident: Incident, key: Hashable) -> NoReturn:
+        self.unraised_stop = incident
+        self._prepare_stop()
+        if self.reporter is not None:
+            self.reporter.record(incident, key)
+        self.unraised_stop = None
+        raise NanWatchError(incident)
+
+    def _prepare_stop(self) -> None:
+        for function in list(self.before_stop):
+            function()
 
     def _noting_repeats(self, incident: Incident) -> Incident:
         """Say so if a record of this incident has made an earlier step fail."""
@@ -233,6 +248,7 @@ class Responder:
         if not self.wants(incident.kind):
             return
         incident = self.complete(replace(incident, action="raise"))
+        self._prepare_stop()
         if here := not self._group.heartbeat.rank_0_listens and self._group.claim("stop"):
             self._record_posted(incident)
         shutdown.abort(self._group, incident, written=here)

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -119,6 +120,24 @@ def test_sigterm_does_not_replace_the_error_of_a_run_that_has_failed(tmp_path, e
     exits = launch(job, timeout=40)
     assert [each.value for each in exits] == [(error, signal.SIG_DFL)] * 2
     assert "noted True" in exits[0].output
+
+
+def test_sigterm_while_a_stop_is_reported_makes_no_rank_wait(tmp_path):
+    def job(rank):
+        watch = NanWatch(on_incident=lambda _: signal.raise_signal(signal.SIGTERM))
+        return fit(tmp_path, Net(), spoiled(rank, 1), [watch]).error.kind
+
+    assert run_ranks(job, timeout=25) == ["nonfinite"] * 2
+
+
+def test_a_handler_that_exits_while_a_stop_is_reported_leaves_the_stop_as_the_reason(tmp_path):
+    def job(rank):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        with guarded(tmp_path, on_incident=lambda _: signal.raise_signal(signal.SIGTERM)) as (_, train):
+            list(map(train, spoiled(rank, 1)))
+
+    assert "SystemExit: 143" in launch(job, timeout=30)[0].error
+    assert status(tmp_path)["state"] == "stopped" and "NaN" in status(tmp_path)["reason"]
 
 
 def test_the_trap_keeps_a_handler_that_was_set_meanwhile_and_is_not_inherited():
