@@ -24,6 +24,7 @@ from benchmarks.models import Classifier, batches, network
 from lightning_nanwatch import NanWatch, NanWatchError
 from lightning_nanwatch.checks.collectives.check import crossed_calls, packed
 from lightning_nanwatch.liveness.calls import Call
+from lightning_nanwatch.liveness.history import Noted
 
 
 def batch_ends(model: Classifier, data: list[Any], **options: Any) -> list[float]:
@@ -92,7 +93,7 @@ def collectives() -> str:
     def posted(rank: int) -> bytes:
         strings = ({"device": rank, "key": turn % 8} for turn in range(256))
         calls = [Call("all_reduce", "float32[1]", lines=(("train.py", 10),), strings=each) for each in strings]
-        return pickle.dumps(packed([(turn, turn // 2, call) for turn, call in enumerate(calls)]))
+        return pickle.dumps(packed([Noted(turn, turn // 2, call) for turn, call in enumerate(calls)]))
 
     posts = [posted(rank) for rank in range(1024)]
     began = time.perf_counter()
