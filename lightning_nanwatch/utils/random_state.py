@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,3 +52,26 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
         yield
     finally:
         state.apply(device)
+
+
+@contextmanager
+def own_draws_undone() -> Iterator[None]:
+    """Put back the state of Python's ``random`` if this thread draws from it. Use it only on a thread of the pack's.
+
+    Putting it back in any case would make a thread that loads data meanwhile repeat its draws.
+    """
+    generator = random.random.__self__  # type: ignore[attr-defined]
+    states = []
+
+    def note_first_draw(_: object, event: str, function: object) -> None:
+        if event == "c_call" and getattr(function, "__self__", None) is generator:
+            sys.setprofile(None)
+            states.append(random.getstate())
+
+    sys.setprofile(note_first_draw)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        if states:
+            random.setstate(states[0])

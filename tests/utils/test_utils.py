@@ -1,6 +1,7 @@
 """Random state, hashes and batch layouts."""
 
 import random
+import threading
 import weakref
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from lightning_nanwatch.utils.batches import batch_size, leaves, map_tensors
 from lightning_nanwatch.utils.fingerprint import tensor_hash
 from lightning_nanwatch.utils.patches import Patches
-from lightning_nanwatch.utils.random_state import RandomState
+from lightning_nanwatch.utils.random_state import RandomState, own_draws_undone
 from lightning_nanwatch.utils.small_tensors import SmallTensors
 
 Pair = namedtuple("Pair", "x y")
@@ -120,3 +121,21 @@ def test_wraps_that_are_undone_out_of_order_leave_nothing():
     assert owner.work() == 2
     second.close()
     assert vars(owner) == {}
+
+
+def test_only_a_threads_own_draws_are_undone():
+    def log(draws):
+        with own_draws_undone():
+            has_begun.set()
+            may_end.wait(10)
+            [random.uniform(0, 1) for _ in range(draws)]
+
+    for draws in (0, 3):
+        has_begun, may_end = threading.Event(), threading.Event()
+        (thread := threading.Thread(target=log, args=(draws,))).start()
+        has_begun.wait(10)
+        random.random()
+        expected = random.getstate()
+        may_end.set()
+        thread.join()
+        assert random.getstate() == expected

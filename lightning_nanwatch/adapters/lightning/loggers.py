@@ -43,6 +43,9 @@ def destinations(loggers: Sequence[Any], patches: Patches) -> list[Destination]:
 
 
 class _Any(Destination):
+    takes_turns = True
+    patience = 3.0
+
     def __init__(self, logger: Any) -> None:
         self._logger = logger
         self.name = type(logger).__name__
@@ -52,8 +55,6 @@ class _Any(Destination):
     @override
     def log(self, points: Points) -> None:
         for step, values in points:
-            if self.is_given_up:
-                return
             self._logger.log_metrics(metrics=values, step=step)
 
 

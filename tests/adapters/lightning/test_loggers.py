@@ -3,12 +3,15 @@
 import csv
 import json
 import os
+import random
 import threading
+import time
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
 from lightning_nanwatch import NanWatch, RankCurves, read_incidents
+from lightning_nanwatch.adapters.lightning import loggers
 from lightning_nanwatch.reporting import delivery
 from tests.support.models import NAN, Net, Validated, batches, curve, events, fit, hooks, spoiled
 from tests.support.ranks import launch, run_ranks
@@ -136,7 +139,7 @@ def test_any_logger_gets_the_curves_and_none_holds_up_training(tmp_path):
 
 def test_a_logger_that_is_too_slow_for_the_runs_end_gets_no_further_points(tmp_path):
     def job(rank):
-        delivery._LAST_WAIT = 0.2
+        delivery._LAST_WAIT = loggers._Any.patience = 0.2
         free = threading.Event()
         train(tmp_path, rank, stuck := Own(free.wait))
         free.set()
@@ -147,6 +150,32 @@ def test_a_logger_that_is_too_slow_for_the_runs_end_gets_no_further_points(tmp_p
 
     (only,) = launch(job, 1)
     assert only.value == [0] and only.output.count("Own is slow") == 1
+
+
+class Slow(Own):
+    """It draws random numbers, and notes whether it was ever used by two threads at once."""
+
+    callers = most_callers = 0
+
+    def log_metrics(self, metrics, step=None):
+        self.callers += 1
+        self.most_callers = max(self.most_callers, self.callers)
+        time.sleep(random.uniform(0.06, 0.08))
+        super().log_metrics(metrics, step)
+        self.callers -= 1
+
+
+def test_a_slow_logger_takes_turns_with_training_and_its_further_draws_are_undone(tmp_path):
+    def job(rank):
+        results = []
+        for callbacks in ([], [NanWatch()]):
+            random.seed(0)
+            fit(tmp_path, Logs(), batches(rank), callbacks, logger=(slow := Slow()), log_every_n_steps=1)
+            results.append((random.random(), slow.most_callers))
+        return results, [step for step, row in slow.rows if "nanwatch/train_loss/rank_0" in row]
+
+    (((bare, watched), steps),) = run_ranks(job, 1)
+    assert bare == watched and steps == list(range(6))
 
 
 def test_without_a_logger_a_healthy_run_leaves_nothing_unless_it_is_asked_to(tmp_path):
