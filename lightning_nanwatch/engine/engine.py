@@ -160,6 +160,8 @@ class Engine:
         expected = self._policy.decide(check.response, finding, update)
         if not self._is_reported(finding, expected):
             return finding
+        if expected.action is Action.STOP:
+            self._responder.prepare_stop()
         self._release_earlier_findings(finding.incident)
         self._responder.first_finding(replace(finding.incident, action=expected.action.value))
         try:

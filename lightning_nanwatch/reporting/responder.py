@@ -45,7 +45,7 @@ class Responder:
         #: With a single rank nothing has to wait for an exchange, so this is called after every post.
         self.stop_on_pending: Callable[[], None] = lambda: None
         self.unraised_stop: Incident | None = None  # A signal's handler may end the run while this is being recorded.
-        #: These are called once a stop is certain, and the pack will make no further collective.
+        #: These are called before a stop is diagnosed or recorded.
         self.before_stop: list[Callable[[], None]] = []
         group.heartbeat.record = self._record_posted
         group.heartbeat.tasks.append(self._show_old_notes)
@@ -134,13 +134,13 @@ class Responder:
 
     def _stop(self, incident: Incident, key: Hashable) -> NoReturn:
         self.unraised_stop = incident
-        self._prepare_stop()
+        self.prepare_stop()
         if self.reporter is not None:
             self.reporter.record(incident, key)
         self.unraised_stop = None
         raise NanWatchError(incident)
 
-    def _prepare_stop(self) -> None:
+    def prepare_stop(self) -> None:
         for function in list(self.before_stop):
             function()
 
@@ -248,7 +248,7 @@ class Responder:
         if not self.wants(incident.kind):
             return
         incident = self.complete(replace(incident, action="raise"))
-        self._prepare_stop()
+        self.prepare_stop()
         if here := not self._group.heartbeat.rank_0_listens and self._group.claim("stop"):
             self._record_posted(incident)
         shutdown.abort(self._group, incident, written=here)

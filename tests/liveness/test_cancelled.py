@@ -130,6 +130,21 @@ def test_sigterm_while_a_stop_is_reported_makes_no_rank_wait(tmp_path):
     assert run_ranks(job, timeout=25) == ["nonfinite"] * 2
 
 
+def test_sigterm_on_one_rank_during_a_stops_diagnosis_leaves_the_verdict_whole(tmp_path):
+    def job(rank):
+        calls = []
+
+        def loss(net, batch, index):
+            calls.append(index)
+            if rank == 0 and calls.count(3) == 2:
+                signal.raise_signal(signal.SIGTERM)
+            return net.loss(batch)
+
+        return fit(tmp_path, Net(loss), spoiled(rank, 0)).error.cause
+
+    assert run_ranks(job, timeout=25) == ["data"] * 2
+
+
 def test_a_handler_that_exits_while_a_stop_is_reported_leaves_the_stop_as_the_reason(tmp_path):
     def job(rank):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
