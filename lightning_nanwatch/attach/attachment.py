@@ -296,7 +296,7 @@ class Attachment(Host):
             original(*args)
         except SystemExit as exit_:
             if exit_.code:
-                self._exit_error = exit_.__context__ or exit_
+                self._exit_error = exit_.__context__ or SystemExit(exit_.code)  # A traceback would keep the model.
             raise
 
     def end_process(self, error: BaseException | None) -> None:

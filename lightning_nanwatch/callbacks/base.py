@@ -90,6 +90,7 @@ class PackCallback(EitherCallback):
         owners = _owners(ours)
         keeper = owners.get("nonfinite") or owners.get("divergence", self)
         self._connection = Connection(trainer, self, plan, partial(keeper._tally_for, stage))
+        self._connection.patches.callback(setattr, self, "_connection", None)  # An exception skips `teardown`.
         if stage == "fit" and any(each.syncs_batchnorm for each in ours):
             synchronize_fit(trainer, self._connection.patches)
 
@@ -97,7 +98,6 @@ class PackCallback(EitherCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._connection is not None:
             self._connection.patches.close()
-            self._connection = None
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

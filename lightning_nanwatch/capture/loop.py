@@ -117,6 +117,11 @@ class Loop(ABC):
         """An option as this loop's user would write it."""
         return f'{name}="{value}"'
 
+    @property
+    def has_parameters(self) -> bool:
+        """This is False once a script has freed all of its models."""
+        return next(self.model.parameters(), None) is not None
+
     def all_optimizers(self) -> list[Optimizer]:
         """The same, with those that a wrapping optimizer or the user's code holds."""
         return find_optimizers(self.optimizers, (), self.style.unwrap)

@@ -205,7 +205,8 @@ class Recorder:
         with self.measuring:
             self.view.follow_models(has_joined)
         self._groups = Groups(self._loop.model, self._group.progress)
-        if not has_joined and self.timeline.step is not None and self.timeline.step.decided:
+        step = self.timeline.step
+        if not has_joined and step is not None and (step.decided or not self._loop.has_parameters):
             self._keeper.release()
             self.forget_loaders()
         self._events.emit(ModelsChanged(has_joined))

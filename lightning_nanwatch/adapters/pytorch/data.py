@@ -232,6 +232,16 @@ class PlainData(Data, Epochs):
         self._taken = None
         self._waiting = []
 
+    def release_ended(self) -> None:
+        """Keep no batch of a training pass that is over, as after a trial that has raised."""
+
+        def is_over(reading: Reading) -> bool:
+            return reading.has_ended and reading.has_fed and not self._is_read_ahead(reading)
+
+        self._waiting = [each for each in self._waiting if not is_over(each.reading)]
+        if self._taken is not None and is_over(self._taken.reading):
+            self._taken = None
+
     def forget_batches(self) -> None:
         """The step has kept what it needs of them."""
         self.current = None

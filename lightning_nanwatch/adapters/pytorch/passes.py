@@ -73,6 +73,7 @@ class Passes:
         if not has_joined:
             self._earlier_calls = [each for each in self._earlier_calls if each.module() is not None]
             self._own_calls = [each for each in self._own_calls if each.module() is not None]
+            self._data.release_ended()
         self.loop.in_pass = []
         self._recorder.follow_models(has_joined)
 

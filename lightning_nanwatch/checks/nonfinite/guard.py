@@ -15,6 +15,7 @@ from lightning_nanwatch.capture.events import (
     EpochEnded,
     EvaluationStarted,
     Failed,
+    ModelsChanged,
     RunStarted,
     UpdatedByHand,
     on_event,
@@ -68,6 +69,11 @@ class NonfiniteGuard(Guard):
             warn_once("unreadable", text)
         if not (self.loop.style.has_optimizer or any(each.param_groups for each in self.loop.all_optimizers())):
             warn_once("by hand", f"this model has no optimizer, so any update of its weights is made by hand. {effect}")
+
+    @on_event
+    def _forget_freed_model(self, event: ModelsChanged) -> None:
+        if not self.loop.has_parameters:
+            self._backup = None
 
     @property
     @override
