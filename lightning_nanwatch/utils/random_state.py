@@ -56,22 +56,27 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def own_draws_undone() -> Iterator[None]:
-    """Put back the state of Python's ``random`` if this thread draws from it. Use it only on a thread of the pack's.
+    """Undo what this thread draws from Python's ``random``. Use it only on a thread of the pack's.
 
-    Putting it back in any case would make a thread that loads data meanwhile repeat its draws.
+    Nothing is undone if another thread has drawn since this one began to, as that would get its numbers again.
     """
     generator = random.random.__self__  # type: ignore[attr-defined]
-    states = []
+    first = None
+    latest = None
+    is_alone = True
 
-    def note_first_draw(_: object, event: str, function: object) -> None:
-        if event == "c_call" and getattr(function, "__self__", None) is generator:
-            sys.setprofile(None)
-            states.append(random.getstate())
+    def follow(_: object, event: str, function: object) -> None:
+        nonlocal first, latest, is_alone
+        if event.startswith("c_") and getattr(function, "__self__", None) is generator:
+            state = random.getstate()
+            is_alone &= event != "c_call" or latest in (None, state)
+            first = first or state
+            latest = state
 
-    sys.setprofile(note_first_draw)
+    sys.setprofile(follow)
     try:
         yield
     finally:
         sys.setprofile(None)
-        if states:
-            random.setstate(states[0])
+        if first is not None and is_alone and random.getstate() == latest:
+            random.setstate(first)

@@ -139,3 +139,21 @@ def test_only_a_threads_own_draws_are_undone():
         may_end.set()
         thread.join()
         assert random.getstate() == expected
+
+
+@pytest.mark.parametrize("later_draws", [0, 1])
+def test_no_other_thread_gets_its_numbers_again(later_draws):
+    def log():
+        with own_draws_undone():
+            random.random()
+            has_drawn.set()
+            may_end.wait(10)
+            [random.random() for _ in range(later_draws)]
+
+    has_drawn, may_end = threading.Event(), threading.Event()
+    (thread := threading.Thread(target=log)).start()
+    has_drawn.wait(10)
+    number = random.random()
+    may_end.set()
+    thread.join()
+    assert number not in [random.random() for _ in range(4)]
