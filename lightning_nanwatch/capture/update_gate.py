@@ -151,7 +151,7 @@ class UpdateGate:
         return is_allowed
 
     def withdraw(self) -> None:
-        """A ``GradScaler`` has returned, and may have left out the update that was asked for."""
+        """The update that was allowed may not have been made: a ``GradScaler`` has returned, or its model is gone."""
         if not self._stepping:
             self._end_update()
 

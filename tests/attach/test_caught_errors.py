@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ def run_out_of_memory(*_):
 FAILURES = {
     "after the forward pass": run_out_of_memory,
     "in the backward pass": lambda loss: loss.register_hook(run_out_of_memory),
+    "in the update": lambda _: mock.patch.object(torch.Tensor, "lerp_", run_out_of_memory).start(),
     "an exit": lambda _: sys.exit(4),
     "a stop": lambda loss: loss.mul_(NAN),
 }
@@ -46,6 +48,7 @@ def test_its_objects_are_freed_and_the_next_trials_are_guarded(tmp_path, failure
         references = {}
         with suppress(torch.OutOfMemoryError, SystemExit, NanWatchError):
             trial(FAILURES[failure], references)
+        mock.patch.stopall()
         gc.collect()
         alive = [name for name, each in references.items() if each() is not None]
         with pytest.raises(NanWatchError) as stop:

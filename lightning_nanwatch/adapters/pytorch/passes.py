@@ -74,6 +74,8 @@ class Passes:
             self._earlier_calls = [each for each in self._earlier_calls if each.module() is not None]
             self._own_calls = [each for each in self._own_calls if each.module() is not None]
             self._data.release_ended()
+            if not self.loop.has_parameters:
+                self.session.gate.withdraw()
         self.loop.in_pass = []
         self._recorder.follow_models(has_joined)
 
