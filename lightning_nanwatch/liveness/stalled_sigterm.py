@@ -68,6 +68,7 @@ class StalledSigterm:
                         self._report()
                     heartbeat.channel.store.set(_REPORTED, "")
             if heartbeat.over or heartbeat.channel.store.check([_REPORTED]):
+                heartbeat.listen()  # The report may have been posted since this heartbeat began.
                 # The others need the store for one more heartbeat to hear of the report.
                 rest = 2 * heartbeat.interval if self._reports.open_warning is not None else 0
                 self._deadline = min(self._deadline, time.monotonic() + rest)

@@ -49,6 +49,30 @@ def test_the_report_is_written_and_then_the_signal_ends_each_rank(tmp_path, plac
     assert "SIGTERM came after" in exits[1].output.splitlines()[-1]
 
 
+def test_a_rank_that_sees_the_report_done_before_it_has_heard_it_still_ends_with_the_verdict(tmp_path):
+    def job(rank):
+        hold_back = stalled_sigterm.StalledSigterm._hold_back
+
+        def late(self):
+            stalled_sigterm.StalledSigterm._hold_back = hold_back
+            heartbeat = self._group.heartbeat
+            deadline = time.monotonic() + 2
+            while not heartbeat.channel.store.check([stalled_sigterm._REPORTED]) and time.monotonic() < deadline:
+                heartbeat.beat()
+                self._collector.answer()
+                time.sleep(0.01)
+            hold_back(self)
+
+        if rank == 1:
+            stalled_sigterm.StalledSigterm._hold_back = late
+        with guarded(tmp_path) as (_, train):
+            train(batches(rank)[0])
+            stick(rank)
+            train(batches(rank)[1])
+
+    assert "SIGTERM came after" in launch(job, timeout=30)[1].output
+
+
 @pytest.mark.slow
 def test_the_programs_own_handler_still_gets_it_and_a_run_that_goes_on_leaves_a_note(tmp_path):
     def job(rank):
