@@ -105,6 +105,7 @@ def test_an_update_that_cannot_be_left_out_stops_the_run(tmp_path):
 
 @pytest.mark.parametrize("policy", ["skip", "raise"])
 @pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.slow
 def test_ranks_that_step_at_different_times_each_refuse_the_update(tmp_path, policy, guilty):
     def job(rank):
         model = own.stepping_when(lambda rank, index: index % (rank + 1) == 0)

@@ -132,6 +132,7 @@ def test_help_and_a_wrong_name_list_the_scenarios(capsys):
         assert re.findall(r"^  ([a-z][a-z-]+) {2,}\w", text, re.MULTILINE) == NAMES
 
 
+@pytest.mark.slow
 def test_a_hang_is_explained_with_its_key_and_its_line(tmp_path):
     options = [f"--trainer.default_root_dir={tmp_path}", "--nanwatch.hang_timeout=3"]
     assert all(each.code or each.value for each in launch(lambda _: main(["demo", "hang", *options])))

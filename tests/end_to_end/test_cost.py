@@ -150,6 +150,7 @@ def test_eight_real_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("world", [64, 1024])
+@pytest.mark.slow
 def test_many_ranks_get_a_band_and_the_run_of_the_bad_one(tmp_path, world):
     ((seconds, size),) = run_ranks(lambda _: simulate(world, str(tmp_path), steps=160, bad_rank=41), 1)
     assert [(each.kind, each.ranks) for each in alarms(tmp_path)] == [("rank_outlier", [41])]

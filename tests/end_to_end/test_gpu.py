@@ -98,6 +98,7 @@ LOOKUPS = {
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.slow
 def test_targets_that_index_into_the_batch_do_not_break_the_device(tmp_path, kind, lookup):
     class Detector(Kinked):
         def loss(self, batch):
@@ -213,6 +214,7 @@ def test_a_pass_proves_nothing_where_an_rnn_draws_other_masks(tmp_path, kind, dr
 
 
 @pytest.mark.parametrize(("dropout", "cause"), [(0.0, "precision"), (0.1, "unknown")])
+@pytest.mark.slow
 def test_a_pass_in_float32_proves_nothing_under_dropout(tmp_path, kind, dropout, cause):
     def loss(self, batch, batch_idx):
         logits = self(batch[0])
@@ -225,6 +227,7 @@ def test_a_pass_in_float32_proves_nothing_under_dropout(tmp_path, kind, dropout,
 
 @pytest.mark.parametrize("draw", [lambda: torch.randn(6), lambda: torch.tensor(np.random.rand(6)).float()])
 @pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.slow
 def test_noise_that_is_drawn_on_the_host_is_compared_too(tmp_path, kind, draw, is_shared):
     def job(rank):
         def seed(*_):

@@ -135,6 +135,7 @@ def assert_unchanged_and_quiet(folder, case, world=2, callbacks=lambda: [NanWatc
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_healthy_cases(tmp_path, case):
     assert_unchanged_and_quiet(tmp_path, case)
 

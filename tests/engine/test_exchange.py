@@ -53,6 +53,7 @@ def during(step, mode):
         (Clipping, dict, False),
     ],
 )
+@pytest.mark.slow
 def test_it_overlaps_unless_the_users_code_runs_in_the_backward_call_and_a_skip_is_exact(
     tmp_path, model, options, overlaps
 ):

@@ -45,6 +45,7 @@ def model_for(manual):
 
 
 @pytest.mark.parametrize(("victims", "manual"), [([0, 1], False), *slow(([1], False), ([0], False)), ([0, 1], True)])
+@pytest.mark.slow
 def test_a_failure_in_measuring_changes_no_decision(tmp_path, victims, manual):
     names = [*MEASURING, "checks.nonfinite.diagnosis.Diagnosis.explain", *ON_RANK_0 * (0 in victims)]
 

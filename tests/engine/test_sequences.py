@@ -40,6 +40,7 @@ def play(loop, draw):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_no_sequence_applies_a_nonfinite_update(tmp_path, monkeypatch, seed):
     monkeypatch.delenv(STRICT)
     draw = random.Random(seed)

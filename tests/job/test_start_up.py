@@ -33,6 +33,7 @@ class SlowLogger(CSVLogger):
 
 
 @pytest.mark.parametrize("place", ["prepare_data", "logger", "setup"])
+@pytest.mark.slow
 def test_a_rank_that_keeps_the_others_waiting_is_named_and_ended(tmp_path, place):
     def job(rank):
         slow = hooks(setup=lambda *_, **__: work() if (place, rank) == ("setup", 0) else None)

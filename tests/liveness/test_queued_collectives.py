@@ -38,6 +38,7 @@ def branching(folder, queued, world, makes_it):
 
 @pytest.mark.parametrize("queued", [True, False])
 @pytest.mark.parametrize("makes_it", [[1], [0, 2]])
+@pytest.mark.slow
 def test_the_rank_that_makes_an_extra_collective_or_leaves_one_out_is_named(tmp_path, queued, makes_it):
     assert branching(tmp_path, queued, 3, makes_it).ranks == [1]
 

@@ -17,6 +17,7 @@ def test_unequal_lengths_stop_the_run_when_a_rank_waits_for_one_that_has_run_out
 
 @pytest.mark.parametrize("meets", ["validation", "checkpoint", "a synced log"])
 @pytest.mark.parametrize("short", [0, 1])
+@pytest.mark.slow
 def test_unequal_lengths_in_a_run_by_steps_stop_it_only_at_a_collective(tmp_path, meets, short):
     def job(rank):
         model = Validated(

@@ -19,6 +19,7 @@ def shuffled(items, seed):
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.slow
 def test_a_whole_stream_in_another_order_on_each_rank(tmp_path, world):
     def job(rank):
         fit(tmp_path / "whole", Net(), DataLoader(Stream(shuffled(RECORDS, rank)), 8), max_epochs=2)

@@ -52,6 +52,7 @@ class Regression(OnRecords):
 
 
 @pytest.mark.parametrize(("world", "accumulate"), [(1, 1), (2, 2), (3, 1)])
+@pytest.mark.slow
 def test_an_unscaled_input_is_named_and_skipped_in_every_epoch(tmp_path, world, accumulate):
     def job(rank):
         rows, options = records(240), {"max_epochs": 2 if world == 1 else 4, "accumulate_grad_batches": accumulate}

@@ -139,6 +139,7 @@ def needing_a_vocabulary(hook):
 
 
 @pytest.mark.parametrize(("world", "hook"), [(2, "setup"), (3, "configure_optimizers"), (3, "on_train_epoch_end")])
+@pytest.mark.slow
 def test_state_that_only_rank_0_has(tmp_path, world, hook):
     def job(rank):
         make_trainer(tmp_path, max_epochs=2).fit(needing_a_vocabulary(hook), in_order(records(), rank, world))
